@@ -1,0 +1,84 @@
+package timeouts
+
+import (
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+)
+
+const (
+	shortIDLength      = 12
+	diagnosedProcesses = 4
+)
+
+func diagnose(d *criguardv1.ExecTimeout) string {
+	command := d.GetProgram()
+	if len(d.GetCommand()) > 0 {
+		command = strings.Join(d.GetCommand(), " ")
+	}
+	subject := fmt.Sprintf("exec of %q in %s", command, place(d))
+	timeout := d.GetTimeout().AsDuration()
+	elapsed := d.GetElapsed().AsDuration().Round(10 * time.Millisecond)
+
+	switch d.GetReason() {
+	case criguardv1.Reason_REASON_RAN_TOO_LONG:
+		return fmt.Sprintf("%s timed out after %s%s%s", subject, timeout, processes(d), outcome(d.GetKill()))
+	case criguardv1.Reason_REASON_NEVER_STARTED:
+		return fmt.Sprintf("%s never started: waited %s for the runtime (timeout %s)", subject, elapsed, timeout)
+	case criguardv1.Reason_REASON_NO_REPLY:
+		return fmt.Sprintf("%s exited, but the runtime gave no result in %s (timeout %s)", subject, elapsed, timeout)
+	default:
+		return fmt.Sprintf("%s timed out after %s", subject, timeout)
+	}
+}
+
+func place(d *criguardv1.ExecTimeout) string {
+	id := d.GetContainer().GetId()
+	s := "container " + plain(id[:min(len(id), shortIDLength)])
+	if name := d.GetContainer().GetName(); name != "" {
+		s += " (" + plain(name) + ")"
+	}
+	if pod := d.GetPod(); pod.GetName() != "" {
+		s += " of pod " + plain(pod.GetNamespace()+"/"+pod.GetName())
+	}
+	return s
+}
+
+func processes(d *criguardv1.ExecTimeout) string {
+	all := d.GetProcesses()
+	if len(all) == 0 {
+		return ""
+	}
+	shown := all[:min(len(all), diagnosedProcesses)]
+	parts := make([]string, 0, len(shown)+1)
+	for _, p := range shown {
+		parts = append(parts, fmt.Sprintf("%s[%d] waiting on %s", plain(p.GetProgram()), p.GetPid(), plain(p.GetWaitingOn())))
+	}
+	if more := int(d.GetProcessCount()) - len(shown); more > 0 {
+		parts = append(parts, fmt.Sprintf("%d more", more))
+	}
+	return ": " + strings.Join(parts, ", ")
+}
+
+func outcome(k criguardv1.Kill) string {
+	switch k {
+	case criguardv1.Kill_KILL_COMPLETE:
+		return "; killed"
+	case criguardv1.Kill_KILL_PENDING:
+		return "; being killed"
+	case criguardv1.Kill_KILL_LEFT_TO_RUNTIME:
+		return "; the kill was left to the runtime"
+	default:
+		return ""
+	}
+}
+
+// plain escapes text that a pod or a process chose, so that it cannot break
+// the line or drive a terminal.
+func plain(s string) string {
+	q := strconv.Quote(s)
+	return q[1 : len(q)-1]
+}
