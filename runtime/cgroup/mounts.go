@@ -1,0 +1,80 @@
+package cgroup
+
+import (
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/moby/sys/mountinfo"
+	"github.com/prometheus/procfs"
+)
+
+// Mounts are the cgroup hierarchies that this process can see.
+type Mounts []*mountinfo.Info
+
+// ReadMounts returns the mounted hierarchies.
+func ReadMounts() (Mounts, error) {
+	mounts, err := mountinfo.GetMounts(mountinfo.FSTypeFilter("cgroup", "cgroup2"))
+	if err != nil {
+		return nil, fmt.Errorf("find the cgroup hierarchies: %w", err)
+	}
+	return mounts, nil
+}
+
+// Container returns the cgroup of container id, given the cgroups of one of
+// its processes. Every runtime and cgroup driver puts the id in the group's
+// name; the process may have moved further down. It reports false if the
+// process is not in such a group, like the VM or sandbox that stands in for a
+// container under Kata or gVisor.
+func (m Mounts) Container(id string, of []procfs.Cgroup) (Group, bool) {
+	// On a hybrid system, execs are sure to join only the v1 hierarchies.
+	for _, controller := range []string{"pids", "memory", ""} {
+		for _, cg := range of {
+			if !hasController(cg, controller) {
+				continue
+			}
+			if path, ok := cutAfter(cg.Path, id); ok {
+				if group, ok := m.folder(controller, path); ok {
+					return group, true
+				}
+			}
+		}
+	}
+	return "", false
+}
+
+// hasController takes the empty name for the v2 hierarchy.
+func hasController(cg procfs.Cgroup, controller string) bool {
+	if controller == "" {
+		return cg.HierarchyID == 0
+	}
+	return slices.Contains(cg.Controllers, controller)
+}
+
+// cutAfter returns path up to its first element that contains id.
+func cutAfter(path, id string) (string, bool) {
+	elements := strings.Split(path, "/")
+	i := slices.IndexFunc(elements, func(e string) bool { return strings.Contains(e, id) })
+	if i < 0 || id == "" {
+		return "", false
+	}
+	return strings.Join(elements[:i+1], "/"), true
+}
+
+func (m Mounts) folder(controller, path string) (Group, bool) {
+	// A later mount may cover an earlier one.
+	for _, mount := range slices.Backward(m) {
+		if controller == "" && mount.FSType != "cgroup2" ||
+			controller != "" && !slices.Contains(strings.Split(mount.VFSOptions, ","), controller) {
+			continue
+		}
+		// Both are relative to our cgroup namespace, and may begin with "/..".
+		rest, ok := strings.CutPrefix(path, strings.TrimSuffix(mount.Root, "/")+"/")
+		if !ok || !filepath.IsLocal(rest) {
+			continue
+		}
+		return Group(filepath.Join(mount.Mountpoint, rest)), true
+	}
+	return "", false
+}

@@ -1,0 +1,142 @@
+package containerd
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/criguard/criguard/runtime/execwatch"
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/lineage"
+	"github.com/criguard/criguard/runtime/proc"
+)
+
+const (
+	// cancelPatience is how long the exit that a cancel causes is waited for.
+	cancelPatience = 2 * time.Second
+	// cancelSettle is how long a second exit is waited for, which would make
+	// the first ambiguous.
+	cancelSettle = 10 * time.Millisecond
+)
+
+// call is an [execwatch.Call]. container and entry are under the watcher's lock.
+type call struct {
+	watcher   *Watcher
+	target    *index.Container
+	notBefore proc.Ticks
+	container *container
+	entry     *entry
+}
+
+func (c *call) Timeout() int64 {
+	return c.entry.timeout
+}
+
+func (c *call) Look(ctx context.Context) execwatch.Sighting {
+	s, overran := c.look(ctx)
+	if s.Phase != execwatch.Running || s.Exec == nil || overran {
+		return s
+	}
+	// A stuck shim sends no exit event.
+	if runs, err := s.Exec.LeaderRuns(); err == nil && !runs {
+		s.Phase = execwatch.Exited
+	}
+	return s
+}
+
+// look also reports whether the runtime's own timer has killed the leader.
+func (c *call) look(ctx context.Context) (s execwatch.Sighting, overran bool) {
+	c.watcher.mu.Lock()
+	defer c.watcher.mu.Unlock()
+	if !c.container.trusts(time.Now(), c.entry) {
+		c.inquire(ctx)
+	}
+	m := c.container.match(time.Now(), c.entry)
+	s.Phase, s.Started = m.phase(c.entry)
+	if m.proved && s.Phase >= execwatch.Running {
+		s.Exec = c.lineage(m.candidates[0])
+		overran = c.entry.timedOut(m.candidates[0])
+	}
+	return s, overran
+}
+
+func (c *call) Identify(ctx context.Context, cancel func() bool) *lineage.Exec {
+	if c.target.Host == nil {
+		return nil
+	}
+	if exec := c.takeProved(); exec != nil {
+		return exec
+	}
+	select {
+	case c.container.cancelling <- struct{}{}:
+		defer func() { <-c.container.cancelling }()
+	case <-ctx.Done():
+		return nil
+	}
+	// The cancels before ours may have left only one candidate.
+	if exec := c.takeProved(); exec != nil {
+		return exec
+	}
+	return c.takeCancelled(ctx, cancel)
+}
+
+func (c *call) takeProved() *lineage.Exec {
+	c.watcher.mu.Lock()
+	defer c.watcher.mu.Unlock()
+	m := c.container.match(time.Now(), c.entry)
+	if phase, _ := m.phase(c.entry); !m.proved || phase != execwatch.Running {
+		return nil
+	}
+	c.container.take(c.entry, m.candidates[0])
+	return c.lineage(m.candidates[0])
+}
+
+// takeCancelled cancels the call. containerd then kills exactly that call's
+// leader, and the exit event names it.
+func (c *call) takeCancelled(ctx context.Context, cancel func() bool) *lineage.Exec {
+	c.watcher.mu.Lock()
+	defer c.watcher.mu.Unlock()
+	since := time.Now()
+	candidates := c.container.match(since, c.entry).candidates
+	if !cancel() {
+		return nil
+	}
+
+	until := since.Add(cancelPatience)
+	for ctx.Err() == nil && time.Now().Before(until) {
+		c.watcher.await(ctx, c.container, until)
+		i := slices.IndexFunc(candidates, func(x *exec) bool { return !x.taken && x.killed() && !x.exited.Before(since) })
+		if i >= 0 {
+			until = candidates[i].exited.Add(cancelSettle)
+		}
+	}
+	x := c.entry.cancelled(candidates, since, ctx.Err() == nil)
+	if x == nil {
+		return nil
+	}
+	c.container.take(c.entry, x)
+	return c.lineage(x)
+}
+
+func (c *call) Done(failed bool) {
+	c.watcher.mu.Lock()
+	defer c.watcher.mu.Unlock()
+	c.container.leave(time.Now(), c.entry, failed)
+	c.container.notify()
+	c.watcher.release(c.target.ID, c.container)
+}
+
+func (c *call) lineage(x *exec) *lineage.Exec {
+	host := c.target.Host
+	if host == nil {
+		return nil
+	}
+	return &lineage.Exec{
+		Host:      *host,
+		Leader:    x.pid,
+		NotBefore: c.notBefore,
+		NotAfter:  x.bornBy,
+		Monitor:   host.Monitor,
+		Shared:    &shim{call: c, exec: x},
+	}
+}

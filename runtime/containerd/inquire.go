@@ -1,0 +1,69 @@
+package containerd
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/containerd/api/types/task"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/criguard/criguard/runtime/proc"
+)
+
+const (
+	// inquiryPatience is how long a look waits for answers. A shim gives none
+	// about an exec that it is starting.
+	inquiryPatience = 75 * time.Millisecond
+	// inquiryTimeout is how long an answer is still of use to a later look.
+	inquiryTimeout = 5 * time.Second
+)
+
+// inquire asks containerd about the execs that may be the call's. No event
+// tells that an exec failed to start, or that its call is over. It is called
+// with the watcher's lock, and gives that up while it waits.
+func (c *call) inquire(ctx context.Context) {
+	var asked []*exec
+	for _, x := range c.entry.pool {
+		if x.taken || !x.ruledOut.IsZero() {
+			continue
+		}
+		asked = append(asked, x)
+		if !x.asking {
+			x.asking = true
+			go c.ask(context.WithoutCancel(ctx), x)
+		}
+	}
+	until := time.Now().Add(inquiryPatience)
+	for ctx.Err() == nil && time.Now().Before(until) && slices.ContainsFunc(asked, func(x *exec) bool { return x.asking }) {
+		c.watcher.await(ctx, c.container, until)
+	}
+}
+
+func (c *call) ask(ctx context.Context, x *exec) {
+	ctx, cancel := context.WithTimeout(inNamespace(ctx), inquiryTimeout)
+	defer cancel()
+	reply, err := c.watcher.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: c.target.ID, ExecID: x.id})
+
+	c.watcher.mu.Lock()
+	defer c.watcher.mu.Unlock()
+	defer c.container.notify()
+	x.asking = false
+	now, p := time.Now(), reply.GetProcess()
+	switch {
+	case status.Code(err) == codes.NotFound:
+		// containerd deletes an exec just before it answers its call.
+		x.ruledOut = now
+	case p.GetTerminal() || p.GetStdin() != "":
+		// An ExecSync has neither.
+		x.ruledOut = now
+	case p.GetPid() != 0 && x.pools > 0:
+		// The events may have been lost.
+		c.container.started(now, proc.Now(), x.id, int(p.GetPid()))
+		if p.GetStatus() == task.Status_STOPPED {
+			c.container.exited(now, x.id, p.GetExitStatus())
+		}
+	}
+}

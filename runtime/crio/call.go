@@ -1,0 +1,145 @@
+package crio
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/criguard/criguard/runtime/execwatch"
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/lineage"
+	"github.com/criguard/criguard/runtime/proc"
+)
+
+// twinWindow is how much later than the first a conmon with the same arguments
+// may be born and still extend the wait.
+const twinWindow = 250 * time.Millisecond
+
+// call is an [execwatch.Call].
+type call struct {
+	watcher   *Watcher
+	target    *index.Container
+	timeout   int64
+	notBefore proc.Ticks
+
+	// last is the latest sighting of a started command.
+	last execwatch.Sighting
+	// starts holds each conmon's start as first read, so that it never moves.
+	starts map[proc.ID]time.Time
+}
+
+func (c *call) Timeout() int64 {
+	return c.timeout
+}
+
+// Look finds more than one conmon only if someone has called CRI-O directly
+// with the very timeout that we chose. Then the exec cannot be proved.
+func (c *call) Look(context.Context) execwatch.Sighting {
+	conmons := c.conmons()
+	if len(conmons) == 0 {
+		if c.last.Started.IsZero() {
+			return execwatch.Sighting{Phase: execwatch.Starting}
+		}
+		return execwatch.Sighting{Phase: execwatch.Exited, Started: c.last.Started}
+	}
+
+	s := execwatch.Sighting{Phase: execwatch.Running}
+	for _, m := range conmons {
+		if m.Start.Time().Sub(conmons[0].Start.Time()) > twinWindow {
+			break
+		}
+		exec, started, err := c.read(m)
+		if err != nil {
+			return execwatch.Sighting{Phase: execwatch.Starting}
+		}
+		if started.After(s.Started) {
+			s.Started = started
+		}
+		if runs, err := exec.LeaderRuns(); err == nil && !runs {
+			s.Phase = execwatch.Exited
+		}
+		if len(conmons) == 1 {
+			s.Exec = exec
+		}
+	}
+	c.last = s
+	return s
+}
+
+func (c *call) read(m conmon) (*lineage.Exec, time.Time, error) {
+	pid, started, err := m.leader()
+	if err != nil {
+		return nil, started, err
+	}
+	if c.starts == nil {
+		c.starts = map[proc.ID]time.Time{}
+	}
+	if _, ok := c.starts[m.ID]; !ok {
+		c.starts[m.ID] = started
+	}
+	// While conmon runs, the pid is its leader's: it exits once it has reaped that.
+	exec := &lineage.Exec{Host: *c.target.Host, Leader: pid, NotBefore: m.Start, NotAfter: proc.Now(), Monitor: m.PID}
+	return exec, c.starts[m.ID], nil
+}
+
+// conmons returns those that may be the call's, oldest first. It goes up from
+// the container's processes, so it finds none before the command starts.
+func (c *call) conmons() []conmon {
+	table, err := lineage.ReadTable(c.target.Host.Cgroup)
+	if err != nil {
+		return nil
+	}
+	var (
+		found []conmon
+		tried = map[int]bool{}
+	)
+	try := func(pid int) {
+		if tried[pid] {
+			return
+		}
+		tried[pid] = true
+		// CRI-O can put conmon in the container's cgroup, but only a process
+		// of the container could pose as one from the container's mounts.
+		if table.Has(pid) && !proc.SameMounts(pid, c.target.Host.Monitor) {
+			return
+		}
+		if m, ok := c.recognize(pid); ok {
+			found = append(found, m)
+		}
+	}
+	for _, p := range table.Processes {
+		if p.Start >= c.notBefore {
+			try(p.Parent)
+		}
+	}
+	// A twin that has yet to start its command shows only among CRI-O's children.
+	if len(found) > 0 {
+		for _, pid := range proc.Children(found[0].Parent) {
+			try(pid)
+		}
+	}
+	slices.SortFunc(found, func(a, b conmon) int { return cmp.Compare(a.Start, b.Start) })
+	return found
+}
+
+func (c *call) recognize(pid int) (conmon, bool) {
+	p, err := proc.Read(pid)
+	if err != nil || p.Start < c.notBefore {
+		return conmon{}, false
+	}
+	args, err := proc.Args(pid)
+	a := parseArgs(args)
+	ours := err == nil && a.exec && a.container == c.target.ID && a.timeout == strconv.FormatInt(c.timeout, 10)
+	return conmon{Process: p, pidFile: a.pidFile}, ours
+}
+
+// Identify has no use for cancel, which CRI-O ignores.
+func (c *call) Identify(context.Context, func() bool) *lineage.Exec {
+	return c.last.Exec
+}
+
+func (c *call) Done(bool) {
+	c.watcher.release(c.target.ID, c.timeout)
+}

@@ -1,0 +1,103 @@
+package index
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criguard/criguard/runtime/cgroup"
+	"github.com/criguard/criguard/runtime/proc"
+)
+
+// Container is what never changes about a running container.
+type Container struct {
+	ID   string
+	Name string
+	Pod  Pod
+	// Host is nil if the container's processes cannot be seen from here: it
+	// runs in a sandbox, or the runtime is in another PID namespace.
+	Host *Host
+}
+
+// Pod names a container's pod.
+type Pod struct {
+	Namespace, Name, UID string
+}
+
+// Host is where a container's processes are.
+type Host struct {
+	Cgroup cgroup.Group
+	// Init is the container's first process.
+	Init int
+	// Monitor is Init's parent: containerd's shim, or conmon.
+	Monitor int
+}
+
+// verboseInfo is the part of a verbose ContainerStatus that containerd and
+// CRI-O have in common.
+type verboseInfo struct {
+	SandboxID string `json:"sandboxID"`
+	PID       int    `json:"pid"`
+}
+
+// describe makes no call that reaches the container's shim, which may be stuck.
+func (x *Index) describe(ctx context.Context, id string) (*Container, error) {
+	reply, err := x.runtime.ContainerStatus(ctx, &runtimeapi.ContainerStatusRequest{ContainerId: id, Verbose: true})
+	if err != nil {
+		return nil, err
+	}
+	status := reply.GetStatus()
+	if status.GetState() != runtimeapi.ContainerState_CONTAINER_RUNNING {
+		return nil, ErrNotRunning
+	}
+	var info verboseInfo
+	if err := json.Unmarshal([]byte(reply.GetInfo()["info"]), &info); err != nil {
+		return nil, fmt.Errorf("the runtime's verbose container status: %w", err)
+	}
+
+	c := &Container{ID: status.GetId(), Name: status.GetMetadata().GetName()}
+	if c.Pod, err = x.pod(ctx, info.SandboxID); err != nil {
+		return nil, err
+	}
+	c.Host, err = x.host(c.ID, info.PID)
+	if err != nil && !errors.Is(err, errHidden) && !errors.Is(err, proc.ErrGone) {
+		return nil, err
+	}
+	return c, nil
+}
+
+func (x *Index) pod(ctx context.Context, id string) (Pod, error) {
+	reply, err := x.runtime.ListPodSandbox(ctx, &runtimeapi.ListPodSandboxRequest{Filter: &runtimeapi.PodSandboxFilter{Id: id}})
+	if err != nil {
+		return Pod{}, err
+	}
+	for _, sandbox := range reply.GetItems() {
+		if m := sandbox.GetMetadata(); sandbox.GetId() == id {
+			return Pod{Namespace: m.GetNamespace(), Name: m.GetName(), UID: m.GetUid()}, nil
+		}
+	}
+	return Pod{}, fmt.Errorf("its pod %q is gone: %w", id, ErrNotRunning)
+}
+
+var errHidden = errors.New("the container's processes cannot be seen")
+
+// host trusts the runtime's pid only if that process is in the container's
+// cgroup: in another PID namespace the number means some other process.
+func (x *Index) host(id string, pid int) (*Host, error) {
+	cgroups, err := proc.Cgroups(pid)
+	if err != nil {
+		return nil, err
+	}
+	group, ok := x.mounts.Container(id, cgroups)
+	if !ok {
+		return nil, errHidden
+	}
+	first, err := proc.Read(pid)
+	if err != nil {
+		return nil, err
+	}
+	return &Host{Cgroup: group, Init: pid, Monitor: first.Parent}, nil
+}

@@ -1,0 +1,98 @@
+// Package proc reads processes from /proc. It never changes one.
+package proc
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+)
+
+// ErrGone means that the process no longer exists.
+var ErrGone = errors.New("process is gone")
+
+// Process is one process at one moment. Ids are those of the reader's PID
+// namespace; one that it cannot see is 0.
+type Process struct {
+	ID
+	Parent  int
+	Session int
+	// Name is the kernel's name for it. The process chooses it: any 15 bytes.
+	Name string
+	// State is the letter from proc_pid_stat(5).
+	State string
+	// Exited is true of a zombie, but not of a process that has lost only
+	// its first thread.
+	Exited bool
+}
+
+// ID names a process for good: a pid is reused, but not within one tick.
+type ID struct {
+	PID   int
+	Start Ticks
+}
+
+// Read returns the process that has pid now.
+func Read(pid int) (Process, error) {
+	stat, err := read(pid, procfs.Proc.Stat)
+	if err != nil {
+		return Process{}, err
+	}
+	return Process{
+		ID:      ID{PID: pid, Start: Ticks(stat.Starttime)},
+		Parent:  stat.PPID,
+		Session: stat.Session,
+		Name:    stat.Comm,
+		State:   stat.State,
+		Exited:  (stat.State == "Z" || stat.State == "X") && stat.NumThreads <= 1,
+	}, nil
+}
+
+// ReadAll returns those of pids that still exist.
+func ReadAll(pids []int) ([]Process, error) {
+	all := make([]Process, 0, len(pids))
+	for _, pid := range pids {
+		p, err := Read(pid)
+		if errors.Is(err, ErrGone) {
+			continue
+		} else if err != nil {
+			return nil, err
+		}
+		all = append(all, p)
+	}
+	return all, nil
+}
+
+// Args returns a process's command line. It blocks while the process holds
+// its memory map locked, as one in state D may.
+func Args(pid int) ([]string, error) {
+	return read(pid, procfs.Proc.CmdLine)
+}
+
+// Cgroups returns a process's place in each cgroup hierarchy.
+func Cgroups(pid int) ([]procfs.Cgroup, error) {
+	return read(pid, procfs.Proc.Cgroups)
+}
+
+// Files returns what a process's descriptors refer to, as the links in
+// /proc/PID/fd name it: a path, or "pipe:[inode]".
+func Files(pid int) ([]string, error) {
+	return read(pid, procfs.Proc.FileDescriptorTargets)
+}
+
+func read[T any](pid int, get func(procfs.Proc) (T, error)) (T, error) {
+	var value T
+	p, err := procfs.NewProc(pid)
+	if err == nil {
+		value, err = get(p)
+	}
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, unix.ESRCH) {
+		err = ErrGone
+	}
+	if err != nil {
+		return value, fmt.Errorf("process %d: %w", pid, err)
+	}
+	return value, nil
+}
