@@ -1,0 +1,65 @@
+package main
+
+import (
+	"context"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/criguard/criguard/shim"
+)
+
+func newServe() *cobra.Command {
+	var (
+		opts                shim.Options
+		allowance           time.Duration
+		logFormat, logLevel string
+	)
+	cmd := &cobra.Command{
+		Use:   "serve",
+		Short: "Run the proxy",
+		Long: `Run the proxy between kubelet or crictl and the container runtime.
+
+With no flags it finds containerd, k3s's containerd or CRI-O, and logs the
+endpoint to give kubelet. Sockets are written as unix:///path or as plain paths.`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if cmd.Flags().Changed("start-allowance") {
+				opts.StartAllowance = &allowance
+			}
+			var err error
+			if opts.Log, err = newLogger(cmd.ErrOrStderr(), logFormat, logLevel); err != nil {
+				return err
+			}
+			return serve(cmd.Context(), opts)
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&opts.Listen, "listen", "unix://"+shim.DefaultListen, "the `socket` to serve")
+	flags.StringVar(&opts.RuntimeEndpoint, "runtime-endpoint", "", "the runtime's `socket` (default: find it)")
+	flags.StringVar(&opts.StateDir, "state-dir", shim.DefaultStateDir, "the `folder` for criguard's state")
+	flags.DurationVar(&allowance, "start-allowance", 0,
+		"fail an exec that has not started this long past its timeout (default: wait as long as the caller does)")
+	flags.BoolVar(&opts.ShowArgs, "show-args", false, "put command arguments, which may hold secrets, in errors and logs")
+	flags.StringVar(&logFormat, "log-format", "console", "console or json")
+	flags.StringVar(&logLevel, "log-level", "info", "debug, info, warn or error")
+	return cmd
+}
+
+func serve(ctx context.Context, opts shim.Options) error {
+	// The proxy must outlive whatever reads its log.
+	signal.Ignore(syscall.SIGPIPE)
+	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)
+	defer stop()
+	// A second signal ends the process at once.
+	context.AfterFunc(ctx, stop)
+
+	s, err := shim.New(ctx, opts)
+	if err != nil {
+		return err
+	}
+	return s.Run(ctx)
+}

@@ -1,0 +1,76 @@
+package execsync
+
+import (
+	"time"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/lineage"
+	"github.com/criguard/criguard/runtime/proc"
+)
+
+// A status travels in a header, and many gRPC clients take no more than 8 KiB.
+const (
+	maxProcesses    = 16
+	maxArgsBytes    = 128
+	maxCommandBytes = 256
+)
+
+// maxSurveyed bounds the time spent on a fork bomb before its kill begins.
+const maxSurveyed = 512
+
+// scene is a container's processes just before a kill.
+type scene struct {
+	table *lineage.Table
+	// details are of the processes that are young enough to be the exec's.
+	details map[proc.ID]detail
+}
+
+type detail struct {
+	wait proc.Wait
+	args []string
+}
+
+// survey returns nil if the container's processes cannot be seen.
+func (r *request) survey() (*scene, error) {
+	if r.container.Host == nil {
+		return nil, nil //nolint:nilnil // nothing to see is not a failure
+	}
+	table, err := lineage.ReadTable(r.container.Host.Cgroup)
+	if err != nil {
+		return nil, err
+	}
+	s := &scene{table: table, details: map[proc.ID]detail{}}
+	since := r.arrived.Add(-time.Second / 10)
+	for _, p := range table.Processes {
+		if len(s.details) == maxSurveyed || p.Start.Time().Before(since) {
+			continue
+		}
+		d := detail{wait: proc.Waiting(p)}
+		if r.opts.ShowArgs && p.State != "D" {
+			// A process that has just exited has no arguments to show.
+			d.args, _ = proc.Args(p.PID)
+		}
+		s.details[p.ID] = d
+	}
+	return s, nil
+}
+
+func (s *scene) describe(members []proc.Process) []*criguardv1.Process {
+	var described []*criguardv1.Process
+	for _, p := range members[:min(len(members), maxProcesses)] {
+		d, ok := s.details[p.ID]
+		if !ok {
+			d.wait = proc.Waiting(p)
+		}
+		described = append(described, &criguardv1.Process{
+			Pid:         int32(p.PID),
+			ParentPid:   int32(p.Parent),
+			Program:     truncate(p.Name, maxNameBytes),
+			Args:        truncateAll(d.args, maxArgsBytes),
+			State:       p.State,
+			WaitingOn:   d.wait.On,
+			WaitChannel: d.wait.Channel,
+		})
+	}
+	return described
+}

@@ -1,0 +1,141 @@
+package execsync
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/execwatch"
+	"github.com/criguard/criguard/runtime/lineage"
+	"github.com/criguard/criguard/shim/internal/proxy"
+	"github.com/criguard/criguard/timeouts/verdict"
+)
+
+const (
+	// lateStartPatience is how long a command that was answered as never
+	// started is watched for, to end it.
+	lateStartPatience = 10 * time.Minute
+	// absentCallerPatience stands in for the deadline of a caller that had
+	// none and has left. It is what kubelet allows.
+	absentCallerPatience = 2 * time.Minute
+)
+
+// supervisor sees one guarded exec through, from forwarding to its end.
+type supervisor struct {
+	*request
+	call   execwatch.Call
+	limits verdict.Limits
+	// gone is closed when the caller has left or has been answered.
+	gone <-chan struct{}
+
+	answers  chan proxy.Reply
+	answered sync.Once
+
+	upstream *upstream
+	// family is set at the first release.
+	family *lineage.Family
+}
+
+func (s *supervisor) run(ctx context.Context, raw []byte, forward proxy.Forward) {
+	s.upstream = startUpstream(ctx, raw, forward)
+	s.supervise(ctx)
+	s.upstream.close()
+
+	var stranded execwatch.Sighting
+	if status.Code(s.upstream.reply.Err) == codes.Unavailable {
+		stranded = s.call.Look(ctx)
+	}
+	s.call.Done(s.upstream.reply.Err != nil)
+	s.answer(func() proxy.Reply { return s.typed(ctx, s.upstream.reply) })
+	if stranded.Phase == execwatch.Running && stranded.Exec != nil {
+		s.endStranded(ctx, stranded)
+	}
+}
+
+// answer sends the caller its reply, unless it has one.
+func (s *supervisor) answer(reply func() proxy.Reply) {
+	s.answered.Do(func() { s.answers <- reply() })
+}
+
+// supervise returns when the runtime has replied, or its reply is of no more use.
+func (s *supervisor) supervise(ctx context.Context) {
+	for next := s.limits.FirstLook(); s.sleep(next); {
+		seen := s.call.Look(ctx)
+		if s.upstream.replied() {
+			return
+		}
+		step := s.limits.Next(time.Now(), phaseOf(seen), seen.Started)
+		switch step.Action {
+		case verdict.Wait:
+		case verdict.Release:
+			s.release(ctx, seen)
+		case verdict.Kill:
+			s.kill(ctx, seen)
+			return
+		case verdict.NeverStarted:
+			s.fail(finding{reason: criguardv1.Reason_REASON_NEVER_STARTED})
+			if seen.Phase == execwatch.Starting {
+				s.endLateStart(ctx)
+			}
+			return
+		case verdict.NoReply:
+			s.fail(finding{reason: criguardv1.Reason_REASON_NO_REPLY, started: seen.Started})
+			return
+		}
+		next = step.Again
+	}
+}
+
+// sleep reports false if the runtime replies before until.
+func (s *supervisor) sleep(until time.Time) bool {
+	timer := time.NewTimer(time.Until(until))
+	defer timer.Stop()
+	for {
+		select {
+		case <-s.upstream.done:
+			return false
+		case <-timer.C:
+			return true
+		case <-s.gone:
+			s.gone = nil
+			if s.limits.CallerDeadline.IsZero() {
+				s.limits.CallerDeadline = time.Now().Add(s.timeout + absentCallerPatience)
+			}
+		}
+	}
+}
+
+// endLateStart keeps the call open: cancelled in mid-start, containerd lets
+// the command start and forgets it.
+func (s *supervisor) endLateStart(ctx context.Context) {
+	since := time.Now()
+	for time.Since(since) < lateStartPatience && s.sleep(verdict.Poll(time.Now(), since)) {
+		switch seen := s.call.Look(ctx); seen.Phase {
+		case execwatch.Running:
+			s.kill(ctx, seen)
+			return
+		case execwatch.Exited:
+			s.release(ctx, seen)
+		case execwatch.Unseen, execwatch.Starting:
+		}
+	}
+}
+
+func (s *supervisor) fail(f finding) {
+	s.answer(func() proxy.Reply { return s.timeoutReply(f) })
+}
+
+func phaseOf(seen execwatch.Sighting) verdict.Phase {
+	switch seen.Phase {
+	case execwatch.Running:
+		return verdict.Running
+	case execwatch.Exited:
+		return verdict.Exited
+	default:
+		return verdict.NotStarted
+	}
+}

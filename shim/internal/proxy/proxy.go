@@ -1,0 +1,103 @@
+// Package proxy forwards gRPC calls without decoding them, and hands the few
+// methods that criguard intercepts to their handlers.
+package proxy
+
+import (
+	"context"
+	"errors"
+	"io"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	_ "google.golang.org/grpc/encoding/gzip" // accept compressed requests, as containerd does
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+
+	"github.com/criguard/criguard/runtime/cri"
+)
+
+// Every call is forwarded as a two-way stream: on the wire the other kinds
+// are special cases of it.
+var anyCall = &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}
+
+type proxy struct {
+	upstream grpc.ClientConnInterface
+	handlers map[string]Handler
+}
+
+// NewServer returns a server that forwards every call to upstream, except for
+// the unary methods in handlers, which are keyed by full method name.
+func NewServer(upstream grpc.ClientConnInterface, handlers map[string]Handler) *grpc.Server {
+	p := &proxy{upstream: upstream, handlers: handlers}
+	return grpc.NewServer(
+		grpc.ForceServerCodecV2(rawCodec{}),
+		grpc.UnknownServiceHandler(p.serve),
+		grpc.MaxRecvMsgSize(cri.MaxMessageSize),
+		grpc.WaitForHandlers(true),
+	)
+}
+
+func (p *proxy) serve(_ any, caller grpc.ServerStream) error {
+	method, ok := grpc.MethodFromServerStream(caller)
+	if !ok {
+		return status.Error(codes.Internal, "criguard: call has no method")
+	}
+	ctx := outgoing(caller.Context())
+	if handler, ok := p.handlers[method]; ok {
+		return p.intercept(ctx, method, caller, handler)
+	}
+	return p.forward(ctx, method, caller)
+}
+
+// outgoing passes the caller's metadata on, less what describes its own hop.
+func outgoing(ctx context.Context) context.Context {
+	md, _ := metadata.FromIncomingContext(ctx)
+	delete(md, "grpc-accept-encoding")
+	return metadata.NewOutgoingContext(ctx, md)
+}
+
+func (p *proxy) forward(ctx context.Context, method string, caller grpc.ServerStream) error {
+	runtime, err := p.upstream.NewStream(ctx, anyCall, method, grpc.ForceCodecV2(rawCodec{}))
+	if err != nil {
+		return err
+	}
+	go forwardRequests(caller, runtime)
+
+	// A call that fails outright has trailers only, and stays that way.
+	if header, _ := runtime.Header(); header != nil {
+		if err := caller.SendHeader(header); err != nil {
+			return err
+		}
+	}
+	for {
+		var f frame
+		if err := runtime.RecvMsg(&f); err != nil {
+			caller.SetTrailer(runtime.Trailer())
+			if errors.Is(err, io.EOF) {
+				return nil
+			}
+			return err
+		}
+		if err := caller.SendMsg(&f); err != nil {
+			return err
+		}
+	}
+}
+
+// forwardRequests ends with the call at the latest. It has no error to report:
+// gRPC answers a failed receive itself and cancels the call's context, and the
+// cause of a failed send is the status that the reply side reads.
+func forwardRequests(caller grpc.ServerStream, runtime grpc.ClientStream) {
+	for {
+		var f frame
+		if err := caller.RecvMsg(&f); err != nil {
+			if errors.Is(err, io.EOF) {
+				_ = runtime.CloseSend()
+			}
+			return
+		}
+		if runtime.SendMsg(&f) != nil {
+			return
+		}
+	}
+}

@@ -1,0 +1,158 @@
+package shim
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/connectivity"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criguard/criguard/runtime/containerd"
+	"github.com/criguard/criguard/runtime/cri"
+	"github.com/criguard/criguard/runtime/crio"
+	"github.com/criguard/criguard/runtime/execwatch"
+)
+
+const (
+	identifyInterval = 100 * time.Millisecond
+	identifyTimeout  = 5 * time.Second
+	// identifyPatience is how long an exec waits for the runtime to be identified.
+	identifyPatience = time.Second
+)
+
+// nodeRuntime is the connection to the runtime, and the watcher that suits it
+// once it has said what it is.
+type nodeRuntime struct {
+	locator *cri.Locator
+	conn    *grpc.ClientConn
+	own     string
+	log     *zap.Logger
+
+	// identified is closed once watcher is set. That stays nil for an unknown runtime.
+	identified chan struct{}
+	watcher    execwatch.Watcher
+}
+
+func newNodeRuntime(locator *cri.Locator, own string, log *zap.Logger) (*nodeRuntime, error) {
+	conn, err := cri.NewConn(locator.Locate)
+	if err != nil {
+		return nil, err
+	}
+	return &nodeRuntime{locator: locator, conn: conn, own: own, log: log, identified: make(chan struct{})}, nil
+}
+
+// run returns when ctx ends, or with an error that only the operator can mend.
+func (r *nodeRuntime) run(ctx context.Context) error {
+	name, err := r.identify(ctx)
+	if name == nil {
+		return err
+	}
+	r.log.Info("ready: point kubelet at criguard", zap.String("flag", "--container-runtime-endpoint=unix://"+r.kubeletEndpoint(*name)))
+
+	watching := make(chan struct{})
+	defer func() { <-watching }()
+	switch *name {
+	case containerd.RuntimeName:
+		w := containerd.NewWatcher(r.conn, r.log)
+		r.watcher = w
+		go func() {
+			defer close(watching)
+			w.Run(ctx)
+		}()
+	case crio.RuntimeName:
+		r.watcher = &crio.Watcher{}
+		close(watching)
+	default:
+		r.log.Warn("the runtime is neither containerd nor CRI-O: calls are only forwarded")
+		close(watching)
+	}
+	close(r.identified)
+	r.keepConnected(ctx)
+	return nil
+}
+
+// identify returns the runtime's name once it answers, or nil if it will not.
+func (r *nodeRuntime) identify(ctx context.Context) (*string, error) {
+	client := runtimeapi.NewRuntimeServiceClient(r.conn)
+	for waiting := false; ; waiting = true {
+		path, err := r.locator.Locate(ctx)
+		if errors.Is(err, cri.ErrAmbiguous) {
+			return nil, fmt.Errorf("%w: choose one with --runtime-endpoint", err)
+		} else if errors.Is(err, cri.ErrSelf) {
+			return nil, err
+		}
+		if err == nil {
+			attempt, cancel := context.WithTimeout(ctx, identifyTimeout)
+			var version *runtimeapi.VersionResponse
+			version, err = client.Version(attempt, &runtimeapi.VersionRequest{})
+			cancel()
+			if err == nil {
+				r.log.Info("found the runtime", zap.String("socket", path),
+					zap.String("name", version.GetRuntimeName()), zap.String("version", version.GetRuntimeVersion()))
+				return new(version.GetRuntimeName()), nil
+			}
+		}
+		if !waiting && ctx.Err() == nil {
+			r.log.Warn("waiting for the runtime", zap.Error(err))
+		}
+		select {
+		case <-ctx.Done():
+			return nil, nil //nolint:nilnil // a shutdown is not a failure
+		case <-time.After(identifyInterval):
+		}
+	}
+}
+
+func (r *nodeRuntime) kubeletEndpoint(runtimeName string) string {
+	switch {
+	case runtimeName != crio.RuntimeName || strings.HasSuffix(r.own, crioSuffix):
+		return r.own
+	case cri.SameSocket(crioLink, r.own):
+		return crioLink
+	default:
+		r.log.Warn("on CRI-O kubelet reads stats properly only from an endpoint that ends in " + crioSuffix)
+		return r.own
+	}
+}
+
+// keepConnected reconnects after a loss without waiting for a call, and logs both.
+func (r *nodeRuntime) keepConnected(ctx context.Context) {
+	connected := true
+	for state := r.conn.GetState(); ; state = r.conn.GetState() {
+		switch {
+		case state == connectivity.Idle:
+			r.conn.Connect()
+		case state == connectivity.TransientFailure && connected:
+			connected = false
+			r.log.Warn("the runtime is away: calls fail as Unavailable")
+		case state == connectivity.Ready && !connected:
+			connected = true
+			r.log.Info("the runtime is back")
+		}
+		if !r.conn.WaitForStateChange(ctx, state) {
+			return
+		}
+	}
+}
+
+// Admit implements [execwatch.Watcher].
+func (r *nodeRuntime) Admit(ctx context.Context, request execwatch.Request) (execwatch.Call, error) {
+	timer := time.NewTimer(identifyPatience)
+	defer timer.Stop()
+	select {
+	case <-r.identified:
+	case <-timer.C:
+		return nil, fmt.Errorf("%w: the runtime has not told its name", execwatch.ErrUnwatchable)
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	if r.watcher == nil {
+		return nil, fmt.Errorf("%w: the runtime is unknown", execwatch.ErrUnwatchable)
+	}
+	return r.watcher.Admit(ctx, request)
+}
