@@ -1,0 +1,39 @@
+.DEFAULT_GOAL := build
+include test/tools.mk
+
+# Timing tests need the machine to themselves, so the node's suites run one at a time.
+UNIT := $(shell go list ./... | grep -v /test/e2e)
+E2E := CRIGUARD_TEST_REQUIRE="node $(CRIGUARD_TEST_REQUIRE)" go test -count=1 -p 1
+
+.PHONY: build tools demo test test-long lint generate check-generated clean
+
+build:
+	CGO_ENABLED=0 go build -o bin/criguard ./cmd/criguard
+
+tools: $(NODE_TOOLS)
+
+demo: $(NODE_TOOLS)
+	@echo "==> Building the demo"
+	@go build -o $(TOOLS)/bin/demo ./test/demo
+	@$(TOOLS)/bin/demo
+
+test: $(NODE_TOOLS)
+	go test -race -count=1 $(UNIT)
+	$(E2E) -timeout 15m ./test/e2e/...
+
+test-long: $(NODE_TOOLS)
+	CRIGUARD_TEST_LONG=1 $(E2E) -v -timeout 60m ./test/e2e/...
+
+lint: $(TOOLS)/bin/golangci-lint
+	go vet ./...
+	$(TOOLS)/bin/golangci-lint run
+
+generate: $(TOOLS)/bin/buf
+	cd proto && $(TOOLS)/bin/buf lint && $(TOOLS)/bin/buf generate
+
+check-generated: generate
+	go mod tidy -diff
+	@test -z "$$(git status --porcelain -- proto)" || { git status --short -- proto; echo "stale generated code: run make generate"; exit 1; }
+
+clean:
+	rm -rf bin $(TOOLS)

@@ -1,0 +1,39 @@
+// Package hang lists ways in which a probe's script can hang.
+package hang
+
+// Shape is a script for sh -c that does not finish by itself.
+type Shape struct {
+	Name   string
+	Script string
+	// Daemons is how many of its processes detach so far that they are spared.
+	Daemons int
+}
+
+// HeldReply exits at once, but its child keeps its output open.
+var HeldReply = Shape{Name: "exits, child holds stdout", Script: "/bin/sleep 300 & echo ok"}
+
+// ChildHoldsStdout is the shape that containerd never answers.
+var ChildHoldsStdout = Shape{Name: "child holds stdout", Script: "/bin/sleep 300; true"}
+
+// Shapes returns the common scripts whose right result is a timeout.
+func Shapes() []Shape {
+	return []Shape{
+		{Name: "plain", Script: "exec sleep 300"},
+		ChildHoldsStdout,
+		{Name: "pipeline", Script: "/bin/sleep 300 | cat; true"},
+		{Name: "ignores TERM", Script: "trap '' TERM; /bin/sleep 300; true"},
+		{Name: "child, output closed", Script: "/bin/sleep 300 >/dev/null 2>&1; true"},
+		{Name: "new session", Script: "setsid /bin/sleep 300 & wait"},
+		{Name: "keeps forking", Script: "while :; do /bin/sleep 300 & /bin/sleep 0.02; done"},
+		{Name: "full daemon", Script: "(setsid env -i /bin/sleep 300 </dev/null >/dev/null 2>&1 &); exec sleep 300", Daemons: 1},
+	}
+}
+
+// SingleTies returns scripts that each leave a process with only one tie to the exec.
+func SingleTies() []Shape {
+	return []Shape{
+		{Name: "parent chain only", Script: "setsid /bin/sleep 300 >/dev/null 2>&1 & wait"},
+		{Name: "session only", Script: "(/bin/sleep 300 >/dev/null 2>&1 &); exec sleep 300"},
+		{Name: "pipes only", Script: "(setsid /bin/sleep 300 &); exec sleep 300"},
+	}
+}

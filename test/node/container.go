@@ -1,0 +1,96 @@
+package node
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+)
+
+// ContainerName is the name of the container in a pod that RunPod makes.
+const ContainerName = "app"
+
+// Container is a running container, alone in its pod.
+type Container struct {
+	ID, PodID, PodName string
+	// Shared is a folder of the node that the container has as /shared.
+	Shared string
+	// Init is the pid of the container's first process on the node.
+	Init int
+
+	node *Node
+}
+
+func (c *Container) start(ctx context.Context, pod *runtimeapi.PodSandboxConfig, opts PodOptions) error {
+	command := []string{"sleep", forever}
+	if opts.Script != "" {
+		command = []string{"sh", "-c", opts.Script}
+	}
+	created, err := c.node.Direct.CreateContainer(ctx, &runtimeapi.CreateContainerRequest{
+		PodSandboxId:  c.PodID,
+		SandboxConfig: pod,
+		Config: &runtimeapi.ContainerConfig{
+			Metadata: &runtimeapi.ContainerMetadata{Name: ContainerName},
+			Image:    &runtimeapi.ImageSpec{Image: Image},
+			Command:  command,
+			Tty:      opts.TTY,
+			LogPath:  "container.log",
+			Mounts:   []*runtimeapi.Mount{{HostPath: c.Shared, ContainerPath: "/shared"}},
+			Linux: &runtimeapi.LinuxContainerConfig{
+				Resources:       opts.Resources,
+				SecurityContext: &runtimeapi.LinuxContainerSecurityContext{NamespaceOptions: opts.PIDs.option()},
+			},
+		},
+	})
+	if err != nil {
+		return fmt.Errorf("create a container: %w", err)
+	}
+	c.ID = created.GetContainerId()
+	if _, err := c.node.Direct.StartContainer(ctx, &runtimeapi.StartContainerRequest{ContainerId: c.ID}); err != nil {
+		return fmt.Errorf("start a container: %w", err)
+	}
+	status, err := c.node.Direct.ContainerStatus(ctx, &runtimeapi.ContainerStatusRequest{ContainerId: c.ID, Verbose: true})
+	if err != nil {
+		return err
+	}
+	var info struct {
+		PID int `json:"pid"`
+	}
+	err = json.Unmarshal([]byte(status.GetInfo()["info"]), &info)
+	c.Init = info.PID
+	return err
+}
+
+// Remove removes the container's pod.
+func (c *Container) Remove(ctx context.Context) error {
+	return c.node.removePod(ctx, c.PodID)
+}
+
+// DelayExecs makes every later exec in a Slow pod take d longer to start.
+func (c *Container) DelayExecs(d time.Duration) error {
+	return os.WriteFile(filepath.Join(Dir, "delays", c.ID), []byte(strconv.FormatFloat(d.Seconds(), 'f', 3, 64)), 0o644)
+}
+
+// Freeze freezes or thaws the container's cgroup behind the runtime's back.
+func (c *Container) Freeze(frozen bool) error {
+	cgroups, err := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", c.Init))
+	if err != nil {
+		return err
+	}
+	var file, value string
+	for line := range strings.Lines(string(cgroups)) {
+		switch fields := strings.SplitN(strings.TrimSpace(line), ":", 3); {
+		case fields[1] == "freezer":
+			file, value = filepath.Join("freezer", fields[2], "freezer.state"), map[bool]string{true: "FROZEN", false: "THAWED"}[frozen]
+		case fields[0] == "0" && file == "":
+			file, value = filepath.Join(fields[2], "cgroup.freeze"), map[bool]string{true: "1", false: "0"}[frozen]
+		}
+	}
+	return writeExisting(filepath.Join("/sys/fs/cgroup", file), value)
+}

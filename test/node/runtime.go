@@ -1,0 +1,93 @@
+package node
+
+import (
+	"bytes"
+	"context"
+	"embed"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"syscall"
+	"text/template"
+
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+)
+
+//go:embed config
+var configTemplates embed.FS
+
+// slowHandler is the runtime handler whose execs can be delayed.
+const slowHandler = "slow"
+
+// configValues is what the templates under config may refer to.
+type configValues struct {
+	Dir, Tools, OCI, Registry, Pause string
+	Handlers                         map[string]string
+	Systemd                          bool
+}
+
+func (n *Node) configureRuntime() error {
+	values := configValues{
+		Dir: Dir, Tools: n.plan.Tools, OCI: n.plan.OCI, Registry: Registry, Pause: pauseImage, Systemd: Systemd(),
+		Handlers: map[string]string{"runc": n.plan.OCI, slowHandler: filepath.Join(Dir, "slow-oci")},
+	}
+	templates, err := template.ParseFS(configTemplates, "config/*")
+	if err != nil {
+		return err
+	}
+	for _, file := range []string{
+		"containerd.toml", "hosts/" + Registry + "/hosts.toml",
+		"crio.toml", "policy.json", "registries.conf",
+		"cni/node.conflist", "slow-oci",
+	} {
+		var text bytes.Buffer
+		path := filepath.Join(Dir, file)
+		if err := errors.Join(
+			templates.ExecuteTemplate(&text, filepath.Base(file), values),
+			os.MkdirAll(filepath.Dir(path), 0o755),
+			os.WriteFile(path, text.Bytes(), 0o755),
+		); err != nil {
+			return err
+		}
+	}
+	return os.Mkdir(filepath.Join(Dir, "delays"), 0o755)
+}
+
+// RuntimeSocket is where the runtime listens: its usual place, on the node's own /run.
+func (n *Node) RuntimeSocket() string {
+	if n.plan.Runtime == CRIO {
+		return "/run/crio/crio.sock"
+	}
+	return "/run/containerd/containerd.sock"
+}
+
+// StartRuntime starts the runtime, and returns once it answers.
+func (n *Node) StartRuntime(ctx context.Context) error {
+	args := []string{"--config", filepath.Join(Dir, "containerd.toml")}
+	if n.plan.Runtime == CRIO {
+		args = []string{"--config", filepath.Join(Dir, "crio.toml"), "--config-dir", "", "--registries-conf", filepath.Join(Dir, "registries.conf")}
+	}
+	daemon, err := Start(n.plan.Daemon, args...)
+	if err != nil {
+		return err
+	}
+	n.daemon = daemon
+	return daemon.AwaitReady(ctx, func(ctx context.Context) error {
+		v, err := n.Direct.Version(ctx, &runtimeapi.VersionRequest{})
+		if err == nil {
+			n.Version = fmt.Sprintf("%s %s", v.GetRuntimeName(), v.GetRuntimeVersion())
+		}
+		return err
+	})
+}
+
+// KillRuntime ends the runtime as a crash would. Its containers go on.
+func (n *Node) KillRuntime() {
+	n.daemon.Stop(syscall.SIGKILL)
+}
+
+// SignalRuntime sends sig to the runtime's daemon.
+func (n *Node) SignalRuntime(sig syscall.Signal) {
+	n.daemon.Signal(sig)
+}

@@ -1,0 +1,56 @@
+# The programs that the tests, the demo and the linters run, at pinned versions.
+# Each is built with Go into .tools/bin, outside this module's dependencies.
+
+CONTAINERD_VERSION := v2.4.2
+RUNC_VERSION := v1.5.3
+CRI_TOOLS_VERSION := v1.37.0
+CNI_VERSION := v1.10.0
+GOLANGCI_LINT_VERSION := v2.12.2
+BUF_VERSION := v1.66.0
+
+TOOLS := $(CURDIR)/.tools
+INSTALL := GOBIN=$(TOOLS)/bin CGO_ENABLED=0 go install
+
+# A stamp is named for its version, so that a new pin is built.
+stamp = $(TOOLS)/stamps/$(1)
+finish = @mkdir -p $(@D) && touch $@
+
+NODE_TOOLS := $(call stamp,containerd-$(CONTAINERD_VERSION)) $(call stamp,runc-$(RUNC_VERSION)) \
+	$(call stamp,crictl-$(CRI_TOOLS_VERSION)) $(call stamp,cni-$(CNI_VERSION))
+CRITEST := $(call stamp,critest-$(CRI_TOOLS_VERSION))
+
+$(call stamp,containerd-$(CONTAINERD_VERSION)):
+	@echo "==> Building containerd $(CONTAINERD_VERSION) (once; about 2 minutes)"
+	@$(INSTALL) -tags no_btrfs,no_devmapper,no_zfs \
+		github.com/containerd/containerd/v2/cmd/containerd@$(CONTAINERD_VERSION) \
+		github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2@$(CONTAINERD_VERSION)
+	$(finish)
+
+$(call stamp,runc-$(RUNC_VERSION)):
+	@echo "==> Building runc $(RUNC_VERSION) (once)"
+	@GOBIN=$(TOOLS)/bin CGO_ENABLED=1 go install github.com/opencontainers/runc@$(RUNC_VERSION)
+	$(finish)
+
+$(call stamp,crictl-$(CRI_TOOLS_VERSION)):
+	@echo "==> Building crictl $(CRI_TOOLS_VERSION) (once; about 1 minute)"
+	@$(INSTALL) sigs.k8s.io/cri-tools/cmd/crictl@$(CRI_TOOLS_VERSION)
+	$(finish)
+
+$(call stamp,cni-$(CNI_VERSION)):
+	@echo "==> Building the CNI plugins $(CNI_VERSION) (once)"
+	@$(INSTALL) $(foreach p,main/loopback main/bridge ipam/host-local,github.com/containernetworking/plugins/plugins/$(p)@$(CNI_VERSION))
+	$(finish)
+
+# critest is a test binary, which go install cannot build.
+$(CRITEST):
+	@echo "==> Building critest $(CRI_TOOLS_VERSION) (once)"
+	@go mod download sigs.k8s.io/cri-tools@$(CRI_TOOLS_VERSION)
+	@CGO_ENABLED=0 go test -C "$$(go env GOMODCACHE)/sigs.k8s.io/cri-tools@$(CRI_TOOLS_VERSION)" \
+		-mod=readonly -vet=off -c -o $(TOOLS)/bin/critest ./cmd/critest
+	$(finish)
+
+$(TOOLS)/bin/golangci-lint:
+	$(INSTALL) github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_LINT_VERSION)
+
+$(TOOLS)/bin/buf:
+	$(INSTALL) github.com/bufbuild/buf/cmd/buf@$(BUF_VERSION)
