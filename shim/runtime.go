@@ -9,7 +9,9 @@ import (
 
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/connectivity"
+	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/runtime/containerd"
@@ -142,6 +144,10 @@ func (r *nodeRuntime) keepConnected(ctx context.Context) {
 
 // Admit implements [execwatch.Watcher].
 func (r *nodeRuntime) Admit(ctx context.Context, request execwatch.Request) (execwatch.Call, error) {
+	// Nothing is worth waiting for when the call is about to fail.
+	if r.conn.GetState() == connectivity.TransientFailure {
+		return nil, status.Error(codes.Unavailable, "the runtime is away")
+	}
 	timer := time.NewTimer(identifyPatience)
 	defer timer.Stop()
 	select {

@@ -19,6 +19,9 @@ const (
 	inquiryPatience = 75 * time.Millisecond
 	// inquiryTimeout is how long an answer is still of use to a later look.
 	inquiryTimeout = 5 * time.Second
+	// idleAfter is far longer than containerd takes from adding an exec to
+	// asking for its start.
+	idleAfter = 500 * time.Millisecond
 )
 
 // inquire asks containerd about the execs that may be the call's. No event
@@ -59,6 +62,8 @@ func (c *call) ask(ctx context.Context, x *exec) {
 	case p.GetTerminal() || p.GetStdin() != "":
 		// An ExecSync has neither.
 		x.ruledOut = now
+	case p.GetStatus() == task.Status_CREATED:
+		x.idle = now.Sub(x.added) > idleAfter
 	case p.GetPid() != 0 && x.pools > 0:
 		// The events may have been lost.
 		c.container.started(now, proc.Now(), x.id, int(p.GetPid()))

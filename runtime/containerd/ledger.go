@@ -31,6 +31,9 @@ type exec struct {
 	owner *entry
 	// ruledOut is when it was found to belong to no unanswered call.
 	ruledOut time.Time
+	// idle is set once it has been found lying unstarted, as the exec of a
+	// call that was cancelled at the wrong moment does for good.
+	idle bool
 	// taken is set once it has been handed over to be killed.
 	taken bool
 	// asking is set while containerd is being asked about it.

@@ -87,7 +87,18 @@ func (e *entry) backstop() time.Duration {
 // few steps that precede exec-added; how long the first candidate took to
 // start tells how slow the node is at those.
 func (e *entry) near(possible []*exec) []*exec {
-	first := possible[max(0, slices.IndexFunc(possible, func(x *exec) bool { return !x.added.Before(e.claim.added) }))]
+	anchor := func() *exec {
+		return possible[max(0, slices.IndexFunc(possible, func(x *exec) bool { return !x.added.Before(e.claim.added) }))]
+	}
+	// An idle exec would be waited for for ever. It gives way to one that
+	// was added soon enough after it.
+	soon := later(anchor().added, e.contendedUntil).Add(gatePatience)
+	idle := func(x *exec) bool { return x.idle && x.started.IsZero() }
+	if slices.ContainsFunc(possible, func(x *exec) bool { return !idle(x) && x.added.Before(soon) }) {
+		possible = slices.DeleteFunc(possible, idle)
+	}
+
+	first := anchor()
 	window := gatePatience
 	if !first.started.IsZero() {
 		window = min(max(2*first.started.Sub(first.added), minWindow), gatePatience)

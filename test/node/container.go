@@ -37,7 +37,7 @@ func (c *Container) start(ctx context.Context, pod *runtimeapi.PodSandboxConfig,
 		SandboxConfig: pod,
 		Config: &runtimeapi.ContainerConfig{
 			Metadata: &runtimeapi.ContainerMetadata{Name: ContainerName},
-			Image:    &runtimeapi.ImageSpec{Image: Image},
+			Image:    &runtimeapi.ImageSpec{Image: Image, UserSpecifiedImage: Image},
 			Command:  command,
 			Tty:      opts.TTY,
 			LogPath:  "container.log",

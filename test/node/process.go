@@ -10,7 +10,7 @@ import (
 	"syscall"
 )
 
-const tailLines = 25
+const tailLines = 15
 
 // Process is a daemon on the node, with its output in a file.
 type Process struct {

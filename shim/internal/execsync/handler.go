@@ -80,7 +80,11 @@ func (h *Handler) Handle(ctx context.Context, raw []byte, forward proxy.Forward)
 		if guarded && !runtimeRefuses(err) {
 			h.opts.Log.Warn("exec forwarded unguarded", zap.String("container", truncate(r.message.GetContainerId(), maxIDLength)), zap.Error(err))
 		}
-		return r.typed(ctx, forward(ctx, raw))
+		reply := forward(ctx, raw)
+		if r.container != nil && r.conmonTimedOut(reply) {
+			return r.timeoutReply(killedByRuntime(time.Time{}))
+		}
+		return reply
 	case !guarded:
 		reply := forward(ctx, raw)
 		call.Done(reply.Err != nil)

@@ -1,12 +1,9 @@
 package execsync
 
 import (
-	"context"
 	"time"
 
 	"go.uber.org/zap"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -62,25 +59,20 @@ func (r *request) timeoutReply(f finding) proxy.Reply {
 	return proxy.Reply{Err: err.GRPCStatus().Err()}
 }
 
-// typed returns the runtime's reply, unless that says that its own timer fired.
-// Then it returns the typed error, so that a timeout has one form everywhere.
-func (r *request) typed(ctx context.Context, reply proxy.Reply) proxy.Reply {
-	// conmon's timer counts whole seconds, and fires up to a quarter early.
-	early := time.Since(r.arrived) < r.timeout-time.Second/4
-	if r.timeout == 0 || r.container == nil || early || ctx.Err() != nil || !runtimeTimedOut(reply) {
-		return reply
-	}
-	return r.timeoutReply(finding{reason: criguardv1.Reason_REASON_RAN_TOO_LONG, kill: criguardv1.Kill_KILL_LEFT_TO_RUNTIME})
-}
-
-// runtimeTimedOut knows containerd's error and CRI-O's exit code -1.
-func runtimeTimedOut(reply proxy.Reply) bool {
-	if reply.Err != nil {
-		return status.Code(reply.Err) == codes.DeadlineExceeded
+// conmonTimedOut reports whether reply is CRI-O's answer when its own timer fires.
+func (r *request) conmonTimedOut(reply proxy.Reply) bool {
+	// The timer counts whole seconds, and fires up to a quarter early.
+	if r.timeout == 0 || reply.Err != nil || time.Since(r.arrived) < r.timeout-time.Second/4 {
+		return false
 	}
 	var result runtimeapi.ExecSyncResponse
 	return proto.Unmarshal(reply.Body, &result) == nil &&
 		result.GetExitCode() == -1 && string(result.GetStderr()) == "command timed out"
+}
+
+// killedByRuntime is the finding when the runtime's timer has ended the command.
+func killedByRuntime(started time.Time) finding {
+	return finding{reason: criguardv1.Reason_REASON_RAN_TOO_LONG, started: started, kill: criguardv1.Kill_KILL_LEFT_TO_RUNTIME}
 }
 
 func (r *request) logger() *zap.Logger {

@@ -1,0 +1,77 @@
+version: "2"
+
+linters:
+  enable:
+    - bodyclose
+    - depguard
+    - errorlint
+    - exhaustive
+    - forbidigo
+    - gocritic
+    - misspell
+    - nilerr
+    - nilnil
+    - noctx
+    - nolintlint
+    - revive
+    - thelper
+    - unconvert
+    - unparam
+    - usetesting
+  settings:
+    errcheck:
+      exclude-functions: [fmt.Fprint, fmt.Fprintf, fmt.Fprintln]
+    exhaustive:
+      default-signifies-exhaustive: true
+    nolintlint:
+      require-explanation: true
+      require-specific: true
+    forbidigo:
+      analyze-types: true
+      forbid:
+        - pattern: ^(unix|syscall)\.(Kill|Tgkill|PidfdSendSignal|Ptrace.*)$|^os\.Process\.(Kill|Signal)$
+          msg: only runtime/kill signals or traces a process
+    depguard:
+      rules:
+        runtime:
+          list-mode: lax
+          files: ["${base-path}/runtime/**"]
+          allow: [github.com/criguard/criguard/runtime/]
+          deny:
+            - {pkg: github.com/criguard/criguard, desc: runtime imports nothing else of ours}
+        timeouts:
+          list-mode: lax
+          files: ["${base-path}/timeouts/**"]
+          allow: [github.com/criguard/criguard/proto/, github.com/criguard/criguard/timeouts]
+          deny:
+            - {pkg: github.com/criguard/criguard, desc: timeouts imports only proto}
+            - {pkg: k8s.io, desc: timeouts stays cheap for clients to import}
+            - {pkg: os, desc: decisions do no I/O}
+        handlers:
+          list-mode: lax
+          files: ["${base-path}/shim/internal/execsync/**"]
+          allow: [github.com/criguard/criguard/shim/internal/proxy]
+          deny:
+            - {pkg: github.com/criguard/criguard/shim, desc: "a handler imports no other handler, nor config or admin"}
+        product:
+          list-mode: lax
+          files: ["$all", "!${base-path}/test/**"]
+          deny:
+            - {pkg: github.com/criguard/criguard/test, desc: the product does not import its tests}
+            - {pkg: github.com/containerd/containerd/v2, desc: criguard does not link containerd's daemon}
+  exclusions:
+    generated: strict
+    rules:
+      - {linters: [forbidigo], path: ^(test|runtime/kill)/}
+      # Closing what was only read, or is being thrown away, has nothing to report.
+      - {linters: [errcheck], source: ^\s*defer .*Close\(}
+
+formatters:
+  enable: [gofmt, goimports]
+  settings:
+    goimports:
+      local-prefixes: [github.com/criguard/criguard]
+
+issues:
+  max-issues-per-linter: 0
+  max-same-issues: 0

@@ -1,0 +1,135 @@
+package exec_test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/criguard/criguard/test/e2e/internal/suite"
+	"github.com/criguard/criguard/test/hang"
+	"github.com/criguard/criguard/test/node"
+	"github.com/criguard/criguard/timeouts"
+)
+
+func pids(processes []node.Proc) []int {
+	var all []int
+	for _, p := range processes {
+		all = append(all, p.PID)
+	}
+	slices.Sort(all)
+	return all
+}
+
+func TestTwinInTheApp(t *testing.T) {
+	guard := suite.Guard(t)
+	for name, mode := range map[string]node.PIDMode{"own PIDs": node.OwnPIDs, "host PIDs": node.HostPIDs} {
+		t.Run(name, func(t *testing.T) {
+			// One twin is older than the probe, and one younger, in a session of its own.
+			script := hang.ChildHoldsStdout.Script
+			c := suite.Pod(t, node.PodOptions{PIDs: mode, Script: fmt.Sprintf(
+				"mkfifo /shared/go; sh -c %[1]q & read line </shared/go; setsid sh -c %[1]q & exec sleep 2147483647", script)})
+			older := suite.AwaitRunning(t, c, "/bin/sleep 300", 1)
+			answered := make(chan suite.Result, 1)
+			ctx := suite.Context(t, patience)
+			go func() {
+				answered <- suite.Exec(ctx, guard.Client, c.ID, int64(suite.Timeout().Seconds()), "sh", "-c", script)
+			}()
+			withProbe := suite.AwaitRunning(t, c, "/bin/sleep 300", 2)
+			suite.Must(t, os.WriteFile(filepath.Join(c.Shared, "go"), []byte("\n"), 0))
+			all := suite.AwaitRunning(t, c, "/bin/sleep 300", 3)
+			want := slices.DeleteFunc(pids(all), func(pid int) bool { return pid != older[0].PID && slices.Contains(pids(withProbe), pid) })
+
+			(<-answered).WantTimeout(t, timeouts.RanTooLong)
+			suite.WantLeft(t, c, 4)
+			if got := pids(suite.Running(c, "/bin/sleep 300")); !slices.Equal(got, want) {
+				t.Errorf("want the app's %v alive, got %v", want, got)
+			}
+		})
+	}
+}
+
+func TestProbeWritesToTheAppsLog(t *testing.T) {
+	guard := suite.Guard(t)
+	// The app's workers hold the same pipe, and nothing else ties them to the app.
+	c := suite.Pod(t, node.PodOptions{Script: "while :; do (setsid /bin/sleep 301 &); echo >>/shared/forks; /bin/sleep 0.1; done"})
+	// The second probe leaves a process that only descriptors can tell from a worker.
+	for _, script := range []string{"exec sleep 300 >/proc/1/fd/1 2>&1", "(setsid /bin/sleep 300 &); exec sleep 300 >/proc/1/fd/1"} {
+		r := suite.Probe{Script: script}.Run(suite.Context(t, patience), guard.Client, c)
+		r.WantTimeout(t, timeouts.RanTooLong)
+		r.WantOnTime(t)
+		suite.AwaitRunning(t, c, "sleep 300", 0)
+		suite.AwaitRunning(t, c, "/bin/sleep 300", 0)
+	}
+	suite.Eventually(t, 5*time.Second, func() error {
+		forks, err := os.ReadFile(filepath.Join(c.Shared, "forks"))
+		if alive := len(suite.Running(c, "/bin/sleep 301")); err != nil || alive < len(forks) || alive < 5 {
+			return fmt.Errorf("the app forked %d workers, %d are alive (%w)", len(forks), alive, err)
+		}
+		return nil
+	})
+}
+
+func TestSecondProbeWithTheSameCommand(t *testing.T) {
+	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
+	seconds := int64(suite.Timeout().Seconds())
+	script := fmt.Sprintf("/bin/sleep %d; echo ok", 2*seconds)
+	timeoutOf := []int64{seconds, 10 * seconds, seconds, 0, 10 * seconds, seconds}
+	results := make([]suite.Result, len(timeoutOf))
+	var probes sync.WaitGroup
+	ctx := suite.Context(t, patience)
+	for i, timeout := range timeoutOf {
+		probes.Go(func() { results[i] = suite.Exec(ctx, guard.Client, c.ID, timeout, "sh", "-c", script) })
+	}
+	probes.Wait()
+	for i, r := range results {
+		if timeoutOf[i] == seconds {
+			r.WantTimeout(t, timeouts.RanTooLong)
+		} else if !r.Passed() || string(r.Reply.GetStdout()) != "ok\n" || len(r.Reply.GetStderr()) > 0 {
+			t.Errorf("the probe with timeout %d: %s", timeoutOf[i], r)
+		}
+	}
+}
+
+// TestKubectlExecsAlongside puts the probe in doubt on containerd, as execs
+// that criguard did not send keep starting while it runs.
+func TestKubectlExecsAlongside(t *testing.T) {
+	guard := suite.Guard(t)
+	for _, shape := range append(hang.SingleTies(), hang.ChildHoldsStdout, hang.HeldReply) {
+		t.Run(shape.Name, func(t *testing.T) {
+			if shape == hang.HeldReply && !suite.OnContainerd() {
+				t.Skip("CRI-O does not wait for the pipes")
+			}
+			c := suite.Pod(t, node.PodOptions{})
+			ctx := suite.Context(t, patience)
+			answered := make(chan suite.Result, 1)
+			go func() { answered <- suite.Probe{Script: shape.Script}.Run(ctx, guard.Client, c) }()
+			suite.AwaitRunning(t, c, "/bin/sleep 300", 1)
+
+			var streams sync.WaitGroup
+			for range 3 {
+				time.Sleep(node.Scale(250 * time.Millisecond))
+				streams.Go(func() {
+					script := fmt.Sprintf("/bin/sleep %.1f && echo ok", suite.Timeout().Seconds())
+					if out, err := suite.Stream(ctx, suite.Node.Direct, c.ID, "sh", "-c", script); err != nil || out != "ok\n" {
+						t.Errorf("a kubectl exec was harmed: %q, %v", out, err)
+					}
+				})
+			}
+			streams.Wait()
+			streamsEnded := time.Now()
+			r := <-answered
+			if shape != hang.HeldReply {
+				r.WantTimeout(t, timeouts.RanTooLong)
+				r.WantOnTime(t)
+			} else if !r.Passed() || r.Answered.Sub(streamsEnded) > node.Scale(suite.Promptly) {
+				// A cancel would lose the result, so this doubt has to be waited out.
+				t.Errorf("want exit 0 as soon as the other execs are over, got %s", r)
+			}
+			suite.WantLeft(t, c, 0)
+		})
+	}
+}

@@ -1,0 +1,182 @@
+package exec_test
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/test/e2e/internal/suite"
+	"github.com/criguard/criguard/test/node"
+	"github.com/criguard/criguard/timeouts"
+)
+
+const (
+	stressContainers = 4
+	stressWorkers    = 16
+	stressSeed       = 1
+)
+
+// stress sends execs that all have one command line, which runs for twice the
+// short timeout. Whether an exec is hung or healthy depends only on the timeout
+// that it is sent with, so a kill of the wrong one shows in another's result.
+type stress struct {
+	t          *testing.T
+	guard      *node.Guard
+	containers []*node.Container
+	command    []string
+
+	hung, healthy, quick, cancelled, streamed, unproved atomic.Int64
+}
+
+func TestStress(t *testing.T) {
+	s := &stress{t: t, guard: suite.Guard(t)}
+	// A process that outlives its exec's kill leaves a mark, as does the end of any exec.
+	s.command = []string{"sh", "-c", fmt.Sprintf("(/bin/sleep %.0f && echo ok && echo >>/shared/finished); true", 2*suite.Timeout().Seconds())}
+	for range stressContainers {
+		s.containers = append(s.containers, suite.Pod(t, node.PodOptions{}))
+	}
+	idle := suite.Guard(t)
+	for _, g := range []*node.Guard{s.guard, idle} {
+		suite.Probe{Script: "/bin/sleep 300; true"}.Run(suite.Context(t, patience), g.Client, s.containers[0]).WantTimeout(t, timeouts.RanTooLong)
+	}
+
+	s.run(suite.Count(96, 2000))
+	t.Logf("%d hung, %d healthy, %d quick, %d cancelled, %d streamed beside them; %d kills left to the runtime",
+		s.hung.Load(), s.healthy.Load(), s.quick.Load(), s.cancelled.Load(), s.streamed.Load(), s.unproved.Load())
+
+	finished := 0
+	for _, c := range s.containers {
+		suite.Eventually(t, 10*time.Second, func() error {
+			if left := c.Others(); len(left) > 0 {
+				return fmt.Errorf("still running: %v", left)
+			}
+			return nil
+		})
+		marks, err := os.ReadFile(filepath.Join(c.Shared, "finished"))
+		suite.Must(t, err)
+		finished += len(marks)
+	}
+	if want := int(s.healthy.Load() + s.streamed.Load()); finished != want {
+		t.Errorf("%d commands ran to their end, want %d", finished, want)
+	}
+	wantNoGrowth(t, idle, s.guard)
+}
+
+func (s *stress) run(execs int) {
+	var (
+		sent              atomic.Int64
+		workers, streamer sync.WaitGroup
+	)
+	done := make(chan struct{})
+	streamer.Go(func() {
+		random := rand.New(rand.NewPCG(stressSeed, 0))
+		for {
+			select {
+			case <-done:
+				return
+			case <-time.After(node.Scale(time.Duration(random.IntN(400)) * time.Millisecond)):
+				c := s.containers[random.IntN(stressContainers)]
+				streamer.Go(func() { s.stream(c) })
+			}
+		}
+	})
+	for w := range stressWorkers {
+		workers.Go(func() {
+			random := rand.New(rand.NewPCG(stressSeed, uint64(w+1)))
+			for sent.Add(1) <= int64(execs) {
+				s.send(s.containers[w%stressContainers], random)
+			}
+		})
+	}
+	workers.Wait()
+	close(done)
+	streamer.Wait()
+}
+
+func (s *stress) stream(c *node.Container) {
+	s.streamed.Add(1)
+	if out, err := suite.Stream(s.t.Context(), suite.Node.Direct, c.ID, s.command...); err != nil || out != "ok\n" {
+		s.t.Errorf("a streaming exec was harmed: %q, %v", out, err)
+	}
+}
+
+func (s *stress) send(c *node.Container, random *rand.Rand) {
+	ctx, cancel := context.WithTimeout(s.t.Context(), node.Scale(time.Minute))
+	defer cancel()
+	short := int64(suite.Timeout().Seconds())
+	switch kind := random.IntN(10); {
+	case kind < 4:
+		s.hung.Add(1)
+		r := suite.Exec(ctx, s.guard.Client, c.ID, short, s.command...)
+		e, ok := timeouts.FromError(r.Err)
+		if !ok || e.Reason() != timeouts.RanTooLong || r.Answered.Sub(r.Sent) < suite.Timeout() {
+			s.t.Errorf("a hung exec: %s", r)
+		} else if e.Detail.GetKill() == criguardv1.Kill_KILL_LEFT_TO_RUNTIME {
+			s.unproved.Add(1)
+		}
+	case kind < 7:
+		s.healthy.Add(1)
+		timeout := []int64{0, 4 * short, 30 * short}[random.IntN(3)]
+		if r := suite.Exec(ctx, s.guard.Client, c.ID, timeout, s.command...); !r.Passed() || string(r.Reply.GetStdout()) != "ok\n" {
+			s.t.Errorf("a healthy exec: %s", r)
+		}
+	case kind < 9:
+		s.quick.Add(1)
+		if r := suite.Exec(ctx, s.guard.Client, c.ID, short, "true"); !r.Passed() {
+			s.t.Errorf("a quick exec: %s", r)
+		}
+	default:
+		s.cancelled.Add(1)
+		defer time.AfterFunc(time.Duration(random.IntN(1<<random.IntN(18)))*time.Microsecond, cancel).Stop()
+		if r := suite.Exec(ctx, s.guard.Client, c.ID, short, s.command...); status.Code(r.Err) != codes.Canceled {
+			s.t.Errorf("a cancelled exec: %s", r)
+		}
+	}
+}
+
+// wantNoGrowth compares a criguard that has worked hard with one that has
+// ended a single exec. It stops both, as SIGQUIT is how to list goroutines.
+func wantNoGrowth(t *testing.T, idle, busy *node.Guard) {
+	t.Helper()
+	descriptors := func(g *node.Guard) int {
+		entries, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", g.Process.PID()))
+		suite.Must(t, err)
+		return len(entries)
+	}
+	suite.Eventually(t, 5*time.Second, func() error {
+		if descriptors(busy) > descriptors(idle) {
+			return fmt.Errorf("descriptors grew from %d to %d", descriptors(idle), descriptors(busy))
+		}
+		return nil
+	})
+	t.Logf("descriptors: %d idle, %d after the run", descriptors(idle), descriptors(busy))
+
+	// The runtime gets a second to close the last exec that was killed.
+	time.Sleep(node.Scale(time.Second))
+	goroutines := func(g *node.Guard) (n int) {
+		g.Process.Stop(syscall.SIGQUIT)
+		for stack := range strings.SplitSeq(g.Process.Log(), "\n\n") {
+			if strings.Contains(stack, "\ncreated by ") && !strings.Contains(stack, "\ncreated by runtime.") {
+				n++
+			}
+		}
+		return n
+	}
+	before, after := goroutines(idle), goroutines(busy)
+	t.Logf("goroutines: %d idle, %d after the run", before, after)
+	if before == 0 || after > before {
+		t.Errorf("goroutines went from %d to %d", before, after)
+	}
+}

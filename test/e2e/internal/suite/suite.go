@@ -1,0 +1,123 @@
+// Package suite is what the end-to-end tests share: the node that they run
+// on, and helpers that fail a test instead of returning errors.
+package suite
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/criguard/criguard/test/node"
+)
+
+const (
+	// envRequire lists the parts whose absence is a failure, not a skip.
+	envRequire = "CRIGUARD_TEST_REQUIRE"
+	envLong    = "CRIGUARD_TEST_LONG"
+
+	setupTimeout = time.Minute
+)
+
+// Node is the node that the tests run on.
+var Node *node.Node
+
+// Main runs a package's tests on a node, once for each runtime.
+func Main(m *testing.M) int {
+	status, err := node.Main(node.Options{}, func(n *node.Node) int {
+		Node = n
+		fmt.Println("node:", n.Version)
+		return m.Run()
+	})
+	if errors.Is(err, node.ErrUnavailable) && !required("node") {
+		fmt.Println("skipped:", err)
+		return 0
+	} else if err != nil {
+		fmt.Println(err)
+		return 1
+	}
+	return status
+}
+
+func required(part string) bool {
+	return slices.Contains(strings.Fields(os.Getenv(envRequire)), part)
+}
+
+// Missing skips the test, or fails it where part is required.
+func Missing(t *testing.T, part, why string) {
+	t.Helper()
+	if required(part) {
+		t.Fatalf("%s is required, but %s", part, why)
+	}
+	t.Skip(why)
+}
+
+// Count returns long under make test-long, and otherwise short.
+func Count(short, long int) int {
+	if os.Getenv(envLong) != "" {
+		return long
+	}
+	return short
+}
+
+// OnContainerd reports whether the node runs either containerd.
+func OnContainerd() bool {
+	return Node.Runtime() != node.CRIO
+}
+
+// Must fails the test if err is not nil.
+func Must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// Context ends after d, scaled, or with the test.
+func Context(t *testing.T, d time.Duration) context.Context {
+	t.Helper()
+	ctx, cancel := context.WithTimeout(t.Context(), node.Scale(d))
+	t.Cleanup(cancel)
+	return ctx
+}
+
+// Eventually fails the test unless check passes within d, scaled.
+func Eventually(t *testing.T, d time.Duration, check func() error) {
+	t.Helper()
+	if err := node.Await(Context(t, d), check); err != nil {
+		t.Fatalf("after %s: %v", node.Scale(d), err)
+	}
+}
+
+// Guard starts a criguard for the test, and shows its log if that fails.
+func Guard(t *testing.T, flags ...string) *node.Guard {
+	t.Helper()
+	g, err := Node.StartGuard(Context(t, setupTimeout), flags...)
+	Must(t, err)
+	t.Cleanup(func() {
+		g.Stop()
+		if t.Failed() {
+			t.Logf("criguard's log:\n%s", g.Process.Tail())
+		}
+	})
+	return g
+}
+
+// Pod starts a pod for the test.
+func Pod(t *testing.T, opts node.PodOptions) *node.Container {
+	t.Helper()
+	c, err := Node.RunPod(Context(t, setupTimeout), opts)
+	Must(t, err)
+	t.Cleanup(func() {
+		ctx, cancel := context.WithTimeout(context.Background(), node.Scale(setupTimeout))
+		defer cancel()
+		if err := c.Remove(ctx); err != nil {
+			t.Errorf("remove the pod: %v", err)
+		}
+	})
+	return c
+}
