@@ -1,11 +1,15 @@
 .DEFAULT_GOAL := build
+SHELL := bash
+.SHELLFLAGS := -o pipefail -c
 include test/tools.mk
 
 # Timing tests need the machine to themselves, so the node's suites run one at a time.
 UNIT := $(shell go list ./... | grep -v /test/e2e)
 E2E := CRIGUARD_TEST_REQUIRE="node $(CRIGUARD_TEST_REQUIRE)" go test -count=1 -p 1
+# Only a verbose run tells what was skipped, and why.
+SUMMARY := grep --line-buffered -vE '^(=== | +--- PASS)'
 
-.PHONY: build tools demo test test-long lint generate check-generated clean
+.PHONY: build tools demo test test-vm test-long lint generate check-generated clean
 
 build:
 	CGO_ENABLED=0 go build -o bin/criguard ./cmd/criguard
@@ -17,11 +21,14 @@ demo: $(NODE_TOOLS)
 	@go build -o $(TOOLS)/bin/demo ./test/demo
 	@$(TOOLS)/bin/demo
 
-test: $(NODE_TOOLS)
+test: $(NODE_TOOLS) $(CRITEST)
 	go test -race -count=1 $(UNIT)
-	$(E2E) -timeout 15m ./test/e2e/...
+	$(E2E) -timeout 15m -v ./test/e2e/... | $(SUMMARY)
 
-test-long: $(NODE_TOOLS)
+test-vm: $(NODE_TOOLS)
+	test/vm/run
+
+test-long: $(NODE_TOOLS) $(CRITEST)
 	CRIGUARD_TEST_LONG=1 $(E2E) -v -timeout 60m ./test/e2e/...
 
 lint: $(TOOLS)/bin/golangci-lint

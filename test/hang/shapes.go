@@ -15,6 +15,9 @@ var HeldReply = Shape{Name: "exits, child holds stdout", Script: "/bin/sleep 300
 // ChildHoldsStdout is the shape that containerd never answers.
 var ChildHoldsStdout = Shape{Name: "child holds stdout", Script: "/bin/sleep 300; true"}
 
+// FullDaemon leaves a process with no tie to the exec.
+var FullDaemon = Shape{Name: "full daemon", Script: "(setsid env -i /bin/sleep 300 </dev/null >/dev/null 2>&1 &); exec sleep 300", Daemons: 1}
+
 // Shapes returns the common scripts whose right result is a timeout.
 func Shapes() []Shape {
 	return []Shape{
@@ -25,7 +28,7 @@ func Shapes() []Shape {
 		{Name: "child, output closed", Script: "/bin/sleep 300 >/dev/null 2>&1; true"},
 		{Name: "new session", Script: "setsid /bin/sleep 300 & wait"},
 		{Name: "keeps forking", Script: "while :; do /bin/sleep 300 & /bin/sleep 0.02; done"},
-		{Name: "full daemon", Script: "(setsid env -i /bin/sleep 300 </dev/null >/dev/null 2>&1 &); exec sleep 300", Daemons: 1},
+		FullDaemon,
 	}
 }
 

@@ -37,7 +37,7 @@ func (n *Node) configureRuntime() error {
 		return err
 	}
 	for _, file := range []string{
-		"containerd.toml", "hosts/" + Registry + "/hosts.toml",
+		"containerd.toml", "hosts/" + Registry + "/hosts.toml", "hosts/_default/hosts.toml",
 		"crio.toml", "policy.json", "registries.conf",
 		"cni/node.conflist", "slow-oci",
 	} {

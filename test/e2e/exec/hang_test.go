@@ -60,10 +60,9 @@ func runShapes(t *testing.T, shapes []hang.Shape, pod node.PodOptions, shell str
 
 func TestShapes(t *testing.T) {
 	all := slices.Concat(hang.Shapes(), hang.SingleTies())
-	few := append(hang.SingleTies(), hang.Shapes()[len(hang.Shapes())-1])
-	variants := all[:suite.Count(0, len(all))]
-	if len(variants) == 0 {
-		variants = few
+	variants := all
+	if !suite.Long() {
+		variants = append(hang.SingleTies(), hang.FullDaemon)
 	}
 
 	t.Run("own PID namespace", func(t *testing.T) { runShapes(t, all, node.PodOptions{}, "sh") })

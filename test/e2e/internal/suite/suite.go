@@ -56,9 +56,14 @@ func Missing(t *testing.T, part, why string) {
 	t.Skip(why)
 }
 
+// Long reports whether this is make test-long.
+func Long() bool {
+	return os.Getenv(envLong) != ""
+}
+
 // Count returns long under make test-long, and otherwise short.
 func Count(short, long int) int {
-	if os.Getenv(envLong) != "" {
+	if Long() {
 		return long
 	}
 	return short

@@ -1,0 +1,79 @@
+package kubelet_test
+
+import (
+	"errors"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/criguard/criguard/test/e2e/internal/suite"
+	"github.com/criguard/criguard/test/kube"
+	"github.com/criguard/criguard/test/node"
+)
+
+const patience = time.Minute
+
+// cluster is a control plane, and a kubelet on one socket.
+type cluster struct {
+	*kube.Cluster
+	via     *node.Client
+	kubelet *node.Process
+}
+
+func TestKubelet(t *testing.T) {
+	control, err := kube.Start(suite.Context(t, 2*patience), suite.Node)
+	if errors.Is(err, kube.ErrNotInstalled) {
+		suite.Missing(t, "kubelet", err.Error())
+	}
+	suite.Must(t, err)
+	t.Cleanup(control.Stop)
+
+	t.Run("through criguard", func(t *testing.T) {
+		c := startKubelet(t, control, suite.Guard(t).Client)
+		together(t, map[string]func(*testing.T){
+			"liveness, plain": func(t *testing.T) { c.hungLiveness(t, "sleep 300", "sleep", "300") },
+			"liveness, shell": func(t *testing.T) { c.hungLiveness(t, hungChild, "sh", "-c", hungScript) },
+			"readiness":       c.hungReadiness,
+			"start-up":        c.hungStartup,
+		})
+		c.everydayUse(t)
+	})
+	t.Run("directly", func(t *testing.T) {
+		c := startKubelet(t, control, suite.Node.Direct)
+		together(t, map[string]func(*testing.T){"liveness, shell": c.unguardedLiveness, "everyday use": c.everydayUse})
+	})
+}
+
+func startKubelet(t *testing.T, control *kube.Cluster, via *node.Client) *cluster {
+	t.Helper()
+	c := &cluster{Cluster: control, via: via}
+	t.Cleanup(func() {
+		if c.kubelet == nil {
+			return
+		}
+		c.kubelet.Stop(syscall.SIGKILL)
+		if t.Failed() {
+			t.Logf("kubelet's log:\n%s", c.kubelet.Tail())
+		}
+	})
+	c.start(t)
+	return c
+}
+
+func (c *cluster) start(t *testing.T) {
+	t.Helper()
+	var err error
+	c.kubelet, err = c.StartKubelet(suite.Context(t, patience), c.via)
+	suite.Must(t, err)
+}
+
+// together runs subtests at once however few the CPUs, as they mostly wait.
+func together(t *testing.T, tests map[string]func(*testing.T)) {
+	t.Helper()
+	var running sync.WaitGroup
+	for name, test := range tests {
+		running.Go(func() { t.Run(name, test) })
+	}
+	running.Wait()
+}

@@ -1,0 +1,138 @@
+package kubelet_test
+
+import (
+	"fmt"
+	"os"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/criguard/criguard/test/e2e/internal/suite"
+	"github.com/criguard/criguard/test/node"
+)
+
+const (
+	hungChild  = "/bin/sleep 300"
+	hungScript = hungChild + "; true"
+	// passUnlessHung counts its hung runs in a file.
+	passUnlessHung = "[ -e /shared/pass ] || { echo >>/shared/hangs; " + hungChild + "; }; true"
+)
+
+func probe(failures int32, command ...string) *corev1.Probe {
+	return &corev1.Probe{
+		ProbeHandler:   corev1.ProbeHandler{Exec: &corev1.ExecAction{Command: command}},
+		TimeoutSeconds: seconds(1), PeriodSeconds: seconds(1), FailureThreshold: failures,
+	}
+}
+
+// lateProbe waits for the test to be watching, and for the other pods to have started.
+func lateProbe(command ...string) *corev1.Probe {
+	p := probe(3, command...)
+	p.InitialDelaySeconds = seconds(5)
+	return p
+}
+
+// lives samples a container until done, and returns for how long each process
+// with the given command line was seen, and the most that were seen at once.
+func lives(t *testing.T, id, command string, done func(all []node.Proc) bool) (spans []time.Duration, most int) {
+	t.Helper()
+	first, last := map[int]time.Time{}, map[int]time.Time{}
+	suite.Eventually(t, 2*patience, func() error {
+		all, now, together := node.Processes(id), time.Now(), 0
+		for _, p := range all {
+			if p.Command != command {
+				continue
+			}
+			together++
+			if last[p.PID] = now; first[p.PID].IsZero() {
+				first[p.PID] = now
+			}
+		}
+		most = max(most, together)
+		if done(all) {
+			return nil
+		}
+		time.Sleep(node.Scale(20 * time.Millisecond))
+		return fmt.Errorf("still watching %v", all)
+	})
+	for pid := range first {
+		spans = append(spans, last[pid].Sub(first[pid]).Round(time.Millisecond))
+	}
+	return spans, most
+}
+
+func containerEnded(all []node.Proc) bool { return len(all) == 0 }
+
+func (c *cluster) hungLiveness(t *testing.T, hung string, command ...string) {
+	t.Helper()
+	p := c.run(t, corev1.Container{LivenessProbe: lateProbe(command...)}, 1)
+	spans, most := lives(t, containerID(p.await(t, "running", running)), hung, containerEnded)
+	t.Logf("the probes lived %v", spans)
+	if len(spans) != 3 || most != 1 {
+		t.Errorf("want three probes one after another before the restart, got %d, and %d at once", len(spans), most)
+	}
+	for _, span := range spans {
+		if (span - suite.Timeout()).Abs() > node.Scale(suite.Promptly) {
+			t.Errorf("a probe lived %s", span)
+		}
+	}
+	p.await(t, "restarted", func(s corev1.ContainerStatus) bool { return s.RestartCount == 1 && running(s) })
+	if n := p.failures(t, "timed out"); n < 3 {
+		t.Errorf("want three events of a timeout, got %d", n)
+	}
+}
+
+// unguardedLiveness is the control.
+func (c *cluster) unguardedLiveness(t *testing.T) {
+	if !suite.OnContainerd() {
+		t.Skip("CRI-O answers this shape by itself")
+	}
+	p := c.run(t, corev1.Container{LivenessProbe: lateProbe("sh", "-c", hungScript)}, 1)
+	id := containerID(p.await(t, "running", running))
+	end := time.Now().Add(node.Scale(15 * time.Second))
+	spans, _ := lives(t, id, hungChild, func([]node.Proc) bool { return time.Now().After(end) })
+	status := p.await(t, "running", running)
+	if len(spans) != 1 || spans[0] < 6*suite.Timeout() || p.failures(t, "") > 0 || status.RestartCount > 0 {
+		t.Errorf("want one probe that hangs in silence, got %v, %d events and %d restarts", spans, p.failures(t, ""), status.RestartCount)
+	}
+}
+
+// wantNoLeak watches 20 hung probes, then lets the probe pass.
+func (p *pod) wantNoLeak(t *testing.T, id string) {
+	t.Helper()
+	const periods = 20
+	from := len(p.read("hangs"))
+	spans, most := lives(t, id, hungChild, func([]node.Proc) bool { return len(p.read("hangs")) > from+periods })
+	if len(spans) < periods || most != 1 {
+		t.Errorf("saw %d hung probes, %d at once", len(spans), most)
+	}
+	if status := p.await(t, "running", running); status.Ready || p.failures(t, "timed out") == 0 {
+		t.Errorf("want an unready pod with events of timeouts, got %+v", status)
+	}
+
+	p.touch(t, "pass")
+	if status := p.await(t, "ready", ready); status.RestartCount > 0 {
+		t.Error("the container was restarted")
+	}
+	suite.Eventually(t, patience, func() error {
+		if all := node.Processes(id); len(all) != 1 {
+			return fmt.Errorf("processes left: %v", all)
+		}
+		return nil
+	})
+}
+
+func (c *cluster) hungReadiness(t *testing.T) {
+	p := c.run(t, corev1.Container{ReadinessProbe: probe(1, "sh", "-c", passUnlessHung)}, 1)
+	p.touch(t, "pass")
+	id := containerID(p.await(t, "ready", ready))
+	suite.Must(t, os.Remove(p.file("pass")))
+	p.await(t, "unready", func(s corev1.ContainerStatus) bool { return !s.Ready })
+	p.wantNoLeak(t, id)
+}
+
+func (c *cluster) hungStartup(t *testing.T) {
+	p := c.run(t, corev1.Container{StartupProbe: probe(100, "sh", "-c", passUnlessHung)}, 1)
+	p.wantNoLeak(t, containerID(p.await(t, "running", running)))
+}
