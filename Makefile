@@ -24,6 +24,7 @@ demo: $(NODE_TOOLS)
 test: $(NODE_TOOLS) $(CRITEST)
 	go test -race -count=1 $(UNIT)
 	$(E2E) -timeout 15m -v ./test/e2e/... | $(SUMMARY)
+	CRIGUARD_TEST_RACE=1 $(E2E) -run 'Stress' ./test/e2e/exec
 
 test-vm: $(NODE_TOOLS)
 	test/vm/run

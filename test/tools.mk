@@ -15,7 +15,10 @@ INSTALL := GOBIN=$(TOOLS)/bin CGO_ENABLED=0 go install
 stamp = $(TOOLS)/stamps/$(1)
 finish = @mkdir -p $(@D) && touch $@
 
-NODE_TOOLS := $(call stamp,containerd-$(CONTAINERD_VERSION)) $(call stamp,runc-$(RUNC_VERSION)) \
+# kubelet and critest need seccomp. The demo and the other suites do without.
+RUNC_TAGS := $(shell pkg-config --exists libseccomp 2>/dev/null && echo seccomp)
+RUNC := $(call stamp,runc-$(RUNC_VERSION)$(RUNC_TAGS))
+NODE_TOOLS := $(call stamp,containerd-$(CONTAINERD_VERSION)) $(RUNC) \
 	$(call stamp,crictl-$(CRI_TOOLS_VERSION)) $(call stamp,cni-$(CNI_VERSION))
 CRITEST := $(call stamp,critest-$(CRI_TOOLS_VERSION))
 
@@ -26,9 +29,9 @@ $(call stamp,containerd-$(CONTAINERD_VERSION)):
 		github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2@$(CONTAINERD_VERSION)
 	$(finish)
 
-$(call stamp,runc-$(RUNC_VERSION)):
+$(RUNC):
 	@echo "==> Building runc $(RUNC_VERSION) (once)"
-	@GOBIN=$(TOOLS)/bin CGO_ENABLED=1 go install github.com/opencontainers/runc@$(RUNC_VERSION)
+	@GOBIN=$(TOOLS)/bin CGO_ENABLED=1 go install -tags "$(RUNC_TAGS)" github.com/opencontainers/runc@$(RUNC_VERSION)
 	$(finish)
 
 $(call stamp,crictl-$(CRI_TOOLS_VERSION)):

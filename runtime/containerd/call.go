@@ -2,7 +2,6 @@ package containerd
 
 import (
 	"context"
-	"slices"
 	"time"
 
 	"github.com/criguard/criguard/runtime/execwatch"
@@ -105,17 +104,16 @@ func (c *call) takeCancelled(ctx context.Context, cancel func() bool) *lineage.E
 	until := since.Add(cancelPatience)
 	for ctx.Err() == nil && time.Now().Before(until) {
 		c.watcher.await(ctx, c.container, until)
-		i := slices.IndexFunc(candidates, func(x *exec) bool { return !x.taken && x.killed() && !x.exited.Before(since) })
-		if i >= 0 {
-			until = candidates[i].exited.Add(cancelSettle)
+		if killed := victims(candidates, since); len(killed) > 0 {
+			until = killed[0].exited.Add(cancelSettle)
 		}
 	}
-	x := c.entry.cancelled(candidates, since, ctx.Err() == nil)
-	if x == nil {
+	killed := victims(candidates, since)
+	if len(killed) != 1 {
 		return nil
 	}
-	c.container.take(c.entry, x)
-	return c.lineage(x)
+	c.container.take(c.entry, killed[0])
+	return c.lineage(killed[0])
 }
 
 func (c *call) Done(failed bool) {

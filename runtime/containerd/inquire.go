@@ -30,7 +30,7 @@ const (
 func (c *call) inquire(ctx context.Context) {
 	var asked []*exec
 	for _, x := range c.entry.pool {
-		if x.taken || !x.ruledOut.IsZero() {
+		if x.taken || x.interactive || !x.gone.IsZero() {
 			continue
 		}
 		asked = append(asked, x)
@@ -57,11 +57,9 @@ func (c *call) ask(ctx context.Context, x *exec) {
 	now, p := time.Now(), reply.GetProcess()
 	switch {
 	case status.Code(err) == codes.NotFound:
-		// containerd deletes an exec just before it answers its call.
-		x.ruledOut = now
+		x.gone = now
 	case p.GetTerminal() || p.GetStdin() != "":
-		// An ExecSync has neither.
-		x.ruledOut = now
+		x.interactive = true
 	case p.GetStatus() == task.Status_CREATED:
 		x.idle = now.Sub(x.added) > idleAfter
 	case p.GetPid() != 0 && x.pools > 0:

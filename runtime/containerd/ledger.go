@@ -29,8 +29,10 @@ type exec struct {
 
 	// owner is the call in flight that has claimed it.
 	owner *entry
-	// ruledOut is when it was found to belong to no unanswered call.
-	ruledOut time.Time
+	// gone is when containerd was found to have deleted it.
+	gone time.Time
+	// interactive is set if it has a terminal or stdin, which no ExecSync has.
+	interactive bool
 	// idle is set once it has been found lying unstarted, as the exec of a
 	// call that was cancelled at the wrong moment does for good.
 	idle bool
@@ -112,6 +114,9 @@ func (l *ledger) leave(now time.Time, e *entry, failed bool) {
 		// A call that failed may have made no exec, and claimed another's.
 		if failed {
 			l.doubt(e.claim)
+			if i := slices.IndexFunc(l.waiting, func(w *entry) bool { return slices.Contains(w.pool, e.claim) }); i >= 0 {
+				l.assign(now, l.waiting[i], e.claim)
+			}
 		}
 	}
 	for _, x := range e.pool {
@@ -174,7 +179,10 @@ func (l *ledger) added(now, sent time.Time, id string) {
 		l.doubt(x)
 		return
 	}
-	e := l.waiting[0]
+	l.assign(now, l.waiting[0], x)
+}
+
+func (l *ledger) assign(now time.Time, e *entry, x *exec) {
 	e.claim, x.owner = x, e
 	e.contended = e.contended || now.Sub(e.forwarded) > gatePatience
 	l.stopWaiting(now, e)

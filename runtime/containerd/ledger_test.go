@@ -38,7 +38,7 @@ func (s *simulation) launch(done func()) string {
 				s.exited(ms(s.now), id, 0)
 				s.after(1, 20, func() {
 					if x != nil {
-						x.ruledOut = ms(s.now)
+						x.gone = ms(s.now)
 					}
 					s.after(1, 20, done)
 				})
@@ -80,7 +80,7 @@ func TestSimulatedContainer(t *testing.T) {
 			for _, e := range s.entries {
 				age := ms(s.now).Sub(e.forwarded).Milliseconds()
 				own := s.execs[s.own[e]]
-				if age < 1000 || age%100 != 0 || !own.ruledOut.IsZero() {
+				if age < 1000 || age%20 != 0 {
 					continue
 				}
 				m := s.match(ms(s.now), e)

@@ -45,28 +45,47 @@ func (l *ledger) match(now time.Time, e *entry) match {
 	if len(possible) == 0 {
 		return match{}
 	}
-	if i := slices.IndexFunc(possible, e.timedOut); i >= 0 {
-		return match{possible[i : i+1], true}
-	}
 	// Its own exec may be among those that other calls are still waiting for.
 	if e.contended && e.contendedUntil.IsZero() && len(l.waiting) > 0 {
 		return match{}
 	}
-	if e.confirmed && len(possible) == 1 {
-		return match{possible, true}
+	if x := e.deduce(now, possible); x != nil {
+		return match{[]*exec{x}, true}
 	}
-	// Every unanswered call has an exec, so a claim on a stranger's leaves one spare.
-	if e.confirmed && !e.contended && slices.Contains(possible, e.claim) &&
-		!slices.ContainsFunc(e.pool, func(x *exec) bool { return x.spare(now) }) {
-		return match{[]*exec{e.claim}, true}
+	near := e.near(possible)
+	if i := slices.IndexFunc(near, e.timedOut); i >= 0 {
+		return match{near[i : i+1], true}
 	}
-	return match{candidates: e.near(possible)}
+	return match{candidates: near}
+}
+
+// deduce returns e's exec if elimination leaves one, or else nil.
+func (e *entry) deduce(now time.Time, possible []*exec) *exec {
+	spare := func(x *exec) bool { return x.owner == nil && x.unanswered(now) }
+	var x *exec
+	switch {
+	case !e.confirmed:
+		return nil
+	case len(possible) == 1:
+		x = possible[0]
+	case !e.contended && slices.Contains(possible, e.claim) && !slices.ContainsFunc(e.pool, spare):
+		// Every unanswered call has an exec, so a claim on a stranger's leaves one spare.
+		x = e.claim
+	default:
+		return nil
+	}
+	// Ruling out an exec that has gone trusts replyLag. One that runs can be
+	// named exactly by a cancel, so there that trust is not needed.
+	if x.runs() && slices.ContainsFunc(e.pool, func(other *exec) bool { return !other.gone.IsZero() }) {
+		return nil
+	}
+	return x
 }
 
 // mayOwn reports whether x can still be e's exec. One that has outlived e's
 // backstop is not.
 func (e *entry) mayOwn(now time.Time, x *exec) bool {
-	if x.taken || !x.ruledOut.IsZero() {
+	if !x.unanswered(now) {
 		return false
 	}
 	return !x.runs() || e.timeout <= 0 || now.Sub(x.started) < e.backstop()+2*timerSlack
@@ -107,9 +126,10 @@ func (e *entry) near(possible []*exec) []*exec {
 	return slices.DeleteFunc(possible, func(x *exec) bool { return x.added.After(end) })
 }
 
-// spare reports whether x is alive, or lately was, with no call to account for it.
-func (x *exec) spare(now time.Time) bool {
-	return x.owner == nil && !x.taken && (x.ruledOut.IsZero() || now.Sub(x.ruledOut) < replyLag)
+// unanswered reports whether x may belong to an ExecSync in flight. containerd
+// deletes an exec before it replies, so one that has just gone still may.
+func (x *exec) unanswered(now time.Time) bool {
+	return !x.taken && !x.interactive && (x.gone.IsZero() || now.Sub(x.gone) < replyLag)
 }
 
 func (x *exec) killed() bool {
@@ -154,24 +174,11 @@ func (l *ledger) take(e *entry, x *exec) {
 	}
 }
 
-// cancelled returns the exec that a cancel of e at since has killed, or nil if
-// that cannot be told. final is true once no more exits will be waited for.
-// Only then is an exec outside candidates believed, and only if no candidate
-// has exited and so left the cancel nothing to kill.
-func (e *entry) cancelled(candidates []*exec, since time.Time, final bool) *exec {
-	victims := func(among []*exec) []*exec {
-		return slices.DeleteFunc(slices.Clone(among), func(x *exec) bool {
-			return x.taken || !x.killed() || x.exited.Before(since) || x.started.IsZero()
-		})
-	}
-	found := victims(candidates)
-	if len(found) == 0 && final && !slices.ContainsFunc(candidates, func(x *exec) bool { return !x.taken && !x.runs() }) {
-		found = victims(e.pool)
-	}
-	if len(found) != 1 {
-		return nil
-	}
-	return found[0]
+// victims returns the candidates that were killed since a cancel was sent.
+func victims(candidates []*exec, since time.Time) []*exec {
+	return slices.DeleteFunc(slices.Clone(candidates), func(x *exec) bool {
+		return x.taken || !x.killed() || x.exited.Before(since) || x.started.IsZero()
+	})
 }
 
 func later(a, b time.Time) time.Time {

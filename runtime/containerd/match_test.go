@@ -35,7 +35,7 @@ func (s *script) run(at int, id string) {
 
 func (s *script) remove(at int, id string) {
 	s.exited(ms(at), id, 0)
-	s.execs[id].ruledOut = ms(at)
+	s.execs[id].gone = ms(at)
 }
 
 // want takes "a!" for proved, and "a b" for candidates.
@@ -94,9 +94,37 @@ func TestStrangerOvertakes(t *testing.T) {
 	s.exited(ms(1110), "stranger", 0)
 	s.want(1120, a, "stranger a", execwatch.Exited, 60)
 	s.remove(1130, "stranger")
-	s.want(1140, a, "a", execwatch.Running, 60)
-	s.remove(1150, "later")
-	s.want(1160, a, "a!", execwatch.Running, 60)
+	s.want(1400, a, "a", execwatch.Running, 60)
+	s.remove(1410, "later")
+	s.want(1700, a, "a", execwatch.Running, 60)
+	s.exited(ms(1710), "a", 0)
+	s.want(1720, a, "a!", execwatch.Exited, 60)
+}
+
+func TestInteractiveExecIsRuledOut(t *testing.T) {
+	s := &script{t: t}
+	a := s.send(0)
+	s.run(1, "shell")
+	s.run(2, "a")
+	s.execs["shell"].interactive = true
+	s.want(1100, a, "a!", execwatch.Running, 42)
+}
+
+func TestStrangerIsNotProvedWhileOurReplyIsOnItsWay(t *testing.T) {
+	s := &script{t: t}
+	a := s.send(0)
+	s.run(1, "a")
+	s.run(20, "stranger")
+	s.remove(1115, "a")
+	s.want(1116, a, "a stranger", execwatch.Exited, 60)
+}
+
+func TestFailedCallPassesItsClaimOn(t *testing.T) {
+	s := &script{t: t}
+	a, b := s.send(0), s.send(1000)
+	s.run(1900, "b")
+	s.leave(ms(2000), a, true)
+	s.want(3000, b, "b!", execwatch.Running, 1940)
 }
 
 func TestShiftedClaimsAreNotTrustedWhenTheSpareGoes(t *testing.T) {
@@ -107,8 +135,9 @@ func TestShiftedClaimsAreNotTrustedWhenTheSpareGoes(t *testing.T) {
 	s.run(3, "a")
 	s.run(4, "b")
 	s.remove(1000, "b")
-	s.want(1100, a, "stranger a", execwatch.Running, 43)
-	s.leave(ms(1110), b, false)
+	s.want(1100, a, "stranger a b", execwatch.Exited, 44)
+	s.want(1300, a, "stranger a", execwatch.Running, 43)
+	s.leave(ms(1310), b, false)
 	s.want(2000, a, "stranger a", execwatch.Running, 43)
 }
 
@@ -130,8 +159,9 @@ func TestClaimsHoldAgainOnceAStrangerIsLongGone(t *testing.T) {
 	s.run(3, "b")
 	s.run(500, "stranger")
 	s.remove(1000, "stranger")
-	s.want(1100, a, "a b", execwatch.Running, 43)
-	s.want(1300, a, "a!", execwatch.Running, 41)
+	s.exited(ms(1050), "a", 0)
+	s.want(1100, a, "a b", execwatch.Exited, 43)
+	s.want(1300, a, "a!", execwatch.Exited, 41)
 }
 
 func TestClaimIsNotTrustedWhileTheGateIsNeverEmpty(t *testing.T) {
@@ -203,33 +233,25 @@ func TestBackstopSettlesAMixedPair(t *testing.T) {
 	}
 }
 
-func TestCancelNamesOneVictim(t *testing.T) {
-	for name, test := range map[string]struct {
-		killed, finished []string
-		want             string
-	}{
-		"a candidate":                     {killed: []string{"y"}, want: "y"},
-		"a candidate and a later exec":    {killed: []string{"far", "y"}, want: "y"},
-		"two candidates":                  {killed: []string{"x", "y"}},
-		"none":                            {},
-		"only a later exec":               {killed: []string{"far"}, want: "far"},
-		"a later exec, as ours completes": {killed: []string{"far"}, finished: []string{"x"}},
-	} {
-		s := &script{t: t}
-		a := s.send(0)
-		s.run(1, "x")
-		s.run(2, "y")
-		s.run(600, "far")
-		candidates := s.match(ms(1100), a).candidates
-		for _, id := range slices.Concat(test.killed, test.finished) {
-			s.exited(ms(1102), id, map[bool]uint32{true: killedStatus}[slices.Contains(test.killed, id)])
-		}
-		got := ""
-		if x := a.cancelled(candidates, ms(1100), true); x != nil {
-			got = x.id
-		}
-		if got != test.want {
-			t.Errorf("%s: got %q, want %q", name, got, test.want)
-		}
+func TestVictimsOfACancel(t *testing.T) {
+	s := &script{t: t}
+	a := s.send(0)
+	exits := []struct {
+		id     string
+		at     int
+		status uint32
+	}{{"killed before", 1090, killedStatus}, {"finished", 1101, 0}, {"taken", 1101, killedStatus}, {"victim", 1102, killedStatus}}
+	for i, x := range exits {
+		s.run(1+i, x.id)
+	}
+	s.run(600, "later")
+	candidates := s.match(ms(1100), a).candidates
+	for _, x := range exits {
+		s.exited(ms(x.at), x.id, x.status)
+	}
+	s.exited(ms(1101), "later", killedStatus)
+	s.execs["taken"].taken = true
+	if got := victims(candidates, ms(1100)); !slices.Equal(got, []*exec{s.execs["victim"]}) {
+		t.Errorf("got %+v", got)
 	}
 }

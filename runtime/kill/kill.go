@@ -38,7 +38,7 @@ func All(ctx context.Context, find Find) (Result, error) {
 		brief, cancel := context.WithTimeout(ctx, dying)
 		k.await(brief)
 		cancel()
-		if len(k.result.Signalled) == 0 || !k.round() {
+		if len(k.result.Signalled) == 0 && k.err == nil || !k.round() {
 			break
 		}
 	}
@@ -66,9 +66,10 @@ func (k *killer) round() bool {
 
 	var handles []*handle
 	for _, p := range parentsFirst(found) {
-		k.seen[p.ID] = true
+		// One that cannot be opened now is tried again in the next round.
 		h, err := open(p)
 		if k.note(err); err == nil {
+			k.seen[p.ID] = true
 			handles = append(handles, h)
 		}
 	}
@@ -81,7 +82,7 @@ func (k *killer) round() bool {
 		k.dying = append(k.dying, h)
 		k.result.Signalled = append(k.result.Signalled, h.Process)
 	}
-	return len(found) > 0
+	return len(handles) > 0
 }
 
 func (k *killer) await(ctx context.Context) {

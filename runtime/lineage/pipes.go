@@ -62,7 +62,7 @@ func (r *reading) outputs() (set[string], error) {
 
 	maps.DeleteFunc(ofLoose, func(pipe string, _ struct{}) bool { return ofTied.has(pipe) || ofStrangers.has(pipe) })
 	outputs := maps.Clone(ofTied)
-	if len(ofLoose) > 0 && (r.exec.Shared == nil || r.mustBeOurs(ofLoose, len(ofTied))) {
+	if len(ofLoose) > 0 && (r.exec.Shared == nil || r.mustBeOurs(ofLoose, ofTied)) {
 		maps.Copy(outputs, ofLoose)
 	}
 	maps.DeleteFunc(outputs, func(pipe string, _ struct{}) bool { return ofStrangers.has(pipe) })
@@ -89,14 +89,19 @@ func (r *reading) heldBy(pipes set[string], processes []proc.Process) (set[strin
 // mustBeOurs decides about pipes that only loose processes hold, as after
 // `setsid daemon & exit`. They are the exec's if it has that many outputs open
 // besides those found, and none of their holders can be another exec starting.
-func (r *reading) mustBeOurs(pipes set[string], found int) bool {
+func (r *reading) mustBeOurs(pipes, ofTied set[string]) bool {
 	for _, p := range r.loose() {
 		// outputs has read these already.
 		if own, _ := r.pipesOf(p.PID); pipes.hasAny(own) && !r.orphaned(p) {
 			return false
 		}
 	}
-	return found+len(pipes) <= r.exec.Shared.OpenOutputs()
+	// Of the pipes that tied processes hold, only the app's log is surely not an output.
+	found := maps.Clone(ofTied)
+	for _, log := range r.kernel.Outputs(r.exec.Host.Init) {
+		delete(found, log)
+	}
+	return len(found)+len(pipes) <= r.exec.Shared.OpenOutputs()
 }
 
 // orphaned reports whether p's line of parents ends at a reaper that is older

@@ -22,12 +22,14 @@ type Table struct {
 type kernel interface {
 	Read(pid int) (proc.Process, error)
 	Files(pid int) ([]string, error)
+	Outputs(pid int) []string
 }
 
 type procFS struct{}
 
 func (procFS) Read(pid int) (proc.Process, error) { return proc.Read(pid) }
 func (procFS) Files(pid int) ([]string, error)    { return proc.Files(pid) }
+func (procFS) Outputs(pid int) []string           { return proc.Outputs(pid) }
 
 // ReadTable costs in proportion to the group's processes, not the node's.
 func ReadTable(group cgroup.Group) (*Table, error) {

@@ -128,6 +128,10 @@ func (w *world) Files(pid int) ([]string, error) {
 	return append([]string{"/dev/null"}, w.processes[pid].pipes...), nil
 }
 
+func (w *world) Outputs(pid int) []string {
+	return outputsOf(pid)
+}
+
 func (w *world) open(leader int) (n int) {
 	for _, pipe := range outputsOf(leader) {
 		if slices.ContainsFunc(slices.Collect(maps.Values(w.processes)), func(p *simulated) bool { return slices.Contains(p.pipes, pipe) }) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
@@ -80,6 +81,18 @@ func Cgroups(pid int) ([]procfs.Cgroup, error) {
 // /proc/PID/fd name it: a path, or "pipe:[inode]".
 func Files(pid int) ([]string, error) {
 	return read(pid, procfs.Proc.FileDescriptorTargets)
+}
+
+// Outputs returns the entries of [Files] for standard output and error, of
+// those that can be read.
+func Outputs(pid int) []string {
+	var files []string
+	for _, fd := range []int{1, 2} {
+		if file, err := os.Readlink(fmt.Sprintf("/proc/%d/fd/%d", pid, fd)); err == nil {
+			files = append(files, file)
+		}
+	}
+	return files
 }
 
 func read[T any](pid int, get func(procfs.Proc) (T, error)) (T, error) {

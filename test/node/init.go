@@ -88,6 +88,9 @@ func mountPrivate() error {
 	if err := mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
 		return err
 	}
+	if target, err := filepath.EvalSymlinks("/var/run"); err == nil && target != "/run" {
+		return errors.New("/var/run is not a link to /run, so the runtime would use the machine's")
+	}
 	machineRun, err := os.Open("/run")
 	if err != nil {
 		return err

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"time"
@@ -84,6 +85,12 @@ func (n *Node) Runtime() string {
 // Program returns the path of a pinned program, or else of one on PATH.
 func (n *Node) Program(name string) (string, error) {
 	return lookPath(n.plan.Tools, name)
+}
+
+// HasSeccomp reports whether the OCI runtime was built with seccomp.
+func (n *Node) HasSeccomp(ctx context.Context) bool {
+	version, _ := exec.CommandContext(ctx, n.plan.OCI, "--version").Output()
+	return strings.Contains(string(version), "libseccomp") || strings.Contains(string(version), "+SECCOMP")
 }
 
 // Await calls check until it returns nil, and returns its last error if ctx ends first.

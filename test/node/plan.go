@@ -51,8 +51,12 @@ func findTools(ctx context.Context) (string, error) {
 			return "", fmt.Errorf("%w: %s is not built; run make tools", ErrUnavailable, name)
 		}
 	}
-	build := exec.CommandContext(ctx, "go", "build", "-o", dir, "./cmd/criguard")
-	build.Dir, build.Env = root, append(os.Environ(), "CGO_ENABLED=0")
+	race, cgo := "-race=false", "CGO_ENABLED=0"
+	if os.Getenv(envRace) != "" {
+		race, cgo = "-race", "CGO_ENABLED=1"
+	}
+	build := exec.CommandContext(ctx, "go", "build", race, "-o", dir, "./cmd/criguard")
+	build.Dir, build.Env = root, append(os.Environ(), cgo)
 	if out, err := build.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("build criguard: %w\n%s", err, out)
 	}

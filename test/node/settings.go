@@ -12,6 +12,7 @@ const (
 	envOCI      = "CRIGUARD_TEST_OCI"
 	envTools    = "CRIGUARD_TEST_TOOLS"
 	envSystemd  = "CRIGUARD_TEST_SYSTEMD"
+	envRace     = "CRIGUARD_TEST_RACE"
 	envScale    = "CRIGUARD_TEST_SCALE"
 )
 

@@ -5,10 +5,13 @@ package verdict
 import "time"
 
 const (
-	// Grace is added to every timeout. A start is seen a moment before the
-	// runtime's own timer would begin, and a command that passes without
-	// criguard must pass with it.
+	// Grace is added to every timeout, as a start may be seen a moment before
+	// the command runs.
 	Grace = 50 * time.Millisecond
+
+	// lead is how far ahead of the earliest possible deadline an exec is first
+	// looked at, so that doubts have time to clear.
+	lead = 300 * time.Millisecond
 
 	// An answer is sent this far ahead of the caller's deadline, or a
 	// callerShare-th of the caller's time if that is less.
@@ -66,9 +69,9 @@ type Limits struct {
 	CallerDeadline time.Time
 }
 
-// FirstLook is the earliest moment at which anything can be due.
+// FirstLook is when to look at an exec for the first time.
 func (l Limits) FirstLook() time.Time {
-	return earlier(l.deadline(l.Arrived), l.patience(l.Arrived))
+	return earlier(l.deadline(l.Arrived).Add(-lead), l.patience(l.Arrived))
 }
 
 // Next decides about an unanswered request. started is ignored in NotStarted.
@@ -78,8 +81,7 @@ func (l Limits) Next(now time.Time, phase Phase, started time.Time) Step {
 		if reached(now, limit) {
 			return Step{NeverStarted, Poll(now, now)}
 		}
-		// A command that starts from now on is not due before this.
-		return Step{Wait, earlier(now.Add(l.Timeout), limit)}
+		return Step{Wait, earlier(Poll(now, l.FirstLook()), limit)}
 	}
 
 	deadline := l.deadline(started)

@@ -50,25 +50,28 @@ func (s *supervisor) kill(ctx context.Context, seen execwatch.Sighting) {
 	if finished {
 		return
 	}
-	if exec == nil || scene == nil {
+	if exec == nil {
 		f.kill = criguardv1.Kill_KILL_LEFT_TO_RUNTIME
 		s.fail(f)
 		return
 	}
 
 	family := lineage.NewFamily(*exec)
-	members, err := family.MembersIn(scene.table)
-	s.warn("cannot read the pipes of the container's processes", err)
-	f.processes, f.count = scene.describe(members), len(members)
-	soFar.Store(new(f))
+	if scene != nil {
+		members, err := family.MembersIn(scene.table)
+		s.warn("cannot read the pipes of the container's processes", err)
+		f.processes, f.count = scene.describe(members), len(members)
+		soFar.Store(new(f))
+	}
 
-	ended := s.end(ctx, family.Members)
+	ended, err := s.end(ctx, family.Members)
 	runs, _ := exec.LeaderRuns()
 	switch {
-	case len(ended.Survivors) > 0:
-	case runs:
+	case runs && len(ended.Survivors) == 0:
 		// It has left the cgroup, or the kernel has no pidfds.
 		f.kill = criguardv1.Kill_KILL_LEFT_TO_RUNTIME
+	case len(ended.Survivors) > 0 || err != nil:
+		f.kill = criguardv1.Kill_KILL_PENDING
 	default:
 		f.kill = criguardv1.Kill_KILL_COMPLETE
 	}
@@ -110,17 +113,18 @@ func (s *supervisor) endStranded(ctx context.Context, seen execwatch.Sighting) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, killPatience)
 	defer cancel()
-	result := s.end(ctx, lineage.NewFamily(*seen.Exec).Members)
+	result, _ := s.end(ctx, lineage.NewFamily(*seen.Exec).Members)
 	s.logger().Warn("ended an overdue exec that outlived its call to the runtime", zap.Strings("programs", names(result.Signalled)))
 }
 
-func (s *supervisor) end(ctx context.Context, find kill.Find) kill.Result {
+// end logs what goes wrong.
+func (s *supervisor) end(ctx context.Context, find kill.Find) (kill.Result, error) {
 	result, err := kill.All(ctx, find)
 	s.warn("cannot end all of the exec's processes", err)
 	if len(result.Survivors) > 0 {
 		s.logger().Error("processes of the exec have not exited after SIGKILL", zap.Strings("programs", names(result.Survivors)))
 	}
-	return result
+	return result, err
 }
 
 func (s *supervisor) warn(message string, err error) {

@@ -82,7 +82,7 @@ func (h *Handler) Handle(ctx context.Context, raw []byte, forward proxy.Forward)
 		}
 		reply := forward(ctx, raw)
 		if r.container != nil && r.conmonTimedOut(reply) {
-			return r.timeoutReply(killedByRuntime(time.Time{}))
+			return r.timeoutReply(killedByRuntime())
 		}
 		return reply
 	case !guarded:

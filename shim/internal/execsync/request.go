@@ -71,8 +71,8 @@ func (r *request) conmonTimedOut(reply proxy.Reply) bool {
 }
 
 // killedByRuntime is the finding when the runtime's timer has ended the command.
-func killedByRuntime(started time.Time) finding {
-	return finding{reason: criguardv1.Reason_REASON_RAN_TOO_LONG, started: started, kill: criguardv1.Kill_KILL_LEFT_TO_RUNTIME}
+func killedByRuntime() finding {
+	return finding{reason: criguardv1.Reason_REASON_RAN_TOO_LONG, kill: criguardv1.Kill_KILL_LEFT_TO_RUNTIME}
 }
 
 func (r *request) logger() *zap.Logger {

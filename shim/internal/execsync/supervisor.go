@@ -47,24 +47,24 @@ func (s *supervisor) run(ctx context.Context, raw []byte, forward proxy.Forward)
 
 	reply := s.upstream.reply
 	code := status.Code(reply.Err)
-	var seen execwatch.Sighting
-	if code == codes.Unavailable || code == codes.DeadlineExceeded {
-		seen = s.call.Look(ctx)
+	var stranded execwatch.Sighting
+	if code == codes.Unavailable {
+		stranded = s.call.Look(ctx)
 	}
 	s.call.Done(reply.Err != nil)
 
 	// Where the runtime's own timers fire first, the error still has our form.
 	switch {
-	case code == codes.DeadlineExceeded && phaseOf(seen) == verdict.NotStarted:
-		// containerd gives up on a stuck shim after 2 s.
+	case code == codes.DeadlineExceeded && time.Since(s.arrived).Seconds() < float64(s.call.Timeout()):
+		// Too soon for the backstop: containerd gives up on a stuck shim after 2 s.
 		s.fail(finding{reason: criguardv1.Reason_REASON_NEVER_STARTED})
 	case code == codes.DeadlineExceeded || s.conmonTimedOut(reply):
-		s.fail(killedByRuntime(seen.Started))
+		s.fail(killedByRuntime())
 	default:
 		s.answer(func() proxy.Reply { return reply })
 	}
-	if seen.Phase == execwatch.Running && seen.Exec != nil {
-		s.endStranded(ctx, seen)
+	if stranded.Phase == execwatch.Running && stranded.Exec != nil {
+		s.endStranded(ctx, stranded)
 	}
 }
 

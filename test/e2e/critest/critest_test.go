@@ -21,7 +21,9 @@ const (
 	timeoutSpec = "execSync with timeout"
 	// machineWide specs load profiles into the machine's kernel.
 	machineWide = "AppArmor|SELinux"
-	passed      = "passed"
+	// needServer specs wait for minutes on a web server that the image lacks.
+	needServer = "port mapping|portforward"
+	passed     = "passed"
 )
 
 // report is the part of Ginkgo's JSON report that is compared.
@@ -30,6 +32,7 @@ type report []struct {
 		ContainerHierarchyTexts []string
 		LeafNodeType            string
 		LeafNodeText            string
+		RunTime                 time.Duration
 		State                   string
 		Failure                 struct{ Message string }
 	}
@@ -37,6 +40,7 @@ type report []struct {
 
 type outcome struct {
 	state, message string
+	took           time.Duration
 }
 
 func critest(t *testing.T, program string, via *node.Client) map[string]outcome {
@@ -45,7 +49,7 @@ func critest(t *testing.T, program string, via *node.Client) map[string]outcome 
 	// Specs that need the real images fail either way, and so does critest.
 	output, _ := exec.CommandContext(suite.Context(t, 10*time.Minute), program,
 		"--runtime-endpoint", via.Endpoint(), "--image-endpoint", via.Endpoint(), "--config", os.Getenv("CRI_CONFIG_FILE"),
-		"--ginkgo.seed", "1", "--ginkgo.skip", machineWide, "--ginkgo.json-report", path).CombinedOutput()
+		"--ginkgo.seed", "1", "--ginkgo.skip", machineWide+"|"+needServer, "--ginkgo.json-report", path).CombinedOutput()
 	data, err := os.ReadFile(path)
 	if err != nil {
 		t.Fatalf("%v\n%s", err, output)
@@ -55,7 +59,7 @@ func critest(t *testing.T, program string, via *node.Client) map[string]outcome 
 	outcomes := map[string]outcome{}
 	for _, spec := range r[0].SpecReports {
 		if spec.LeafNodeType == "It" {
-			outcomes[strings.Join(append(spec.ContainerHierarchyTexts, spec.LeafNodeText), " ")] = outcome{spec.State, spec.Failure.Message}
+			outcomes[strings.Join(append(spec.ContainerHierarchyTexts, spec.LeafNodeText), " ")] = outcome{spec.State, spec.Failure.Message, spec.RunTime}
 		}
 	}
 	suite.Must(t, suite.Node.RemovePods(suite.Context(t, time.Minute)))
@@ -66,6 +70,7 @@ func TestSameResultAsDirectly(t *testing.T) {
 	if suite.Node.Runtime() != node.Containerd && !suite.Long() {
 		t.Skip("make test-long runs critest on the other runtimes")
 	}
+	suite.NeedSeccomp(t, "critest")
 	var program string
 	for _, name := range []string{"busybox", "pgrep", "critest"} {
 		var err error
@@ -82,7 +87,7 @@ func TestSameResultAsDirectly(t *testing.T) {
 		if got.state != want.state {
 			t.Errorf("%s\ndirect:  %v\nguarded: %v", name, want, got)
 		} else if got.state == "failed" {
-			t.Logf("fails either way: %s: %.150q", name, want.message)
+			t.Logf("fails either way, in %.0fs: %s: %.150q", want.took.Seconds(), name, want.message)
 		}
 		counts[got.state]++
 		sawTimeout = sawTimeout || strings.Contains(name, timeoutSpec) && got.state == passed

@@ -57,7 +57,7 @@ func TestProbeWritesToTheAppsLog(t *testing.T) {
 	// The app's workers hold the same pipe, and nothing else ties them to the app.
 	c := suite.Pod(t, node.PodOptions{Script: "while :; do (setsid /bin/sleep 301 &); echo >>/shared/forks; /bin/sleep 0.1; done"})
 	// The second probe leaves a process that only descriptors can tell from a worker.
-	for _, script := range []string{"exec sleep 300 >/proc/1/fd/1 2>&1", "(setsid /bin/sleep 300 &); exec sleep 300 >/proc/1/fd/1"} {
+	for _, script := range []string{"exec sleep 300 >/proc/1/fd/1 2>&1", "(setsid /bin/sleep 300 &); exec sleep 300 >/proc/1/fd/1 2>&1"} {
 		r := suite.Probe{Script: script}.Run(suite.Context(t, patience), guard.Client, c)
 		r.WantTimeout(t, timeouts.RanTooLong)
 		r.WantOnTime(t)

@@ -124,7 +124,7 @@ func TestChildHoldsTheReply(t *testing.T) {
 		"in the session":       {hang.HeldReply.Script, 0},
 		"in a new session":     {"setsid /bin/sleep 300 & echo ok", 0},
 		"beside a quiet child": {"/bin/sleep 301 >/dev/null 2>&1 & /bin/sleep 300 & echo ok", 1},
-		"beside a logger":      {"/bin/sleep 301 >/proc/1/fd/1 2>&1 & /bin/sleep 300 & echo ok", 1},
+		"beside a logger":      {"/bin/sleep 301 >/proc/1/fd/1 2>&1 & setsid /bin/sleep 300 & echo ok", 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			c := suite.Pod(t, node.PodOptions{})

@@ -43,7 +43,7 @@ type stress struct {
 func TestStress(t *testing.T) {
 	s := &stress{t: t, guard: suite.Guard(t)}
 	// A process that outlives its exec's kill leaves a mark, as does the end of any exec.
-	s.command = []string{"sh", "-c", fmt.Sprintf("(/bin/sleep %.0f && echo ok && echo >>/shared/finished); true", 2*suite.Timeout().Seconds())}
+	s.command = []string{"sh", "-c", fmt.Sprintf("(/bin/sleep %.0f && echo >>/shared/finished && echo ok); true", 2*suite.Timeout().Seconds())}
 	for range stressContainers {
 		s.containers = append(s.containers, suite.Pod(t, node.PodOptions{}))
 	}
@@ -56,6 +56,9 @@ func TestStress(t *testing.T) {
 	t.Logf("%d hung, %d healthy, %d quick, %d cancelled, %d streamed beside them; %d kills left to the runtime",
 		s.hung.Load(), s.healthy.Load(), s.quick.Load(), s.cancelled.Load(), s.streamed.Load(), s.unproved.Load())
 
+	if s.unproved.Load() > 0 {
+		t.Error("every hung exec should have been identified")
+	}
 	finished := 0
 	for _, c := range s.containers {
 		suite.Eventually(t, 10*time.Second, func() error {

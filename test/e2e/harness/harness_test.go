@@ -18,12 +18,12 @@ import (
 	"github.com/criguard/criguard/test/node"
 )
 
-// envEnding makes this binary run a node instead of the tests: "exit" or "wait".
-const envEnding = "HARNESS_TEST_ENDING"
+// envStay makes this binary run a node for that long, instead of the tests.
+const envStay = "HARNESS_TEST_STAY"
 
 func TestMain(m *testing.M) {
-	ending := os.Getenv(envEnding)
-	if ending == "" {
+	stay, err := time.ParseDuration(os.Getenv(envStay))
+	if err != nil {
 		os.Exit(m.Run())
 	}
 	status, err := node.Main(node.Options{FirstRuntimeOnly: true}, func(n *node.Node) int {
@@ -37,9 +37,7 @@ func TestMain(m *testing.M) {
 			return 1
 		}
 		fmt.Println("up", c.ID)
-		if ending == "wait" {
-			time.Sleep(time.Minute)
-		}
+		time.Sleep(stay)
 		return 0
 	})
 	if err != nil {
@@ -49,10 +47,10 @@ func TestMain(m *testing.M) {
 }
 
 // start returns a run whose node is up, and its container's id.
-func start(t *testing.T, ending string) (*exec.Cmd, string) {
+func start(t *testing.T, stay string) (*exec.Cmd, string) {
 	t.Helper()
 	cmd := exec.CommandContext(suite.Context(t, 5*time.Minute), "/proc/self/exe")
-	cmd.Env = append(os.Environ(), envEnding+"="+ending)
+	cmd.Env = append(os.Environ(), envStay+"="+stay)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	stdout, err := cmd.StdoutPipe()
 	suite.Must(t, err)
@@ -116,7 +114,7 @@ func wantGone(t *testing.T, id string, cgroups []string) {
 
 func TestCtrlC(t *testing.T) {
 	before := machine(t)
-	cmd, id := start(t, "wait")
+	cmd, id := start(t, "1m")
 	cgroups := cgroupsOf(t, id)
 	suite.Must(t, syscall.Kill(-cmd.Process.Pid, syscall.SIGINT))
 	_ = cmd.Wait()
@@ -130,13 +128,14 @@ func TestCtrlC(t *testing.T) {
 }
 
 func TestNextRunSweepsAfterAHardKill(t *testing.T) {
-	killed, id := start(t, "wait")
+	killed, id := start(t, "1m")
 	cgroups := cgroupsOf(t, id)
 	suite.Must(t, killed.Process.Kill())
 	_ = killed.Wait()
 
-	next, nextID := start(t, "exit")
+	next, nextID := start(t, "2s")
+	nextCgroups := cgroupsOf(t, nextID)
 	suite.Must(t, next.Wait())
 	wantGone(t, id, cgroups)
-	wantGone(t, nextID, nil)
+	wantGone(t, nextID, nextCgroups)
 }

@@ -22,6 +22,7 @@ type cluster struct {
 }
 
 func TestKubelet(t *testing.T) {
+	suite.NeedSeccomp(t, "kubelet")
 	control, err := kube.Start(suite.Context(t, 2*patience), suite.Node)
 	if errors.Is(err, kube.ErrNotInstalled) {
 		suite.Missing(t, "kubelet", err.Error())

@@ -56,6 +56,14 @@ func Missing(t *testing.T, part, why string) {
 	t.Skip(why)
 }
 
+// NeedSeccomp is [Missing] unless the OCI runtime has seccomp.
+func NeedSeccomp(t *testing.T, part string) {
+	t.Helper()
+	if !Node.HasSeccomp(t.Context()) {
+		Missing(t, part, "runc has no seccomp: install libseccomp-dev and pkg-config, and run make again")
+	}
+}
+
 // Long reports whether this is make test-long.
 func Long() bool {
 	return os.Getenv(envLong) != ""
@@ -105,6 +113,9 @@ func Guard(t *testing.T, flags ...string) *node.Guard {
 	Must(t, err)
 	t.Cleanup(func() {
 		g.Stop()
+		if _, report, found := strings.Cut(g.Process.Log(), "WARNING: DATA RACE"); found {
+			t.Errorf("a data race in criguard:%.4000s", report)
+		}
 		if t.Failed() {
 			t.Logf("criguard's log:\n%s", g.Process.Tail())
 		}
