@@ -15,7 +15,7 @@ import (
 
 var (
 	// basics come from busybox where the machine has one.
-	basics = []string{"sh", "sleep", "cat", "env", "setsid", "true", "false", "echo", "kill", "touch", "rm", "head", "mkfifo"}
+	basics = []string{"sh", "sleep", "cat", "env", "setsid", "true", "false", "echo", "kill", "touch", "rm", "head", "tail", "mkfifo"}
 	// extras are added where the machine has them.
 	extras = []string{"bash", "dash", "pgrep"}
 
@@ -51,7 +51,7 @@ func buildLayer(ctx context.Context) ([]byte, error) {
 		applets, err := exec.CommandContext(ctx, busybox, "--list").Output()
 		l.err = errors.Join(l.err, err)
 		for applet := range strings.FieldsSeq(string(applets)) {
-			l.add(&tar.Header{Name: "bin/" + applet, Typeflag: tar.TypeSymlink, Linkname: "busybox"}, nil)
+			l.add(&tar.Header{Name: "bin/" + applet, Typeflag: tar.TypeLink, Linkname: "bin/busybox", Mode: 0o755}, nil)
 		}
 	}
 	for _, name := range basics {

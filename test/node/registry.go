@@ -86,10 +86,9 @@ func (r *registry) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 
 // manifest puts the reference in a label, so that each is an image of its own.
 func (r *registry) manifest(reference string) digest.Digest {
-	command := []string{"sh"}
-	if strings.Contains(reference, "pause") {
-		command = []string{"sleep", forever}
-	}
+	// It stands in for pause and for servers. Not sleep, which critest would
+	// take for a leaked process.
+	command := []string{"tail", "-f", "/dev/null"}
 	// Neither type can fail to encode.
 	config, _ := json.Marshal(oci.Image{
 		Platform: oci.Platform{OS: "linux", Architecture: runtime.GOARCH},

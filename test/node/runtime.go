@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"syscall"
 	"text/template"
+	"time"
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
@@ -25,12 +26,15 @@ type configValues struct {
 	Dir, Tools, OCI, Registry, Pause string
 	Handlers                         map[string]string
 	Systemd                          bool
+	// ShimPatience is containerd's default, scaled.
+	ShimPatience time.Duration
 }
 
 func (n *Node) configureRuntime() error {
 	values := configValues{
 		Dir: Dir, Tools: n.plan.Tools, OCI: n.plan.OCI, Registry: Registry, Pause: pauseImage, Systemd: Systemd(),
-		Handlers: map[string]string{"runc": n.plan.OCI, slowHandler: filepath.Join(Dir, "slow-oci")},
+		ShimPatience: Scale(2 * time.Second),
+		Handlers:     map[string]string{"runc": n.plan.OCI, slowHandler: filepath.Join(Dir, "slow-oci")},
 	}
 	templates, err := template.ParseFS(configTemplates, "config/*")
 	if err != nil {

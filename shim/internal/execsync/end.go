@@ -19,6 +19,9 @@ import (
 const (
 	// answerWithin is how long the answer waits for the kill.
 	answerWithin = 120 * time.Millisecond
+	// maxSurvey bounds the wait for the diagnosis before that. On a node so
+	// slow, it is worth an eighth of the timeout.
+	maxSurvey = time.Second
 	// killPatience is how long a kill goes on, and waits for its processes to exit.
 	killPatience = 10 * time.Second
 	// replyPatience is how long the runtime gets to close a killed exec in order.
@@ -33,11 +36,13 @@ func (s *supervisor) kill(ctx context.Context, seen execwatch.Sighting) {
 	f := finding{reason: criguardv1.Reason_REASON_RAN_TOO_LONG, started: seen.Started, kill: criguardv1.Kill_KILL_PENDING}
 	var soFar atomic.Pointer[finding]
 	soFar.Store(new(f))
-	defer time.AfterFunc(answerWithin, func() { s.fail(*soFar.Load()) }).Stop()
+	answerAnyway := time.AfterFunc(min(s.timeout/8, maxSurvey), func() { s.fail(*soFar.Load()) })
+	defer answerAnyway.Stop()
 
 	// Identifying the exec may kill its leader, and with it the parent chain.
 	scene, err := s.survey()
 	s.warn("cannot read the container's processes", err)
+	answerAnyway.Reset(answerWithin)
 	if s.upstream.replied() {
 		return
 	}

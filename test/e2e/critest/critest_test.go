@@ -21,8 +21,8 @@ const (
 	timeoutSpec = "execSync with timeout"
 	// machineWide specs load profiles into the machine's kernel.
 	machineWide = "AppArmor|SELinux"
-	// needServer specs wait for minutes on a web server that the image lacks.
-	needServer = "port mapping|portforward"
+	// needImages specs wait for minutes on what only the real images have.
+	needImages = "port mapping|portforward|Multiple Containers.*(network|container log)|SupplementalGroupsPolicy|NoNewPrivs|support (HostPID|ContainerPID)"
 	passed     = "passed"
 )
 
@@ -49,7 +49,7 @@ func critest(t *testing.T, program string, via *node.Client) map[string]outcome 
 	// Specs that need the real images fail either way, and so does critest.
 	output, _ := exec.CommandContext(suite.Context(t, 10*time.Minute), program,
 		"--runtime-endpoint", via.Endpoint(), "--image-endpoint", via.Endpoint(), "--config", os.Getenv("CRI_CONFIG_FILE"),
-		"--ginkgo.seed", "1", "--ginkgo.skip", machineWide+"|"+needServer, "--ginkgo.json-report", path).CombinedOutput()
+		"--ginkgo.seed", "1", "--ginkgo.skip", machineWide+"|"+needImages, "--ginkgo.json-report", path).CombinedOutput()
 	data, err := os.ReadFile(path)
 	if err != nil {
 		t.Fatalf("%v\n%s", err, output)
