@@ -29,6 +29,8 @@ type exec struct {
 
 	// owner is the call in flight that has claimed it.
 	owner *entry
+	// released is when the call that had claimed it failed.
+	released time.Time
 	// gone is when containerd was found to have deleted it.
 	gone time.Time
 	// interactive is set if it has a terminal or stdin, which no ExecSync has.
@@ -114,9 +116,7 @@ func (l *ledger) leave(now time.Time, e *entry, failed bool) {
 		// A call that failed may have made no exec, and claimed another's.
 		if failed {
 			l.doubt(e.claim)
-			if i := slices.IndexFunc(l.waiting, func(w *entry) bool { return slices.Contains(w.pool, e.claim) }); i >= 0 {
-				l.assign(now, l.waiting[i], e.claim)
-			}
+			e.claim.released = now
 		}
 	}
 	for _, x := range e.pool {
@@ -180,6 +180,16 @@ func (l *ledger) added(now, sent time.Time, id string) {
 		return
 	}
 	l.assign(now, l.waiting[0], x)
+}
+
+// adopt gives e an exec that a failed call had claimed in its place. containerd
+// kills the exec of a call that fails, so one that runs on was another's.
+func (l *ledger) adopt(now time.Time, e *entry) {
+	if i := slices.IndexFunc(e.pool, func(x *exec) bool {
+		return x.owner == nil && !x.taken && x.runs() && !x.released.IsZero() && now.Sub(x.released) > gatePatience
+	}); i >= 0 {
+		l.assign(now, e, e.pool[i])
+	}
 }
 
 func (l *ledger) assign(now time.Time, e *entry, x *exec) {

@@ -36,6 +36,9 @@ func (l *ledger) trusts(now time.Time, e *entry) bool {
 
 func (l *ledger) match(now time.Time, e *entry) match {
 	if e.claim == nil {
+		l.adopt(now, e)
+	}
+	if e.claim == nil {
 		return match{}
 	}
 	if l.trusts(now, e) {

@@ -124,7 +124,16 @@ func TestFailedCallPassesItsClaimOn(t *testing.T) {
 	a, b := s.send(0), s.send(1000)
 	s.run(1900, "b")
 	s.leave(ms(2000), a, true)
-	s.want(3000, b, "b!", execwatch.Running, 1940)
+	s.want(3100, b, "b", execwatch.Running, 1940)
+	s.want(3200, b, "b!", execwatch.Running, 1940)
+}
+
+func TestFailedCallsOwnExecIsNotPassedOn(t *testing.T) {
+	s := &script{t: t}
+	a, b := s.send(0), s.send(1000)
+	s.add(1900, "a")
+	s.leave(ms(2000), a, true)
+	s.want(4000, b, "", execwatch.Unseen, 0)
 }
 
 func TestShiftedClaimsAreNotTrustedWhenTheSpareGoes(t *testing.T) {

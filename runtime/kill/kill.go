@@ -38,7 +38,7 @@ func All(ctx context.Context, find Find) (Result, error) {
 		brief, cancel := context.WithTimeout(ctx, dying)
 		k.await(brief)
 		cancel()
-		if len(k.result.Signalled) == 0 && k.err == nil || !k.round() {
+		if len(k.seen) == 0 && k.err == nil && k.unopened == nil || !k.round() {
 			break
 		}
 	}
@@ -47,7 +47,7 @@ func All(ctx context.Context, find Find) (Result, error) {
 		k.result.Survivors = append(k.result.Survivors, h.Process)
 		h.close()
 	}
-	return k.result, k.err
+	return k.result, errors.Join(k.err, k.unopened)
 }
 
 type killer struct {
@@ -56,6 +56,8 @@ type killer struct {
 	dying  []*handle
 	result Result
 	err    error // the first
+	// unopened is why the last round passed a process over. The next tries again.
+	unopened error
 }
 
 // round kills the processes that are new, and reports whether there were any.
@@ -64,14 +66,21 @@ func (k *killer) round() bool {
 	k.note(err)
 	found = slices.DeleteFunc(found, func(p proc.Process) bool { return k.seen[p.ID] })
 
-	var handles []*handle
+	var (
+		handles  []*handle
+		progress bool
+	)
+	k.unopened = nil
 	for _, p := range parentsFirst(found) {
-		// One that cannot be opened now is tried again in the next round.
 		h, err := open(p)
-		if k.note(err); err == nil {
-			k.seen[p.ID] = true
+		if err == nil {
 			handles = append(handles, h)
+		} else if !errors.Is(err, proc.ErrGone) {
+			k.unopened = err
+			continue
 		}
+		// One that has just gone may have forked first.
+		k.seen[p.ID], progress = true, true
 	}
 	for _, h := range handles {
 		if err := h.kill(); err != nil {
@@ -82,7 +91,7 @@ func (k *killer) round() bool {
 		k.dying = append(k.dying, h)
 		k.result.Signalled = append(k.result.Signalled, h.Process)
 	}
-	return len(handles) > 0
+	return progress
 }
 
 func (k *killer) await(ctx context.Context) {
@@ -96,7 +105,7 @@ func (k *killer) await(ctx context.Context) {
 }
 
 func (k *killer) note(err error) {
-	if k.err == nil && !errors.Is(err, proc.ErrGone) {
+	if k.err == nil {
 		k.err = err
 	}
 }

@@ -51,6 +51,20 @@ func TestAllFollowsNewProcessesAndSurvivesErrors(t *testing.T) {
 	}
 }
 
+func TestChildOfAProcessThatJustWent(t *testing.T) {
+	parent, gone := sleeper(t)
+	endedBy(parent)
+	child, p := sleeper(t)
+	found := []proc.Process{gone}
+	_, err := All(t.Context(), func() ([]proc.Process, error) {
+		defer func() { found = []proc.Process{p} }()
+		return found, nil
+	})
+	if err != nil || endedBy(child) != syscall.SIGKILL {
+		t.Errorf("the child was spared: %v", err)
+	}
+}
+
 func TestReusedPIDIsSpared(t *testing.T) {
 	cmd, p := sleeper(t)
 	p.Start--

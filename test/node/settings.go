@@ -2,7 +2,9 @@ package node
 
 import (
 	"os"
+	"slices"
 	"strconv"
+	"strings"
 	"time"
 )
 
@@ -11,16 +13,17 @@ const (
 	envRuntimes = "CRIGUARD_TEST_RUNTIMES"
 	envOCI      = "CRIGUARD_TEST_OCI"
 	envTools    = "CRIGUARD_TEST_TOOLS"
-	envSystemd  = "CRIGUARD_TEST_SYSTEMD"
 	envRace     = "CRIGUARD_TEST_RACE"
 	envScale    = "CRIGUARD_TEST_SCALE"
 )
 
 // Systemd reports whether containers get their cgroups from systemd. The node
 // then shares the machine's PID and cgroup namespaces, as systemd must see its
-// processes. That is for a machine that is itself thrown away.
+// processes. On a real node its kubelet would kill the machine's pods, so this
+// is only ever true in the guest that test/vm boots.
 func Systemd() bool {
-	return os.Getenv(envSystemd) != ""
+	cmdline, _ := os.ReadFile("/proc/cmdline")
+	return slices.Contains(strings.Fields(string(cmdline)), "criguard.test-vm")
 }
 
 // Scale stretches a time limit for a slow machine.

@@ -100,6 +100,14 @@ func (l Limits) Next(now time.Time, phase Phase, started time.Time) Step {
 	return Step{Release, earlier(Poll(now, deadline), limit)}
 }
 
+// Within cuts a wait before the answer short, if the caller would miss the answer.
+func (l Limits) Within(now time.Time, wait time.Duration) time.Duration {
+	if limit := l.lastAnswer(); now.Before(limit) {
+		return min(wait, limit.Sub(now))
+	}
+	return wait
+}
+
 // Poll returns when to look again at something that has been so since since.
 func Poll(now, since time.Time) time.Time {
 	return now.Add(min(max(now.Sub(since)/10, minPoll), maxPoll))
@@ -111,14 +119,19 @@ func (l Limits) deadline(started time.Time) time.Time {
 
 // patience is when to stop waiting for the runtime, or zero for never.
 func (l Limits) patience(from time.Time) time.Time {
-	var limit time.Time
-	if !l.CallerDeadline.IsZero() {
-		limit = l.CallerDeadline.Add(-min(callerMargin, l.CallerDeadline.Sub(l.Arrived)/callerShare))
-	}
+	limit := l.lastAnswer()
 	if l.Allowance != nil {
 		limit = earlier(from.Add(l.Timeout).Add(*l.Allowance), limit)
 	}
 	return limit
+}
+
+// lastAnswer is just before the caller's deadline, or zero if it has none.
+func (l Limits) lastAnswer() time.Time {
+	if l.CallerDeadline.IsZero() {
+		return time.Time{}
+	}
+	return l.CallerDeadline.Add(-min(callerMargin, l.CallerDeadline.Sub(l.Arrived)/callerShare))
 }
 
 func reached(now, limit time.Time) bool {

@@ -67,6 +67,13 @@ func TestVerdicts(t *testing.T) {
 	}
 }
 
+func TestWithin(t *testing.T) {
+	l := Limits{Arrived: epoch, Timeout: 8 * time.Second, CallerDeadline: at(10)}
+	if early, late := l.Within(at(8), time.Second), l.Within(at(9.5), time.Second); early != time.Second || late != time.Second/4 {
+		t.Errorf("got %s and %s", early, late)
+	}
+}
+
 func TestKillComesExactlyAtTheDeadline(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 1))
 	for range 2000 {

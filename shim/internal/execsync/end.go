@@ -36,13 +36,13 @@ func (s *supervisor) kill(ctx context.Context, seen execwatch.Sighting) {
 	f := finding{reason: criguardv1.Reason_REASON_RAN_TOO_LONG, started: seen.Started, kill: criguardv1.Kill_KILL_PENDING}
 	var soFar atomic.Pointer[finding]
 	soFar.Store(new(f))
-	answerAnyway := time.AfterFunc(min(s.timeout/8, maxSurvey), func() { s.fail(*soFar.Load()) })
+	answerAnyway := time.AfterFunc(s.limits.Within(time.Now(), min(s.timeout/8, maxSurvey)), func() { s.fail(*soFar.Load()) })
 	defer answerAnyway.Stop()
 
 	// Identifying the exec may kill its leader, and with it the parent chain.
 	scene, err := s.survey()
 	s.warn("cannot read the container's processes", err)
-	answerAnyway.Reset(answerWithin)
+	answerAnyway.Reset(s.limits.Within(time.Now(), answerWithin))
 	if s.upstream.replied() {
 		return
 	}

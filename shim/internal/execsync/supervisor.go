@@ -47,24 +47,25 @@ func (s *supervisor) run(ctx context.Context, raw []byte, forward proxy.Forward)
 
 	reply := s.upstream.reply
 	code := status.Code(reply.Err)
-	var stranded execwatch.Sighting
-	if code == codes.Unavailable {
-		stranded = s.call.Look(ctx)
+	var last execwatch.Sighting
+	if code == codes.Unavailable || code == codes.DeadlineExceeded {
+		last = s.call.Look(ctx)
 	}
 	s.call.Done(reply.Err != nil)
 
 	// Where the runtime's own timers fire first, the error still has our form.
+	beforeBackstop := time.Since(s.arrived).Seconds() < float64(s.call.Timeout())
 	switch {
-	case code == codes.DeadlineExceeded && time.Since(s.arrived).Seconds() < float64(s.call.Timeout()):
-		// Too soon for the backstop: containerd gives up on a stuck shim after 2 s.
+	case code == codes.DeadlineExceeded && (last.Phase == execwatch.Unseen || beforeBackstop):
+		// containerd gives up on a stuck shim after 2 s.
 		s.fail(finding{reason: criguardv1.Reason_REASON_NEVER_STARTED})
 	case code == codes.DeadlineExceeded || s.conmonTimedOut(reply):
 		s.fail(killedByRuntime())
 	default:
 		s.answer(func() proxy.Reply { return reply })
 	}
-	if stranded.Phase == execwatch.Running && stranded.Exec != nil {
-		s.endStranded(ctx, stranded)
+	if code == codes.Unavailable && last.Phase == execwatch.Running && last.Exec != nil {
+		s.endStranded(ctx, last)
 	}
 }
 

@@ -42,7 +42,8 @@ func TestKubelet(t *testing.T) {
 	})
 	t.Run("directly", func(t *testing.T) {
 		c := startKubelet(t, control, suite.Node.Direct)
-		together(t, map[string]func(*testing.T){"liveness, shell": c.unguardedLiveness, "everyday use": c.everydayUse})
+		t.Run("liveness, shell", c.unguardedLiveness)
+		c.everydayUse(t)
 	})
 }
 
