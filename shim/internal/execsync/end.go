@@ -56,6 +56,8 @@ func (s *supervisor) kill(ctx context.Context, seen execwatch.Sighting) {
 		return
 	}
 	if exec == nil {
+		// The answer may have gone already, with the kill still pending.
+		s.logger().Warn("no process could be proved to be the exec's: the kill is left to the runtime")
 		f.kill = criguardv1.Kill_KILL_LEFT_TO_RUNTIME
 		s.fail(f)
 		return

@@ -56,7 +56,7 @@ func TestStress(t *testing.T) {
 	t.Logf("%d hung, %d healthy, %d quick, %d cancelled, %d streamed beside them; %d kills left to the runtime",
 		s.hung.Load(), s.healthy.Load(), s.quick.Load(), s.cancelled.Load(), s.streamed.Load(), s.unproved.Load())
 
-	if s.unproved.Load() > 0 {
+	if s.unproved.Load() > 0 || strings.Contains(s.guard.Process.Log(), "left to the runtime") {
 		t.Error("every hung exec should have been identified")
 	}
 	finished := 0

@@ -35,6 +35,7 @@ func hook(name string) *corev1.LifecycleHandler {
 
 // everydayUse makes the same demands with and without criguard.
 func (c *cluster) everydayUse(t *testing.T) {
+	t.Helper()
 	const grace = 30
 	p := c.run(t, corev1.Container{
 		Command:       []string{"sh", "-c", app},

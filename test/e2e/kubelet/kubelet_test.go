@@ -33,8 +33,8 @@ func TestKubelet(t *testing.T) {
 	t.Run("through criguard", func(t *testing.T) {
 		c := startKubelet(t, control, suite.Guard(t).Client)
 		together(t, map[string]func(*testing.T){
-			"liveness, plain": func(t *testing.T) { c.hungLiveness(t, "sleep 300", "sleep", "300") },
-			"liveness, shell": func(t *testing.T) { c.hungLiveness(t, hungChild, "sh", "-c", hungScript) },
+			"liveness, plain": c.hungLiveness("sleep 300", "sleep", "300"),
+			"liveness, shell": c.hungLiveness(hungChild, "sh", "-c", hungScript),
 			"readiness":       c.hungReadiness,
 			"start-up":        c.hungStartup,
 		})

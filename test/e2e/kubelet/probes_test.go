@@ -64,22 +64,24 @@ func lives(t *testing.T, id, command string, done func(all []node.Proc) bool) (s
 
 func containerEnded(all []node.Proc) bool { return len(all) == 0 }
 
-func (c *cluster) hungLiveness(t *testing.T, hung string, command ...string) {
-	t.Helper()
-	p := c.run(t, corev1.Container{LivenessProbe: lateProbe(command...)}, 1)
-	spans, most := lives(t, containerID(p.await(t, "running", running)), hung, containerEnded)
-	t.Logf("the probes lived %v", spans)
-	if len(spans) != 3 || most != 1 {
-		t.Errorf("want three probes one after another before the restart, got %d, and %d at once", len(spans), most)
-	}
-	for _, span := range spans {
-		if (span - suite.Timeout()).Abs() > node.Scale(suite.Promptly) {
-			t.Errorf("a probe lived %s", span)
+func (c *cluster) hungLiveness(hung string, command ...string) func(*testing.T) {
+	return func(t *testing.T) {
+		t.Helper()
+		p := c.run(t, corev1.Container{LivenessProbe: lateProbe(command...)}, 1)
+		spans, most := lives(t, containerID(p.await(t, "running", running)), hung, containerEnded)
+		t.Logf("the probes lived %v", spans)
+		if len(spans) != 3 || most != 1 {
+			t.Errorf("want three probes one after another before the restart, got %d, and %d at once", len(spans), most)
 		}
-	}
-	p.await(t, "restarted", func(s corev1.ContainerStatus) bool { return s.RestartCount == 1 && running(s) })
-	if n := p.failures(t, "timed out"); n < 3 {
-		t.Errorf("want three events of a timeout, got %d", n)
+		for _, span := range spans {
+			if (span - suite.Timeout()).Abs() > node.Scale(suite.Promptly) {
+				t.Errorf("a probe lived %s", span)
+			}
+		}
+		p.await(t, "restarted", func(s corev1.ContainerStatus) bool { return s.RestartCount == 1 && running(s) })
+		if n := p.failures(t, "timed out"); n < 3 {
+			t.Errorf("want three events of a timeout, got %d", n)
+		}
 	}
 }
 
@@ -124,6 +126,7 @@ func (p *pod) wantNoLeak(t *testing.T, id string) {
 }
 
 func (c *cluster) hungReadiness(t *testing.T) {
+	t.Helper()
 	p := c.run(t, corev1.Container{ReadinessProbe: probe(1, "sh", "-c", passUnlessHung)}, 1)
 	p.touch(t, "pass")
 	id := containerID(p.await(t, "ready", ready))
@@ -133,6 +136,7 @@ func (c *cluster) hungReadiness(t *testing.T) {
 }
 
 func (c *cluster) hungStartup(t *testing.T) {
+	t.Helper()
 	p := c.run(t, corev1.Container{StartupProbe: probe(100, "sh", "-c", passUnlessHung)}, 1)
 	p.wantNoLeak(t, containerID(p.await(t, "running", running)))
 }
