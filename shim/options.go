@@ -3,24 +3,23 @@ package shim
 import (
 	"errors"
 	"fmt"
+	"net"
 	"time"
 
 	"go.uber.org/zap"
 
 	"github.com/criguard/criguard/runtime/cri"
+	"github.com/criguard/criguard/shim/state"
+	"github.com/criguard/criguard/timeouts/policy"
 )
 
 const (
 	// DefaultListen is criguard's socket unless told otherwise.
 	DefaultListen = "/run/criguard/cri.sock"
-	// DefaultStateDir is criguard's state folder unless told otherwise.
-	DefaultStateDir = "/var/lib/criguard"
 
 	// kubelet picks its stats provider by whether its endpoint ends in crioSuffix.
 	crioSuffix = "run/crio/crio.sock"
 	crioLink   = "/run/criguard/" + crioSuffix
-
-	maxStartAllowance = 24 * time.Hour
 )
 
 // Options configure a Shim.
@@ -30,23 +29,34 @@ type Options struct {
 	// RuntimeEndpoint is the runtime's socket, in the same form. If it is
 	// empty, the runtime is looked for where the known ones listen.
 	RuntimeEndpoint string
-	StateDir        string
+	StateDir        state.Dir
+	// ConfigFile is empty if there is none.
+	ConfigFile string
+	// MetricsAddress is a TCP address, or empty to serve no metrics.
+	MetricsAddress string
 	// StartAllowance is how long past its timeout a command may take to start.
-	// Nil waits until just before the caller's own deadline.
+	// Unless nil, it replaces the file's default.
 	StartAllowance *time.Duration
 	// ShowArgs puts command arguments, which may hold secrets, in errors and logs.
 	ShowArgs bool
-	Log      *zap.Logger
+	// Version is what status and metrics report.
+	Version string
+	Log     *zap.Logger
 }
 
 // sockets checks the options, and returns criguard's socket and those that
 // may be the runtime's.
 func (o Options) sockets() (own string, runtimes []string, err error) {
-	if a := o.StartAllowance; a != nil && (*a < 0 || *a > maxStartAllowance) {
-		return "", nil, fmt.Errorf("start allowance %s: want 0s to %s", *a, maxStartAllowance)
+	if a := o.StartAllowance; a != nil && (*a < 0 || *a > policy.MaxDuration) {
+		return "", nil, fmt.Errorf("start allowance %s: want 0s to %s", *a, policy.MaxDuration)
 	}
 	if o.StateDir == "" {
 		return "", nil, errors.New("state folder: the path is empty")
+	}
+	if o.MetricsAddress != "" {
+		if _, _, err := net.SplitHostPort(o.MetricsAddress); err != nil {
+			return "", nil, fmt.Errorf("metrics address: want HOST:PORT or :PORT: %w", err)
+		}
 	}
 	if own, err = cri.SocketPath(o.Listen); err != nil {
 		return "", nil, fmt.Errorf("listen address: %w", err)

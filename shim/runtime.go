@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -14,6 +15,7 @@ import (
 	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/containerd"
 	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/crio"
@@ -38,6 +40,8 @@ type nodeRuntime struct {
 	// identified is closed once watcher is set. That stays nil for an unknown runtime.
 	identified chan struct{}
 	watcher    execwatch.Watcher
+	// identity is what the runtime first said of itself, or nil until then.
+	identity atomic.Pointer[criguardv1.Runtime]
 }
 
 func newNodeRuntime(locator *cri.Locator, own string, log *zap.Logger) (*nodeRuntime, error) {
@@ -96,6 +100,7 @@ func (r *nodeRuntime) identify(ctx context.Context) (*string, error) {
 			if err == nil {
 				r.log.Info("found the runtime", zap.String("socket", path),
 					zap.String("name", version.GetRuntimeName()), zap.String("version", version.GetRuntimeVersion()))
+				r.identity.Store(&criguardv1.Runtime{Socket: path, Name: version.GetRuntimeName(), Version: version.GetRuntimeVersion()})
 				return new(version.GetRuntimeName()), nil
 			}
 		}
@@ -107,6 +112,13 @@ func (r *nodeRuntime) identify(ctx context.Context) (*string, error) {
 			return nil, nil //nolint:nilnil // a shutdown is not a failure
 		case <-time.After(identifyInterval):
 		}
+	}
+}
+
+func (r *nodeRuntime) status() *criguardv1.Runtime {
+	id := r.identity.Load()
+	return &criguardv1.Runtime{
+		Socket: id.GetSocket(), Name: id.GetName(), Version: id.GetVersion(), Connected: r.conn.GetState() == connectivity.Ready,
 	}
 }
 

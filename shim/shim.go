@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net"
-	"os"
 	"time"
 
 	"go.uber.org/zap"
@@ -15,79 +14,113 @@ import (
 	"google.golang.org/grpc"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/cgroup"
 	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/kill"
+	"github.com/criguard/criguard/shim/internal/admin"
 	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/shim/internal/socket"
 )
 
-// drainTimeout is how long calls and kills in flight get to finish at shutdown.
-const drainTimeout = 5 * time.Second
+const (
+	// drainTimeout is how long calls and kills in flight get to finish at shutdown.
+	drainTimeout = 5 * time.Second
+	// sweepInterval is how soon a container that the runtime has removed is forgotten.
+	sweepInterval = 5 * time.Second
+)
 
 // Shim is the proxy.
 type Shim struct {
 	listener net.Listener
 	runtime  *nodeRuntime
+	control  *control
+	problems *admin.Problems
+	index    *index.Index
 	execs    *execsync.Handler
 	server   *grpc.Server
+	admin    *admin.Server
+	log      *zap.Logger
 }
 
-// New checks opts and creates the socket. The runtime need not be up.
+// New checks opts and creates the sockets. The runtime need not be up.
 // Run must follow, and frees what New has made.
 func New(ctx context.Context, opts Options) (*Shim, error) {
 	own, runtimes, err := opts.sockets()
 	if err != nil {
 		return nil, err
 	}
-	listener, err := socket.Listen(ctx, own)
-	if err != nil {
+	s := &Shim{problems: admin.NewProblems(opts.Log), log: opts.Log}
+	if s.control, err = newControl(opts); err != nil {
+		return nil, err
+	}
+	if s.listener, err = socket.Listen(ctx, own); err != nil {
 		return nil, err
 	}
 	// A link to our socket leads somewhere only now.
 	if err := notSelf(runtimes, own); err != nil {
-		return nil, errors.Join(err, listener.Close())
+		return nil, errors.Join(err, s.listener.Close())
 	}
-	runtime, err := newNodeRuntime(cri.NewLocator(runtimes, own), own, opts.Log)
-	if err != nil {
-		return nil, errors.Join(err, listener.Close())
+	if s.runtime, err = newNodeRuntime(cri.NewLocator(runtimes, own), own, opts.Log); err != nil {
+		return nil, errors.Join(err, s.listener.Close())
 	}
-	opts.Log.Info("listening", zap.String("socket", own))
+	opts.Log.Info("listening", zap.String("socket", own), zap.String("version", opts.Version))
 
-	s := &Shim{listener: listener, runtime: runtime}
+	s.index = index.New(runtimeapi.NewRuntimeServiceClient(s.runtime.conn), s.prepare(opts, own))
 	s.execs = execsync.New(execsync.Options{
-		Index:          index.New(runtimeapi.NewRuntimeServiceClient(runtime.conn), prepare(opts, own)),
-		Watcher:        runtime,
-		StartAllowance: opts.StartAllowance,
-		ShowArgs:       opts.ShowArgs,
-		Log:            opts.Log,
+		Index:    s.index,
+		Watcher:  s.runtime,
+		Settings: s.control.settings,
+		Bypassed: s.control.bypass.Load,
+		ShowArgs: opts.ShowArgs,
+		Log:      opts.Log,
 	})
-	s.server = proxy.NewServer(runtime.conn, map[string]proxy.Handler{
-		runtimeapi.RuntimeService_ExecSync_FullMethodName: s.execs.Handle,
+	s.server = proxy.NewServer(s.runtime.conn, s.handler)
+	s.admin = admin.Listen(ctx, admin.Options{
+		Socket:         opts.StateDir.AdminSocket(),
+		MetricsAddress: opts.MetricsAddress,
+		Version:        opts.Version,
+		CRISocket:      own,
+		Control:        s.control,
+		Runtime:        s.runtime.status,
+		Index:          s.index,
+		Execs:          s.execs,
+		Problems:       s.problems,
 	})
+	// `criguard bypass` writes the file itself while it finds no admin socket.
+	s.control.restore()
+	s.Reload()
 	return s, nil
 }
 
-// prepare does what calls can be forwarded without, so it only logs failures.
-func prepare(opts Options, own string) cgroup.Mounts {
-	if err := os.MkdirAll(opts.StateDir, 0o700); err != nil {
-		opts.Log.Error("cannot create the state folder", zap.Error(err))
-	}
+// prepare does what calls can be forwarded without, so it only reports failures.
+func (s *Shim) prepare(opts Options, own string) cgroup.Mounts {
+	s.problems.Set("cannot create the state folder", opts.StateDir.Create())
 	if own == DefaultListen {
-		if err := socket.Link(own, crioLink); err != nil {
-			opts.Log.Error("cannot create the endpoint for kubelet on CRI-O", zap.Error(err))
-		}
+		s.problems.Set("cannot create the endpoint for kubelet on CRI-O", socket.Link(own, crioLink))
 	}
-	if err := kill.Supported(); err != nil {
-		opts.Log.Error("this kernel cannot signal processes safely: kills are left to the runtime", zap.Error(err))
-	}
+	s.problems.Set("this kernel cannot signal processes safely, so kills are left to the runtime", kill.Supported())
 	mounts, err := cgroup.ReadMounts()
-	if err != nil || len(mounts) == 0 {
-		opts.Log.Error("no cgroup hierarchy can be read: kills are left to the runtime", zap.Error(err))
+	if err == nil && len(mounts) == 0 {
+		err = errors.New("none is mounted")
 	}
+	s.problems.Set("no cgroup hierarchy can be read, so kills are left to the runtime", err)
 	return mounts
+}
+
+// handler is the table of intercepted methods.
+func (s *Shim) handler(method string) proxy.Handler {
+	if method == runtimeapi.RuntimeService_ExecSync_FullMethodName && s.control.State() == criguardv1.State_STATE_ACTIVE {
+		return s.execs.Handle
+	}
+	return nil
+}
+
+// Reload reads the configuration file again, and logs what came of it.
+func (s *Shim) Reload() {
+	s.control.reload()
 }
 
 // Run serves until ctx ends, and then lets the calls in flight finish for a
@@ -104,6 +137,8 @@ func (s *Shim) Run(ctx context.Context) error {
 		}
 		return nil
 	})
+	group.Go(func() error { s.admin.Run(stopping); return nil })
+	group.Go(func() error { s.sweep(stopping); return nil })
 
 	<-stopping.Done()
 	drain, cancel := context.WithTimeout(context.WithoutCancel(ctx), drainTimeout)
@@ -113,4 +148,24 @@ func (s *Shim) Run(ctx context.Context) error {
 	s.execs.Shutdown(drain)
 	stopWatching()
 	return group.Wait()
+}
+
+// sweep forgets removed containers until ctx ends.
+func (s *Shim) sweep(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(sweepInterval):
+		}
+		if s.control.bypass.Load() {
+			continue
+		}
+		listing, cancel := context.WithTimeout(ctx, time.Minute)
+		if err := s.index.Sweep(listing); err != nil {
+			s.log.Debug("cannot tell which containers have gone", zap.Error(err))
+		}
+		cancel()
+		s.execs.Prune()
+	}
 }

@@ -25,11 +25,13 @@ func diagnose(d *criguardv1.ExecTimeout) string {
 
 	switch d.GetReason() {
 	case criguardv1.Reason_REASON_RAN_TOO_LONG:
-		return fmt.Sprintf("%s timed out after %s%s%s", subject, timeout, processes(d), outcome(d.GetKill()))
+		return fmt.Sprintf("%s timed out after %s%s%s%s", subject, timeout, processes(d), throttling(d), outcome(d.GetKill()))
 	case criguardv1.Reason_REASON_NEVER_STARTED:
-		return fmt.Sprintf("%s never started: waited %s for the runtime (timeout %s)", subject, elapsed, timeout)
+		return fmt.Sprintf("%s never started: waited %s for the runtime (timeout %s)%s", subject, elapsed, timeout, throttling(d))
 	case criguardv1.Reason_REASON_NO_REPLY:
 		return fmt.Sprintf("%s exited, but the runtime gave no result in %s (timeout %s)", subject, elapsed, timeout)
+	case criguardv1.Reason_REASON_CANNOT_RUN:
+		return fmt.Sprintf("%s keeps failing to start: %s", subject, plain(d.GetRuntimeError()))
 	default:
 		return fmt.Sprintf("%s timed out after %s", subject, timeout)
 	}
@@ -61,6 +63,14 @@ func processes(d *criguardv1.ExecTimeout) string {
 		parts = append(parts, fmt.Sprintf("%d more", more))
 	}
 	return ": " + strings.Join(parts, ", ")
+}
+
+func throttling(d *criguardv1.ExecTimeout) string {
+	throttled := d.GetThrottled().AsDuration().Round(time.Millisecond)
+	if throttled == 0 {
+		return ""
+	}
+	return fmt.Sprintf("; CPU-throttled for %s", throttled)
 }
 
 func outcome(k criguardv1.Kill) string {

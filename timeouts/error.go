@@ -27,6 +27,9 @@ const (
 	// NoReply means that the command exited, but the runtime did not deliver
 	// its result in time.
 	NoReply Reason = "NO_REPLY"
+	// CannotRun means that the runtime has been unable to run the command for
+	// as many periods as the setting failAfterErrors allows.
+	CannotRun Reason = "CANNOT_RUN"
 )
 
 // Error is an exec that timed out.

@@ -14,7 +14,7 @@ import (
 
 func newServe() *cobra.Command {
 	var (
-		opts                shim.Options
+		opts                = shim.Options{Version: version()}
 		allowance           time.Duration
 		logFormat, logLevel string
 	)
@@ -40,12 +40,16 @@ endpoint to give kubelet. Sockets are written as unix:///path or as plain paths.
 	flags := cmd.Flags()
 	flags.StringVar(&opts.Listen, "listen", "unix://"+shim.DefaultListen, "the `socket` to serve")
 	flags.StringVar(&opts.RuntimeEndpoint, "runtime-endpoint", "", "the runtime's `socket` (default: find it)")
-	flags.StringVar(&opts.StateDir, "state-dir", shim.DefaultStateDir, "the `folder` for criguard's state")
+	stateDirFlag(cmd, (*string)(&opts.StateDir))
+	flags.StringVar(&opts.ConfigFile, "config", "", "a YAML `file` of settings, read again on SIGHUP")
+	flags.StringVar(&opts.MetricsAddress, "metrics-address", "", "serve /metrics and /healthz on this `host:port`")
 	flags.DurationVar(&allowance, "start-allowance", 0,
 		"fail an exec that has not started this long past its timeout (default: wait as long as the caller does)")
 	flags.BoolVar(&opts.ShowArgs, "show-args", false, "put command arguments, which may hold secrets, in errors and logs")
 	flags.StringVar(&logFormat, "log-format", "console", "console or json")
 	flags.StringVar(&logLevel, "log-level", "info", "debug, info, warn or error")
+	complete(cmd, "log-format", "console", "json")
+	complete(cmd, "log-level", "debug", "info", "warn", "error")
 	return cmd
 }
 
@@ -57,9 +61,22 @@ func serve(ctx context.Context, opts shim.Options) error {
 	// A second signal ends the process at once.
 	context.AfterFunc(ctx, stop)
 
+	hangups := make(chan os.Signal, 1)
+	signal.Notify(hangups, syscall.SIGHUP)
+
 	s, err := shim.New(ctx, opts)
 	if err != nil {
 		return err
 	}
+	go func() {
+		for {
+			select {
+			case <-hangups:
+				s.Reload()
+			case <-ctx.Done():
+				return
+			}
+		}
+	}()
 	return s.Run(ctx)
 }

@@ -12,7 +12,8 @@ import (
 
 const (
 	// cancelPatience is how long the exit that a cancel causes is waited for.
-	cancelPatience = 2 * time.Second
+	// On a node with no CPU to spare it can take over 2 s.
+	cancelPatience = 5 * time.Second
 	// cancelSettle is how long a second exit is waited for, which would make
 	// the first ambiguous.
 	cancelSettle = 10 * time.Millisecond
@@ -104,16 +105,26 @@ func (c *call) takeCancelled(ctx context.Context, cancel func() bool) *lineage.E
 	until := since.Add(cancelPatience)
 	for ctx.Err() == nil && time.Now().Before(until) {
 		c.watcher.await(ctx, c.container, until)
-		if killed := victims(candidates, since); len(killed) > 0 {
+		if killed := c.container.victims(c.entry, candidates, since); len(killed) > 0 {
 			until = killed[0].exited.Add(cancelSettle)
 		}
 	}
-	killed := victims(candidates, since)
+	killed := c.container.victims(c.entry, candidates, since)
 	if len(killed) != 1 {
 		return nil
 	}
 	c.container.take(c.entry, killed[0])
 	return c.lineage(killed[0])
+}
+
+func (c *call) Times() execwatch.Times {
+	c.watcher.mu.Lock()
+	defer c.watcher.mu.Unlock()
+	x := c.entry.claim
+	if x == nil || x.started.IsZero() {
+		return execwatch.Times{Started: c.entry.forwarded}
+	}
+	return execwatch.Times{Started: x.started, Seen: true, Exited: x.exited}
 }
 
 func (c *call) Done(failed bool) {

@@ -177,10 +177,12 @@ func (l *ledger) take(e *entry, x *exec) {
 	}
 }
 
-// victims returns the candidates that were killed since a cancel was sent.
-func victims(candidates []*exec, since time.Time) []*exec {
+// victims returns the candidates that were killed since e was cancelled, other
+// than by another call's timer.
+func (l *ledger) victims(e *entry, candidates []*exec, since time.Time) []*exec {
 	return slices.DeleteFunc(slices.Clone(candidates), func(x *exec) bool {
-		return x.taken || !x.killed() || x.exited.Before(since) || x.started.IsZero()
+		return x.taken || !x.killed() || x.exited.Before(since) || x.started.IsZero() ||
+			slices.ContainsFunc(l.entries, func(other *entry) bool { return other != e && other.timeout > 0 && other.timedOut(x) })
 	})
 }
 

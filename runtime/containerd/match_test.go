@@ -260,7 +260,11 @@ func TestVictimsOfACancel(t *testing.T) {
 	}
 	s.exited(ms(1101), "later", killedStatus)
 	s.execs["taken"].taken = true
-	if got := victims(candidates, ms(1100)); !slices.Equal(got, []*exec{s.execs["victim"]}) {
+	if got := s.victims(a, candidates, ms(1100)); !slices.Equal(got, []*exec{s.execs["victim"]}) {
 		t.Errorf("got %+v", got)
+	}
+	s.enter(ms(1103), 1)
+	if got := s.victims(a, candidates, ms(1100)); len(got) > 0 {
+		t.Errorf("another call's timer may have killed %+v", got)
 	}
 }

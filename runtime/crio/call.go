@@ -5,6 +5,7 @@ import (
 	"context"
 	"slices"
 	"strconv"
+	"sync"
 	"time"
 
 	"github.com/criguard/criguard/runtime/execwatch"
@@ -13,9 +14,14 @@ import (
 	"github.com/criguard/criguard/runtime/proc"
 )
 
-// twinWindow is how much later than the first a conmon with the same arguments
-// may be born and still extend the wait.
-const twinWindow = 250 * time.Millisecond
+const (
+	// twinWindow is how much later than the first a conmon with the same
+	// arguments may be born and still extend the wait.
+	twinWindow = 250 * time.Millisecond
+	// A command's start can be read only while it runs. It is looked for after
+	// a tenth of the call's age, but no sooner than this, which most probes never reach.
+	sampleInterval = 200 * time.Millisecond
+)
 
 // call is an [execwatch.Call].
 type call struct {
@@ -23,7 +29,13 @@ type call struct {
 	target    *index.Container
 	timeout   int64
 	notBefore proc.Ticks
+	admitted  time.Time
 
+	mu sync.Mutex
+	// sampler is nil once the call is done.
+	sampler *time.Timer
+	// unstarted is when the command was last found not to have started.
+	unstarted time.Time
 	// last is the latest sighting of a started command.
 	last execwatch.Sighting
 	// starts holds each conmon's start as first read, so that it never moves.
@@ -34,9 +46,44 @@ func (c *call) Timeout() int64 {
 	return c.timeout
 }
 
-// Look finds more than one conmon only if someone has called CRI-O directly
-// with the very timeout that we chose. Then the exec cannot be proved.
 func (c *call) Look(context.Context) execwatch.Sighting {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.look()
+}
+
+func (c *call) startSampling() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.admitted = time.Now()
+	c.unstarted = c.admitted
+	c.sampler = time.AfterFunc(sampleInterval, c.sample)
+}
+
+func (c *call) sample() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.sampler == nil || !c.last.Started.IsZero() || c.look().Phase != execwatch.Starting {
+		return
+	}
+	// A command that ran wholly between two samples is found by neither.
+	interval := max(time.Since(c.admitted)/10, sampleInterval)
+	c.unstarted = time.Now().Add(-interval)
+	c.sampler.Reset(interval)
+}
+
+func (c *call) Times() execwatch.Times {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.last.Started.IsZero() {
+		return execwatch.Times{Started: c.unstarted}
+	}
+	return execwatch.Times{Started: c.last.Started, Seen: true}
+}
+
+// look finds more than one conmon only if another call has the same timeout,
+// which is never so of two guarded ones. Then the exec cannot be proved.
+func (c *call) look() execwatch.Sighting {
 	conmons := c.conmons()
 	if len(conmons) == 0 {
 		if c.last.Started.IsZero() {
@@ -137,9 +184,15 @@ func (c *call) recognize(pid int) (conmon, bool) {
 
 // Identify has no use for cancel, which CRI-O ignores.
 func (c *call) Identify(context.Context, func() bool) *lineage.Exec {
+	c.mu.Lock()
+	defer c.mu.Unlock()
 	return c.last.Exec
 }
 
 func (c *call) Done(bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.sampler.Stop()
+	c.sampler = nil
 	c.watcher.release(c.target.ID, c.timeout)
 }

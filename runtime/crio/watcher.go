@@ -40,7 +40,9 @@ func (w *Watcher) Admit(_ context.Context, r execwatch.Request) (execwatch.Call,
 		w.timeouts = map[string][]int64{}
 	}
 	w.timeouts[id] = append(w.timeouts[id], timeout)
-	return &call{watcher: w, target: r.Container, timeout: timeout, notBefore: proc.Now()}, nil
+	c := &call{watcher: w, target: r.Container, timeout: timeout, notBefore: proc.Now()}
+	c.startSampling()
+	return c, nil
 }
 
 func (w *Watcher) release(id string, timeout int64) {

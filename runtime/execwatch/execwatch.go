@@ -64,9 +64,21 @@ type Call interface {
 	// ended, or nil if it cannot be proved. To find out it may call cancel,
 	// which cancels the forwarded call and reports whether that was still open.
 	Identify(ctx context.Context, cancel func() bool) *lineage.Exec
+	// Times tells when the command ran, once the runtime has replied. It does
+	// not block, and in doubt it guesses, so it is for statistics only.
+	Times() Times
 	// Done ends the watch. failed is true unless the runtime replied with the
 	// command's result.
 	Done(failed bool)
+}
+
+// Times is when a call's command ran.
+type Times struct {
+	// Started is the start if Seen, and else the earliest that it can have been.
+	Started time.Time
+	Seen    bool
+	// Exited is zero unless the first process was seen to exit.
+	Exited time.Time
 }
 
 // Phase is how far a command has come.

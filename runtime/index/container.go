@@ -17,6 +17,8 @@ type Container struct {
 	ID   string
 	Name string
 	Pod  Pod
+	// PreStop is the command of its preStop hook, if that is an exec.
+	PreStop []string
 	// Host is nil if the container's processes cannot be seen from here: it
 	// runs in a sandbox, or the runtime is in another PID namespace.
 	Host *Host
@@ -25,11 +27,15 @@ type Container struct {
 // Pod names a container's pod.
 type Pod struct {
 	Namespace, Name, UID string
+	// Labels are those that the pod had when its sandbox was made.
+	Labels map[string]string
 }
 
 // Host is where a container's processes are.
 type Host struct {
 	Cgroup cgroup.Group
+	// Quotas are the groups whose CPU limit can hold the container back.
+	Quotas cgroup.Quotas
 	// Init is the container's first process.
 	Init int
 	// Monitor is Init's parent: containerd's shim, or conmon.
@@ -58,7 +64,7 @@ func (x *Index) describe(ctx context.Context, id string) (*Container, error) {
 		return nil, fmt.Errorf("the runtime's verbose container status: %w", err)
 	}
 
-	c := &Container{ID: status.GetId(), Name: status.GetMetadata().GetName()}
+	c := &Container{ID: status.GetId(), Name: status.GetMetadata().GetName(), PreStop: preStop(status.GetAnnotations())}
 	if c.Pod, err = x.pod(ctx, info.SandboxID); err != nil {
 		return nil, err
 	}
@@ -69,6 +75,19 @@ func (x *Index) describe(ctx context.Context, id string) (*Container, error) {
 	return c, nil
 }
 
+// preStop reads the handler that kubelet saves with the container.
+func preStop(annotations map[string]string) []string {
+	var handler struct {
+		Exec struct {
+			Command []string `json:"command"`
+		} `json:"exec"`
+	}
+	if json.Unmarshal([]byte(annotations["io.kubernetes.container.preStopHandler"]), &handler) != nil {
+		return nil
+	}
+	return handler.Exec.Command
+}
+
 func (x *Index) pod(ctx context.Context, id string) (Pod, error) {
 	reply, err := x.runtime.ListPodSandbox(ctx, &runtimeapi.ListPodSandboxRequest{Filter: &runtimeapi.PodSandboxFilter{Id: id}})
 	if err != nil {
@@ -76,7 +95,7 @@ func (x *Index) pod(ctx context.Context, id string) (Pod, error) {
 	}
 	for _, sandbox := range reply.GetItems() {
 		if m := sandbox.GetMetadata(); sandbox.GetId() == id {
-			return Pod{Namespace: m.GetNamespace(), Name: m.GetName(), UID: m.GetUid()}, nil
+			return Pod{Namespace: m.GetNamespace(), Name: m.GetName(), UID: m.GetUid(), Labels: sandbox.GetLabels()}, nil
 		}
 	}
 	return Pod{}, fmt.Errorf("its pod %q is gone: %w", id, ErrNotRunning)
@@ -99,5 +118,5 @@ func (x *Index) host(id string, pid int) (*Host, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Host{Cgroup: group, Init: pid, Monitor: first.Parent}, nil
+	return &Host{Cgroup: group, Quotas: x.mounts.Quotas(id, cgroups), Init: pid, Monitor: first.Parent}, nil
 }

@@ -16,12 +16,8 @@ import (
 	"github.com/criguard/criguard/runtime/cgroup"
 )
 
-const (
-	// describeTimeout bounds a lookup that its caller has stopped waiting for.
-	describeTimeout = 30 * time.Second
-	// An entry is dropped once it has gone unused for this long.
-	idleTimeout = 10 * time.Minute
-)
+// describeTimeout bounds a lookup that its caller has stopped waiting for.
+const describeTimeout = 30 * time.Second
 
 // ErrNotRunning means that the container exists but does not run.
 var ErrNotRunning = errors.New("not running")
@@ -33,25 +29,19 @@ type Index struct {
 	lookups singleflight.Group
 
 	mu      sync.Mutex
-	entries map[string]*entry
-	swept   time.Time
-}
-
-type entry struct {
-	container *Container
-	used      time.Time
+	entries map[string]*Container
 }
 
 // New returns an empty index.
 func New(runtime runtimeapi.RuntimeServiceClient, mounts cgroup.Mounts) *Index {
-	return &Index{runtime: runtime, mounts: mounts, entries: map[string]*entry{}}
+	return &Index{runtime: runtime, mounts: mounts, entries: map[string]*Container{}}
 }
 
 // Lookup returns the container with the given id, which the runtime may
 // accept abbreviated. A container that was found once may have stopped since.
 // If ctx ends first, the lookup goes on for the next caller's sake.
 func (x *Index) Lookup(ctx context.Context, id string) (*Container, error) {
-	if c := x.cached(id); c != nil {
+	if c := x.Cached(id); c != nil {
 		return c, nil
 	}
 	result := x.lookups.DoChan(id, func() (any, error) {
@@ -74,25 +64,41 @@ func (x *Index) Lookup(ctx context.Context, id string) (*Container, error) {
 	}
 }
 
-func (x *Index) cached(id string) *Container {
+// Cached returns nil unless the container has been looked up, and the runtime
+// had it at the last sweep. id is the full one.
+func (x *Index) Cached(id string) *Container {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	e, ok := x.entries[id]
-	if !ok {
-		return nil
-	}
-	e.used = time.Now()
-	return e.container
+	return x.entries[id]
 }
 
 // store keys by full id only: what an abbreviation means can change.
 func (x *Index) store(c *Container) {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	now := time.Now()
-	if now.Sub(x.swept) > idleTimeout {
-		x.swept = now
-		maps.DeleteFunc(x.entries, func(_ string, e *entry) bool { return now.Sub(e.used) > idleTimeout })
+	x.entries[c.ID] = c
+}
+
+// Sweep forgets the containers that the runtime has removed.
+func (x *Index) Sweep(ctx context.Context) error {
+	// One that is stored meanwhile may be younger than the list.
+	x.mu.Lock()
+	gone := maps.Clone(x.entries)
+	x.mu.Unlock()
+	if len(gone) == 0 {
+		return nil
 	}
-	x.entries[c.ID] = &entry{container: c, used: now}
+	reply, err := x.runtime.ListContainers(ctx, &runtimeapi.ListContainersRequest{})
+	if err != nil {
+		return fmt.Errorf("list containers: %w", err)
+	}
+	for _, c := range reply.GetContainers() {
+		delete(gone, c.GetId())
+	}
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	for id := range gone {
+		delete(x.entries, id)
+	}
+	return nil
 }

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -36,12 +37,13 @@ func (c *Container) start(ctx context.Context, pod *runtimeapi.PodSandboxConfig,
 		PodSandboxId:  c.PodID,
 		SandboxConfig: pod,
 		Config: &runtimeapi.ContainerConfig{
-			Metadata: &runtimeapi.ContainerMetadata{Name: ContainerName},
-			Image:    &runtimeapi.ImageSpec{Image: Image, UserSpecifiedImage: Image},
-			Command:  command,
-			Tty:      opts.TTY,
-			LogPath:  "container.log",
-			Mounts:   []*runtimeapi.Mount{{HostPath: c.Shared, ContainerPath: "/shared"}},
+			Metadata:    &runtimeapi.ContainerMetadata{Name: cmp.Or(opts.Container, ContainerName)},
+			Annotations: opts.Annotations,
+			Image:       &runtimeapi.ImageSpec{Image: Image, UserSpecifiedImage: Image},
+			Command:     command,
+			Tty:         opts.TTY,
+			LogPath:     "container.log",
+			Mounts:      []*runtimeapi.Mount{{HostPath: c.Shared, ContainerPath: "/shared"}},
 			Linux: &runtimeapi.LinuxContainerConfig{
 				Resources:       opts.Resources,
 				SecurityContext: &runtimeapi.LinuxContainerSecurityContext{NamespaceOptions: opts.PIDs.option()},

@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"syscall"
 
@@ -14,6 +15,9 @@ type Guard struct {
 	*Client
 	Process  *Process
 	StateDir string
+
+	program string
+	args    []string
 }
 
 // StartGuard starts criguard in front of the runtime, on a socket of its own,
@@ -31,19 +35,32 @@ func (n *Node) StartGuard(ctx context.Context, flags ...string) (*Guard, error) 
 	if g.Client, err = Connect(socket); err != nil {
 		return nil, err
 	}
-	args := []string{"serve", "--listen", g.Endpoint(), "--runtime-endpoint", n.Direct.Endpoint(), "--state-dir", g.StateDir}
-	if g.Process, err = Start(n.Criguard(), append(args, flags...)...); err != nil {
+	g.program = n.Criguard()
+	g.args = append([]string{"serve", "--listen", g.Endpoint(), "--runtime-endpoint", n.Direct.Endpoint(), "--state-dir", g.StateDir}, flags...)
+	if err := g.Start(ctx); err != nil {
 		g.Close()
 		return nil, err
 	}
-	if err := g.Process.AwaitReady(ctx, func(ctx context.Context) error {
+	return g, nil
+}
+
+// Start starts a criguard whose process has exited again, as it was.
+func (g *Guard) Start(ctx context.Context) (err error) {
+	if g.Process, err = Start(g.program, g.args...); err != nil {
+		return err
+	}
+	if err = g.Process.AwaitReady(ctx, func(ctx context.Context) error {
 		_, err := g.Version(ctx, &runtimeapi.VersionRequest{})
 		return err
 	}); err != nil {
-		g.Stop()
-		return nil, err
+		g.Process.Stop(syscall.SIGTERM)
 	}
-	return g, nil
+	return err
+}
+
+// Command returns a criguard command that talks to this one.
+func (g *Guard) Command(ctx context.Context, args ...string) *exec.Cmd {
+	return exec.CommandContext(ctx, g.program, append(args, "--state-dir", g.StateDir)...)
 }
 
 // Criguard returns the path of the criguard binary under test.

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -47,6 +48,10 @@ type PodOptions struct {
 	// Slow allows [Container.DelayExecs].
 	Slow      bool
 	Resources *runtimeapi.LinuxContainerResources
+	// Namespace and Container are [Namespace] and [ContainerName] unless set.
+	Namespace, Container string
+	// Labels are the pod's, and Annotations the container's.
+	Labels, Annotations map[string]string
 }
 
 // RunPod starts a pod and its container on the runtime's own socket.
@@ -57,7 +62,8 @@ func (n *Node) RunPod(ctx context.Context, opts PodOptions) (*Container, error) 
 		return nil, err
 	}
 	pod := &runtimeapi.PodSandboxConfig{
-		Metadata:     &runtimeapi.PodSandboxMetadata{Name: c.PodName, Namespace: Namespace, Uid: uid},
+		Metadata:     &runtimeapi.PodSandboxMetadata{Name: c.PodName, Namespace: cmp.Or(opts.Namespace, Namespace), Uid: uid},
+		Labels:       opts.Labels,
 		LogDirectory: c.Shared,
 		Linux: &runtimeapi.LinuxPodSandboxConfig{
 			CgroupParent:    "/pods",

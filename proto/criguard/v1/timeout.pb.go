@@ -34,6 +34,8 @@ const (
 	Reason_REASON_NEVER_STARTED Reason = 2
 	// The command exited, but the runtime did not deliver its result.
 	Reason_REASON_NO_REPLY Reason = 3
+	// The runtime has been unable to run the command for failAfterErrors periods.
+	Reason_REASON_CANNOT_RUN Reason = 4
 )
 
 // Enum value maps for Reason.
@@ -43,12 +45,14 @@ var (
 		1: "REASON_RAN_TOO_LONG",
 		2: "REASON_NEVER_STARTED",
 		3: "REASON_NO_REPLY",
+		4: "REASON_CANNOT_RUN",
 	}
 	Reason_value = map[string]int32{
 		"REASON_UNSPECIFIED":   0,
 		"REASON_RAN_TOO_LONG":  1,
 		"REASON_NEVER_STARTED": 2,
 		"REASON_NO_REPLY":      3,
+		"REASON_CANNOT_RUN":    4,
 	}
 )
 
@@ -156,8 +160,13 @@ type ExecTimeout struct {
 	// The exec's processes at its deadline, oldest first; at most 16.
 	Processes []*Process `protobuf:"bytes,9,rep,name=processes,proto3" json:"processes,omitempty"`
 	// How many processes were found, including those not listed.
-	ProcessCount  uint32 `protobuf:"varint,10,opt,name=process_count,json=processCount,proto3" json:"process_count,omitempty"`
-	Kill          Kill   `protobuf:"varint,11,opt,name=kill,proto3,enum=criguard.v1.Kill" json:"kill,omitempty"`
+	ProcessCount uint32 `protobuf:"varint,10,opt,name=process_count,json=processCount,proto3" json:"process_count,omitempty"`
+	Kill         Kill   `protobuf:"varint,11,opt,name=kill,proto3,enum=criguard.v1.Kill" json:"kill,omitempty"`
+	// For how long the container was held back by its CPU limit or its pod's
+	// since the request arrived, summed over CPUs. Unset if that cannot be read.
+	Throttled *durationpb.Duration `protobuf:"bytes,12,opt,name=throttled,proto3" json:"throttled,omitempty"`
+	// The runtime's error, with REASON_CANNOT_RUN.
+	RuntimeError  string `protobuf:"bytes,13,opt,name=runtime_error,json=runtimeError,proto3" json:"runtime_error,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -267,6 +276,20 @@ func (x *ExecTimeout) GetKill() Kill {
 		return x.Kill
 	}
 	return Kill_KILL_UNSPECIFIED
+}
+
+func (x *ExecTimeout) GetThrottled() *durationpb.Duration {
+	if x != nil {
+		return x.Throttled
+	}
+	return nil
+}
+
+func (x *ExecTimeout) GetRuntimeError() string {
+	if x != nil {
+		return x.RuntimeError
+	}
+	return ""
 }
 
 type Container struct {
@@ -484,7 +507,7 @@ var File_criguard_v1_timeout_proto protoreflect.FileDescriptor
 
 const file_criguard_v1_timeout_proto_rawDesc = "" +
 	"\n" +
-	"\x19criguard/v1/timeout.proto\x12\vcriguard.v1\x1a\x1egoogle/protobuf/duration.proto\"\xdf\x03\n" +
+	"\x19criguard/v1/timeout.proto\x12\vcriguard.v1\x1a\x1egoogle/protobuf/duration.proto\"\xbd\x04\n" +
 	"\vExecTimeout\x12+\n" +
 	"\x06reason\x18\x01 \x01(\x0e2\x13.criguard.v1.ReasonR\x06reason\x124\n" +
 	"\tcontainer\x18\x02 \x01(\v2\x16.criguard.v1.ContainerR\tcontainer\x12\"\n" +
@@ -497,7 +520,9 @@ const file_criguard_v1_timeout_proto_rawDesc = "" +
 	"\tprocesses\x18\t \x03(\v2\x14.criguard.v1.ProcessR\tprocesses\x12#\n" +
 	"\rprocess_count\x18\n" +
 	" \x01(\rR\fprocessCount\x12%\n" +
-	"\x04kill\x18\v \x01(\x0e2\x11.criguard.v1.KillR\x04kill\"/\n" +
+	"\x04kill\x18\v \x01(\x0e2\x11.criguard.v1.KillR\x04kill\x127\n" +
+	"\tthrottled\x18\f \x01(\v2\x19.google.protobuf.DurationR\tthrottled\x12#\n" +
+	"\rruntime_error\x18\r \x01(\tR\fruntimeError\"/\n" +
 	"\tContainer\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\"I\n" +
@@ -514,12 +539,13 @@ const file_criguard_v1_timeout_proto_rawDesc = "" +
 	"\x05state\x18\x05 \x01(\tR\x05state\x12\x1d\n" +
 	"\n" +
 	"waiting_on\x18\x06 \x01(\tR\twaitingOn\x12!\n" +
-	"\fwait_channel\x18\a \x01(\tR\vwaitChannel*h\n" +
+	"\fwait_channel\x18\a \x01(\tR\vwaitChannel*\x7f\n" +
 	"\x06Reason\x12\x16\n" +
 	"\x12REASON_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13REASON_RAN_TOO_LONG\x10\x01\x12\x18\n" +
 	"\x14REASON_NEVER_STARTED\x10\x02\x12\x13\n" +
-	"\x0fREASON_NO_REPLY\x10\x03*[\n" +
+	"\x0fREASON_NO_REPLY\x10\x03\x12\x15\n" +
+	"\x11REASON_CANNOT_RUN\x10\x04*[\n" +
 	"\x04Kill\x12\x14\n" +
 	"\x10KILL_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rKILL_COMPLETE\x10\x01\x12\x10\n" +
@@ -558,11 +584,12 @@ var file_criguard_v1_timeout_proto_depIdxs = []int32{
 	6, // 5: criguard.v1.ExecTimeout.ran:type_name -> google.protobuf.Duration
 	5, // 6: criguard.v1.ExecTimeout.processes:type_name -> criguard.v1.Process
 	1, // 7: criguard.v1.ExecTimeout.kill:type_name -> criguard.v1.Kill
-	8, // [8:8] is the sub-list for method output_type
-	8, // [8:8] is the sub-list for method input_type
-	8, // [8:8] is the sub-list for extension type_name
-	8, // [8:8] is the sub-list for extension extendee
-	0, // [0:8] is the sub-list for field type_name
+	6, // 8: criguard.v1.ExecTimeout.throttled:type_name -> google.protobuf.Duration
+	9, // [9:9] is the sub-list for method output_type
+	9, // [9:9] is the sub-list for method input_type
+	9, // [9:9] is the sub-list for extension type_name
+	9, // [9:9] is the sub-list for extension extendee
+	0, // [0:9] is the sub-list for field type_name
 }
 
 func init() { file_criguard_v1_timeout_proto_init() }

@@ -36,7 +36,7 @@ func (s *supervisor) kill(ctx context.Context, seen execwatch.Sighting) {
 	f := finding{reason: criguardv1.Reason_REASON_RAN_TOO_LONG, started: seen.Started, kill: criguardv1.Kill_KILL_PENDING}
 	var soFar atomic.Pointer[finding]
 	soFar.Store(new(f))
-	answerAnyway := time.AfterFunc(s.limits.Within(time.Now(), min(s.timeout/8, maxSurvey)), func() { s.fail(*soFar.Load()) })
+	answerAnyway := time.AfterFunc(s.limits.Within(time.Now(), min(s.limit/8, maxSurvey)), func() { s.timeOut(*soFar.Load()) })
 	defer answerAnyway.Stop()
 
 	// Identifying the exec may kill its leader, and with it the parent chain.
@@ -59,7 +59,8 @@ func (s *supervisor) kill(ctx context.Context, seen execwatch.Sighting) {
 		// The answer may have gone already, with the kill still pending.
 		s.logger().Warn("no process could be proved to be the exec's: the kill is left to the runtime")
 		f.kill = criguardv1.Kill_KILL_LEFT_TO_RUNTIME
-		s.fail(f)
+		s.timeOut(f)
+		s.history.amend(s.request, f)
 		return
 	}
 
@@ -82,7 +83,8 @@ func (s *supervisor) kill(ctx context.Context, seen execwatch.Sighting) {
 	default:
 		f.kill = criguardv1.Kill_KILL_COMPLETE
 	}
-	s.fail(f)
+	s.timeOut(f)
+	s.history.amend(s.request, f)
 	if !runs {
 		s.upstream.await(replyPatience)
 	}
@@ -115,7 +117,7 @@ func (s *supervisor) endStranded(ctx context.Context, seen execwatch.Sighting) {
 	case <-ctx.Done():
 		return
 	}
-	if runs, _ := seen.Exec.LeaderRuns(); !runs {
+	if runs, _ := seen.Exec.LeaderRuns(); !runs || s.opts.Bypassed() {
 		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, killPatience)
@@ -132,12 +134,6 @@ func (s *supervisor) end(ctx context.Context, find kill.Find) (kill.Result, erro
 		s.logger().Error("processes of the exec have not exited after SIGKILL", zap.Strings("programs", names(result.Survivors)))
 	}
 	return result, err
-}
-
-func (s *supervisor) warn(message string, err error) {
-	if err != nil {
-		s.logger().Warn(message, zap.Error(err))
-	}
 }
 
 // names returns the distinct names of processes.

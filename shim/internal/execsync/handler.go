@@ -1,4 +1,5 @@
-// Package execsync holds ExecSync calls to their deadlines.
+// Package execsync holds ExecSync calls to their deadlines, or notes what that
+// would do, and keeps the record of both.
 package execsync
 
 import (
@@ -17,7 +18,7 @@ import (
 	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/shim/internal/proxy"
-	"github.com/criguard/criguard/timeouts/verdict"
+	"github.com/criguard/criguard/timeouts/policy"
 )
 
 // lookupPatience is how long a call waits for the index before it goes unguarded.
@@ -27,9 +28,11 @@ const lookupPatience = time.Second
 type Options struct {
 	Index   *index.Index
 	Watcher execwatch.Watcher
-	// StartAllowance is how long past its timeout a command may take to start.
-	// Nil waits for as long as the caller does.
-	StartAllowance *time.Duration
+	// Settings returns those in force for a container. An exec keeps the ones
+	// that it arrived under.
+	Settings func(*index.Container) policy.Settings
+	// Bypassed reports whether the execs in flight are to be left to the runtime.
+	Bypassed func() bool
 	// ShowArgs puts command arguments, which may hold secrets, in errors and logs.
 	ShowArgs bool
 	Log      *zap.Logger
@@ -37,16 +40,19 @@ type Options struct {
 
 // Handler answers ExecSync calls.
 type Handler struct {
-	opts Options
-	// abort ends the supervisors, which outlive their calls.
-	aborted     context.Context
-	abort       context.CancelFunc
-	supervisors sync.WaitGroup
+	opts    Options
+	tally   *tally
+	history *History
+
+	// abort ends the supervisors and auditors, which outlive their calls.
+	aborted  context.Context
+	abort    context.CancelFunc
+	watchers sync.WaitGroup
 }
 
 // New returns a handler. Shutdown frees it.
 func New(opts Options) *Handler {
-	h := &Handler{opts: opts}
+	h := &Handler{opts: opts, tally: newTally(), history: newHistory()}
 	h.aborted, h.abort = context.WithCancel(context.Background())
 	return h
 }
@@ -56,84 +62,88 @@ func New(opts Options) *Handler {
 func (h *Handler) Shutdown(ctx context.Context) {
 	defer h.abort()
 	defer context.AfterFunc(ctx, h.abort)()
-	h.supervisors.Wait()
+	h.watchers.Wait()
 }
 
 // Handle is a [proxy.Handler].
 func (h *Handler) Handle(ctx context.Context, raw []byte, forward proxy.Forward) proxy.Reply {
-	r := &request{arrived: time.Now(), opts: &h.opts}
-	// What is wrong with a request is for the runtime to say.
-	if proto.Unmarshal(raw, &r.message) != nil {
+	r := h.begin(ctx, raw)
+	if r == nil {
 		return forward(ctx, raw)
 	}
+	enforced := r.limit > 0 && r.settings.Mode == policy.Enforce
 	seconds := r.message.GetTimeout()
-	guarded := seconds > 0 && seconds <= execwatch.MaxTimeout
-	if guarded {
-		r.timeout = time.Duration(seconds) * time.Second
+	if enforced {
+		seconds = int64((r.limit + time.Second - 1) / time.Second)
 	}
 
-	call, err := h.admit(ctx, r, guarded)
+	call, err := h.opts.Watcher.Admit(ctx, execwatch.Request{Container: r.container, Timeout: seconds, Guarded: enforced})
 	switch {
-	case ctx.Err() != nil && err != nil:
-		return proxy.Reply{Err: status.FromContextError(ctx.Err()).Err()}
+	case err != nil && ctx.Err() != nil:
+		return r.pass(time.Now(), proxy.Reply{Err: status.FromContextError(ctx.Err()).Err()}, execwatch.Times{})
 	case err != nil:
-		if guarded && !runtimeRefuses(err) {
-			h.opts.Log.Warn("exec forwarded unguarded", zap.String("container", truncate(r.message.GetContainerId(), maxIDLength)), zap.Error(err))
+		h.warnUnguarded(&r.message, err)
+		// The runtime's own timer can still hold it to the settings.
+		if seconds != r.message.GetTimeout() {
+			raw = withTimeout(raw, seconds)
 		}
-		reply := forward(ctx, raw)
-		if r.container != nil && r.conmonTimedOut(reply) {
-			return r.timeoutReply(killedByRuntime())
-		}
-		return reply
-	case !guarded:
-		reply := forward(ctx, raw)
-		call.Done(reply.Err != nil)
-		return reply
-	default:
+		return r.unwatched(forward(ctx, raw), enforced)
+	case enforced:
 		return h.guard(ctx, r, call, withTimeout(raw, call.Timeout()), forward)
+	case r.limit > 0:
+		return h.audit(ctx, r, call, raw, forward)
+	default:
+		reply := forward(ctx, raw)
+		defer call.Done(reply.Err != nil)
+		return r.pass(time.Now(), reply, call.Times())
 	}
 }
 
-func (h *Handler) admit(ctx context.Context, r *request, guarded bool) (execwatch.Call, error) {
-	lookup, cancel := context.WithTimeout(ctx, lookupPatience)
+// begin returns nil for a call that is only to be forwarded. What is wrong with
+// a request is for the runtime to say.
+func (h *Handler) begin(ctx context.Context, raw []byte) *request {
+	r := &request{Handler: h, arrived: time.Now()}
+	r.callerDeadline, _ = ctx.Deadline()
+	if proto.Unmarshal(raw, &r.message) != nil {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(ctx, lookupPatience)
 	defer cancel()
 	var err error
-	if r.container, err = h.opts.Index.Lookup(lookup, r.message.GetContainerId()); err != nil {
-		return nil, err
+	if r.container, err = h.opts.Index.Lookup(ctx, r.message.GetContainerId()); err != nil {
+		h.warnUnguarded(&r.message, err)
+		return nil
 	}
-	return h.opts.Watcher.Admit(ctx, execwatch.Request{Container: r.container, Timeout: r.message.GetTimeout(), Guarded: guarded})
+	if r.settings = h.opts.Settings(r.container); r.settings.Mode == policy.Off {
+		return nil
+	}
+	r.classify()
+	if r.limit > 0 {
+		r.throttledBefore = r.throttledSoFar()
+	}
+	h.tally.begin(r)
+	return r
 }
 
-// runtimeRefuses reports whether a lookup failed for a reason that will fail
-// the exec too.
-func runtimeRefuses(err error) bool {
+// warnUnguarded is silent about what will fail the exec too.
+func (h *Handler) warnUnguarded(message *runtimeapi.ExecSyncRequest, err error) {
 	code := status.Code(err)
-	return errors.Is(err, index.ErrNotRunning) || code == codes.NotFound || code == codes.Unavailable
+	if message.GetTimeout() <= 0 || code == codes.NotFound || code == codes.Unavailable ||
+		errors.Is(err, index.ErrNotRunning) || errors.Is(err, context.Canceled) {
+		return
+	}
+	h.opts.Log.Warn("exec forwarded unguarded", zap.String("container", truncate(message.GetContainerId(), maxIDLength)), zap.Error(err))
 }
 
-// guard forwards the call under a supervisor, which the caller's leaving does
-// not stop: containerd would kill the first process only, and CRI-O none.
-func (h *Handler) guard(ctx context.Context, r *request, call execwatch.Call, raw []byte, forward proxy.Forward) proxy.Reply {
-	s := &supervisor{
-		request: r,
-		call:    call,
-		limits:  verdict.Limits{Arrived: r.arrived, Timeout: r.timeout, Allowance: h.opts.StartAllowance},
-		gone:    ctx.Done(),
-		answers: make(chan proxy.Reply, 1),
-	}
-	s.limits.CallerDeadline, _ = ctx.Deadline()
-	h.supervisors.Go(func() {
+// watch runs f in the background. Its context has the values of ctx, but ends
+// only at shutdown.
+func (h *Handler) watch(ctx context.Context, f func(context.Context)) {
+	h.watchers.Go(func() {
 		ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
 		defer cancel()
 		defer context.AfterFunc(h.aborted, cancel)()
-		s.run(ctx, raw, forward)
+		f(ctx)
 	})
-	select {
-	case reply := <-s.answers:
-		return reply
-	case <-ctx.Done():
-		return proxy.Reply{Err: status.FromContextError(ctx.Err()).Err()}
-	}
 }
 
 // withTimeout overrides a request's timeout and leaves every other byte as it

@@ -1,78 +1,79 @@
 package execsync
 
 import (
+	"slices"
 	"time"
 
 	"go.uber.org/zap"
-	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/durationpb"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/index"
-	"github.com/criguard/criguard/shim/internal/proxy"
-	"github.com/criguard/criguard/timeouts"
+	"github.com/criguard/criguard/timeouts/policy"
+	"github.com/criguard/criguard/timeouts/verdict"
 )
 
-// request is one ExecSync call, and words the answers to it.
+// request is one ExecSync call to a container that is known.
 type request struct {
-	opts    *Options
+	*Handler
 	arrived time.Time
-	message runtimeapi.ExecSyncRequest
-	// timeout is zero if the request has none that can be guarded.
-	timeout time.Duration
-	// container is nil if the index could not tell.
+	// callerDeadline is zero if the caller has none.
+	callerDeadline time.Time
+
+	message   runtimeapi.ExecSyncRequest
 	container *index.Container
+	settings  policy.Settings
+
+	kind policy.Kind
+	// asked is the request's own timeout, and limit the one that it is held to,
+	// or would be. Either is zero if there is none that can be guarded.
+	asked, limit time.Duration
+	// throttledBefore is nil if it cannot be read.
+	throttledBefore *time.Duration
+
+	// probe is nil unless asked is set. It is under the tally's lock.
+	probe *probe
+	// sequence is that of its timeout, if it had one. It is under the history's lock.
+	sequence uint64
 }
 
-// finding is what was seen of an exec that timed out.
-type finding struct {
-	reason    criguardv1.Reason
-	started   time.Time // zero if not seen
-	processes []*criguardv1.Process
-	count     int
-	kill      criguardv1.Kill
+func (r *request) classify() {
+	switch seconds := r.message.GetTimeout(); {
+	case seconds < 0 || seconds > execwatch.MaxTimeout:
+		return
+	case seconds > 0:
+		r.asked = time.Duration(seconds) * time.Second
+	case len(r.container.PreStop) > 0 && slices.Equal(r.container.PreStop, r.message.GetCmd()):
+		r.kind = policy.PreStop
+	default:
+		r.kind = policy.Hook
+	}
+	r.limit = r.settings.Limit(r.kind, r.asked)
 }
 
-// timeoutReply logs the timeout and returns it as the typed error.
-func (r *request) timeoutReply(f finding) proxy.Reply {
-	c := r.container
-	detail := &criguardv1.ExecTimeout{
-		Reason:       f.reason,
-		Container:    &criguardv1.Container{Id: c.ID, Name: c.Name},
-		Pod:          &criguardv1.Pod{Namespace: c.Pod.Namespace, Name: c.Pod.Name, Uid: c.Pod.UID},
-		Program:      program(r.message.GetCmd()),
-		Timeout:      durationpb.New(r.timeout),
-		Elapsed:      durationpb.New(time.Since(r.arrived)),
-		Processes:    f.processes,
-		ProcessCount: uint32(f.count),
-		Kill:         f.kill,
+// command returns nil unless arguments may be shown.
+func (r *request) command() []string {
+	if !r.opts.ShowArgs {
+		return nil
 	}
-	if !f.started.IsZero() {
-		detail.Ran = durationpb.New(time.Since(f.started))
-	}
-	if r.opts.ShowArgs {
-		detail.Command = truncateAll(r.message.GetCmd(), maxCommandBytes)
-	}
-	err := &timeouts.Error{Detail: detail}
-	r.logger().Warn("exec timed out", zap.String("reason", string(err.Reason())), zap.String("diagnosis", err.Error()))
-	return proxy.Reply{Err: err.GRPCStatus().Err()}
+	return truncateAll(r.message.GetCmd(), maxCommandBytes)
 }
 
-// conmonTimedOut reports whether reply is CRI-O's answer when its own timer fires.
-func (r *request) conmonTimedOut(reply proxy.Reply) bool {
-	// The timer counts whole seconds, and fires up to a quarter early.
-	if r.timeout == 0 || reply.Err != nil || time.Since(r.arrived) < r.timeout-time.Second/4 {
-		return false
-	}
-	var result runtimeapi.ExecSyncResponse
-	return proto.Unmarshal(reply.Body, &result) == nil &&
-		result.GetExitCode() == -1 && string(result.GetStderr()) == "command timed out"
+func (r *request) limits() verdict.Limits {
+	return verdict.Limits{Arrived: r.arrived, Timeout: r.limit, Allowance: r.settings.StartAllowance, CallerDeadline: r.callerDeadline}
 }
 
-// killedByRuntime is the finding when the runtime's timer has ended the command.
-func killedByRuntime() finding {
-	return finding{reason: criguardv1.Reason_REASON_RAN_TOO_LONG, kill: criguardv1.Kill_KILL_LEFT_TO_RUNTIME}
+// callerGaveUp reports whether a call that ended at the given time did so at
+// the caller's own deadline, which may reach us as a cancellation.
+func (r *request) callerGaveUp(ended time.Time) bool {
+	return !r.callerDeadline.IsZero() && ended.After(r.callerDeadline.Add(-verdict.Grace))
+}
+
+func (r *request) throttledSoFar() *time.Duration {
+	if r.container.Host == nil {
+		return nil
+	}
+	return r.container.Host.Quotas.Throttled()
 }
 
 func (r *request) logger() *zap.Logger {
@@ -84,4 +85,10 @@ func (r *request) logger() *zap.Logger {
 		zap.String("containerID", c.ID),
 		zap.String("program", program(r.message.GetCmd())),
 	)
+}
+
+func (r *request) warn(message string, err error) {
+	if err != nil {
+		r.logger().Warn(message, zap.Error(err))
+	}
 }

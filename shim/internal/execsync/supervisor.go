@@ -12,6 +12,7 @@ import (
 	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/lineage"
 	"github.com/criguard/criguard/shim/internal/proxy"
+	"github.com/criguard/criguard/timeouts/record"
 	"github.com/criguard/criguard/timeouts/verdict"
 )
 
@@ -31,6 +32,8 @@ type supervisor struct {
 	limits verdict.Limits
 	// gone is closed when the caller has left or has been answered.
 	gone <-chan struct{}
+	// bypassed is set once the exec has been left to the runtime.
+	bypassed bool
 
 	answers  chan proxy.Reply
 	answered sync.Once
@@ -40,9 +43,28 @@ type supervisor struct {
 	family *lineage.Family
 }
 
+// guard forwards the call under a supervisor, which the caller's leaving does
+// not stop: containerd would kill the first process only, and CRI-O none.
+func (h *Handler) guard(ctx context.Context, r *request, call execwatch.Call, raw []byte, forward proxy.Forward) proxy.Reply {
+	s := &supervisor{request: r, call: call, limits: r.limits(), gone: ctx.Done(), answers: make(chan proxy.Reply, 1)}
+	h.watch(ctx, func(ctx context.Context) { s.run(ctx, raw, forward) })
+	select {
+	case reply := <-s.answers:
+		return reply
+	case <-ctx.Done():
+		return proxy.Reply{Err: status.FromContextError(ctx.Err()).Err()}
+	}
+}
+
 func (s *supervisor) run(ctx context.Context, raw []byte, forward proxy.Forward) {
 	s.upstream = startUpstream(ctx, raw, forward)
 	s.supervise(ctx)
+	if s.bypassed {
+		select {
+		case <-s.upstream.done:
+		case <-s.gone:
+		}
+	}
 	s.upstream.close()
 
 	reply := s.upstream.reply
@@ -51,18 +73,24 @@ func (s *supervisor) run(ctx context.Context, raw []byte, forward proxy.Forward)
 	if code == codes.Unavailable || code == codes.DeadlineExceeded {
 		last = s.call.Look(ctx)
 	}
+	times := s.call.Times()
 	s.call.Done(reply.Err != nil)
 
 	// Where the runtime's own timers fire first, the error still has our form.
 	beforeBackstop := time.Since(s.arrived).Seconds() < float64(s.call.Timeout())
 	switch {
+	case s.opts.Bypassed():
+		s.answer(func() proxy.Reply {
+			s.tally.end(s.request, time.Now(), record.Run{Result: record.Abandoned, Enforced: record.Abandoned})
+			return reply
+		})
 	case code == codes.DeadlineExceeded && (last.Phase == execwatch.Unseen || beforeBackstop):
 		// containerd gives up on a stuck shim after 2 s.
-		s.fail(finding{reason: criguardv1.Reason_REASON_NEVER_STARTED})
-	case code == codes.DeadlineExceeded || s.conmonTimedOut(reply):
-		s.fail(killedByRuntime())
+		s.timeOut(finding{reason: criguardv1.Reason_REASON_NEVER_STARTED})
+	case s.resultOf(reply) == record.TimedOut:
+		s.timeOut(killedByRuntime())
 	default:
-		s.answer(func() proxy.Reply { return reply })
+		s.answer(func() proxy.Reply { return s.pass(s.upstream.answered, reply, times) })
 	}
 	if code == codes.Unavailable && last.Phase == execwatch.Running && last.Exec != nil {
 		s.endStranded(ctx, last)
@@ -90,33 +118,33 @@ func (s *supervisor) supervise(ctx context.Context) {
 			s.kill(ctx, seen)
 			return
 		case verdict.NeverStarted:
-			s.fail(finding{reason: criguardv1.Reason_REASON_NEVER_STARTED})
+			s.timeOut(finding{reason: criguardv1.Reason_REASON_NEVER_STARTED})
 			if seen.Phase == execwatch.Starting {
 				s.endLateStart(ctx)
 			}
 			return
 		case verdict.NoReply:
-			s.fail(finding{reason: criguardv1.Reason_REASON_NO_REPLY, started: seen.Started})
+			s.timeOut(finding{reason: criguardv1.Reason_REASON_NO_REPLY, started: seen.Started})
 			return
 		}
 		next = step.Again
 	}
 }
 
-// sleep reports false if the runtime replies before until.
+// sleep reports false if the runtime replies before until, or the bypass is on by then.
 func (s *supervisor) sleep(until time.Time) bool {
 	timer := time.NewTimer(time.Until(until))
 	defer timer.Stop()
-	for {
+	for gone := s.gone; ; gone = nil {
 		select {
 		case <-s.upstream.done:
 			return false
 		case <-timer.C:
-			return true
-		case <-s.gone:
-			s.gone = nil
+			s.bypassed = s.opts.Bypassed()
+			return !s.bypassed
+		case <-gone:
 			if s.limits.CallerDeadline.IsZero() {
-				s.limits.CallerDeadline = time.Now().Add(s.timeout + absentCallerPatience)
+				s.limits.CallerDeadline = time.Now().Add(s.limit + absentCallerPatience)
 			}
 		}
 	}
@@ -138,8 +166,8 @@ func (s *supervisor) endLateStart(ctx context.Context) {
 	}
 }
 
-func (s *supervisor) fail(f finding) {
-	s.answer(func() proxy.Reply { return s.timeoutReply(f) })
+func (s *supervisor) timeOut(f finding) {
+	s.answer(func() proxy.Reply { return s.fail(f) })
 }
 
 func phaseOf(seen execwatch.Sighting) verdict.Phase {

@@ -13,7 +13,8 @@ const (
 // truncate returns at most limit bytes of s as valid UTF-8, which protobuf
 // demands of a string.
 func truncate(s string, limit int) string {
-	return strings.ToValidUTF8(s[:min(len(s), limit)], "?")
+	// The copy frees the rest, which may be megabytes.
+	return strings.ToValidUTF8(strings.Clone(s[:min(len(s), limit)]), "?")
 }
 
 // truncateAll returns the first limit bytes of args, counting one between two.

@@ -10,9 +10,10 @@ import (
 // upstream is the call that was forwarded to the runtime.
 type upstream struct {
 	stop context.CancelFunc
-	// done is closed once reply is set.
-	done  chan struct{}
-	reply proxy.Reply
+	// done is closed once reply and answered are set.
+	done     chan struct{}
+	reply    proxy.Reply
+	answered time.Time
 }
 
 func startUpstream(ctx context.Context, raw []byte, forward proxy.Forward) *upstream {
@@ -21,6 +22,7 @@ func startUpstream(ctx context.Context, raw []byte, forward proxy.Forward) *upst
 	go func() {
 		defer close(u.done)
 		u.reply = forward(ctx, raw)
+		u.answered = time.Now()
 	}()
 	return u
 }
@@ -34,13 +36,15 @@ func (u *upstream) replied() bool {
 	}
 }
 
-// await waits for the reply, for at most d.
-func (u *upstream) await(d time.Duration) {
+// await waits for the reply for at most d, and reports whether it has come.
+func (u *upstream) await(d time.Duration) bool {
 	timer := time.NewTimer(d)
 	defer timer.Stop()
 	select {
 	case <-u.done:
+		return true
 	case <-timer.C:
+		return false
 	}
 }
 

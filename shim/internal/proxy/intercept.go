@@ -26,6 +26,10 @@ type Forward func(ctx context.Context, request []byte) Reply
 // Handler answers an intercepted unary call.
 type Handler func(ctx context.Context, request []byte, forward Forward) Reply
 
+// Handlers returns the handler for a call, given its full method name, or nil
+// to have it forwarded.
+type Handlers func(method string) Handler
+
 func (p *proxy) intercept(ctx context.Context, method string, caller grpc.ServerStream, handler Handler) error {
 	request, err := soleRequest(method, caller)
 	if err != nil {

@@ -22,12 +22,12 @@ var anyCall = &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}
 
 type proxy struct {
 	upstream grpc.ClientConnInterface
-	handlers map[string]Handler
+	handlers Handlers
 }
 
 // NewServer returns a server that forwards every call to upstream, except for
-// the unary methods in handlers, which are keyed by full method name.
-func NewServer(upstream grpc.ClientConnInterface, handlers map[string]Handler) *grpc.Server {
+// the unary ones that handlers picks.
+func NewServer(upstream grpc.ClientConnInterface, handlers Handlers) *grpc.Server {
 	p := &proxy{upstream: upstream, handlers: handlers}
 	return grpc.NewServer(
 		grpc.ForceServerCodecV2(rawCodec{}),
@@ -43,7 +43,7 @@ func (p *proxy) serve(_ any, caller grpc.ServerStream) error {
 		return status.Error(codes.Internal, "criguard: call has no method")
 	}
 	ctx := outgoing(caller.Context())
-	if handler, ok := p.handlers[method]; ok {
+	if handler := p.handlers(method); handler != nil {
 		return p.intercept(ctx, method, caller, handler)
 	}
 	return p.forward(ctx, method, caller)

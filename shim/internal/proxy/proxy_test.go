@@ -59,7 +59,8 @@ func pair(t *testing.T, handle func(grpc.ServerStream) error) (direct, proxied *
 		grpc.UnknownServiceHandler(func(_ any, s grpc.ServerStream) error { return handle(s) }),
 	))
 	pass := func(ctx context.Context, request []byte, forward Forward) Reply { return forward(ctx, request) }
-	return direct, start(t, NewServer(direct, map[string]Handler{intercepted: pass}))
+	handlers := map[string]Handler{intercepted: pass}
+	return direct, start(t, NewServer(direct, func(method string) Handler { return handlers[method] }))
 }
 
 func echo(s grpc.ServerStream) error {

@@ -2,7 +2,6 @@ package kubelet_test
 
 import (
 	"errors"
-	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -32,13 +31,23 @@ func TestKubelet(t *testing.T) {
 
 	t.Run("through criguard", func(t *testing.T) {
 		c := startKubelet(t, control, suite.Guard(t).Client)
-		together(t, map[string]func(*testing.T){
+		suite.Together(t, map[string]func(*testing.T){
 			"liveness, plain": c.hungLiveness("sleep 300", "sleep", "300"),
 			"liveness, shell": c.hungLiveness(hungChild, "sh", "-c", hungScript),
 			"readiness":       c.hungReadiness,
 			"start-up":        c.hungStartup,
 		})
 		c.everydayUse(t)
+	})
+	t.Run("roll-out", func(t *testing.T) {
+		guard := suite.Operate(t, rolloutConfig())
+		c := &rollout{startKubelet(t, control, guard.Client), guard}
+		suite.Together(t, map[string]func(*testing.T){
+			"audit predicts the restart": c.auditPredicts,
+			"exit-code reaches events":   c.exitCodeInEvents,
+			"a probe that cannot run":    c.missingProgram,
+			"ceilings of hooks":          c.hookCeilings,
+		})
 	})
 	t.Run("directly", func(t *testing.T) {
 		c := startKubelet(t, control, suite.Node.Direct)
@@ -68,14 +77,4 @@ func (c *cluster) start(t *testing.T) {
 	var err error
 	c.kubelet, err = c.StartKubelet(suite.Context(t, patience), c.via)
 	suite.Must(t, err)
-}
-
-// together runs subtests at once however few the CPUs, as they mostly wait.
-func together(t *testing.T, tests map[string]func(*testing.T)) {
-	t.Helper()
-	var running sync.WaitGroup
-	for name, test := range tests {
-		running.Go(func() { t.Run(name, test) })
-	}
-	running.Wait()
 }

@@ -1,6 +1,7 @@
 package kubelet_test
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -37,13 +38,13 @@ func seconds(n int) int32 {
 func (c *cluster) run(t *testing.T, container corev1.Container, grace int64) *pod {
 	t.Helper()
 	p := &pod{cluster: c, name: "pod-" + strings.ToLower(rand.Text()[:8]), shared: t.TempDir()}
-	container.Name, container.Image = node.ContainerName, node.Image
+	container.Name, container.Image = cmp.Or(container.Name, node.ContainerName), node.Image
 	container.VolumeMounts = []corev1.VolumeMount{{Name: "shared", MountPath: "/shared"}}
 	if container.Command == nil {
 		container.Command = []string{"sleep", "2147483647"}
 	}
 	suite.Must(t, c.CreatePod(t.Context(), &corev1.Pod{
-		ObjectMeta: metav1.ObjectMeta{Name: p.name},
+		ObjectMeta: metav1.ObjectMeta{Name: p.name, Labels: map[string]string{"app": container.Name}},
 		Spec: corev1.PodSpec{
 			Containers:                    []corev1.Container{container},
 			TerminationGracePeriodSeconds: &grace,
@@ -114,12 +115,17 @@ func containerID(s corev1.ContainerStatus) string {
 }
 
 // failures counts the events of failed probes whose message contains text.
-func (p *pod) failures(t *testing.T, text string) (n int) {
+func (p *pod) failures(t *testing.T, text string) int {
+	t.Helper()
+	return p.events(t, "Unhealthy", text)
+}
+
+func (p *pod) events(t *testing.T, reason, text string) (n int) {
 	t.Helper()
 	events, err := p.Events(t.Context(), p.name)
 	suite.Must(t, err)
 	for _, e := range events {
-		if e.Reason == "Unhealthy" && strings.Contains(e.Message, text) {
+		if e.Reason == reason && strings.Contains(e.Message, text) {
 			n += int(e.Count)
 		}
 	}

@@ -9,6 +9,7 @@ import (
 	"os"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -136,4 +137,14 @@ func Pod(t *testing.T, opts node.PodOptions) *node.Container {
 		}
 	})
 	return c
+}
+
+// Together runs subtests at once however few the CPUs, as they mostly wait.
+func Together(t *testing.T, tests map[string]func(*testing.T)) {
+	t.Helper()
+	var running sync.WaitGroup
+	for name, test := range tests {
+		running.Go(func() { t.Run(name, test) })
+	}
+	running.Wait()
 }

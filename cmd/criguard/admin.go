@@ -1,0 +1,99 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/criguard/criguard/cmd/criguard/internal/render"
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/cri"
+	"github.com/criguard/criguard/shim/state"
+)
+
+// adminTimeout bounds a call of the admin API that is not a stream.
+const adminTimeout = 10 * time.Second
+
+var errNotRunning = errors.New("criguard is not running, or has another --state-dir")
+
+// adminFlags are those of every command that calls the admin API.
+type adminFlags struct {
+	stateDir string
+	output   string
+}
+
+func (f *adminFlags) register(cmd *cobra.Command) {
+	stateDirFlag(cmd, &f.stateDir)
+	cmd.Flags().StringVarP(&f.output, "output", "o", "table", "table or json")
+	complete(cmd, "output", "table", "json")
+	cmd.PreRunE = func(*cobra.Command, []string) error {
+		if f.output != "table" && f.output != "json" {
+			return fmt.Errorf("--output %q: want table or json", f.output)
+		}
+		return nil
+	}
+}
+
+func (f *adminFlags) dir() state.Dir {
+	return state.Dir(f.stateDir)
+}
+
+// call connects to the admin API for as long as use runs.
+func (f *adminFlags) call(ctx context.Context, use func(criguardv1.AdminServiceClient) error) error {
+	path, err := cri.SocketPath(f.dir().AdminSocket())
+	if err != nil {
+		return fmt.Errorf("the admin socket: %w", err)
+	}
+	// gRPC would tell the cause only as text.
+	probe, err := new(net.Dialer).DialContext(ctx, "unix", path)
+	switch {
+	case errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED):
+		return fmt.Errorf("nothing serves %s: %w", path, errNotRunning)
+	case errors.Is(err, fs.ErrPermission):
+		return fmt.Errorf("%w (run this as root)", err)
+	case err != nil:
+		return err
+	}
+	_ = probe.Close()
+
+	conn, err := cri.Dial(path)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	err = use(criguardv1.NewAdminServiceClient(conn))
+	if s, ok := status.FromError(err); ok && err != nil {
+		return errors.New(s.Message())
+	}
+	return err
+}
+
+// show makes one call, and writes its reply as the flags ask.
+func show[Reply proto.Message](cmd *cobra.Command, f *adminFlags,
+	get func(context.Context, criguardv1.AdminServiceClient) (Reply, error), table func(io.Writer, Reply) error,
+) error {
+	ctx, cancel := context.WithTimeout(cmd.Context(), adminTimeout)
+	defer cancel()
+	return f.call(ctx, func(client criguardv1.AdminServiceClient) error {
+		reply, err := get(ctx, client)
+		switch {
+		case ctx.Err() != nil:
+			return fmt.Errorf("no answer in %s from %s", adminTimeout, f.dir().AdminSocket())
+		case err != nil:
+			return err
+		case f.output == "json":
+			return render.JSON(cmd.OutOrStdout(), reply)
+		default:
+			return table(cmd.OutOrStdout(), reply)
+		}
+	})
+}

@@ -1,0 +1,81 @@
+package render
+
+import (
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+)
+
+// State words a state for people.
+func State(s criguardv1.State) string {
+	switch s {
+	case criguardv1.State_STATE_BYPASSED:
+		return "BYPASSED: calls are only forwarded, until 'criguard bypass off'"
+	case criguardv1.State_STATE_BAD_CONFIG:
+		return "BAD CONFIGURATION: calls are only forwarded, until the file is mended and reloaded"
+	default:
+		return word(s, "STATE")
+	}
+}
+
+// Status writes the reply of GetStatus.
+func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
+	t := newTable(w)
+	t.row("State:", State(s.GetState()))
+	t.row("Version:", s.GetVersion())
+	t.row("Started:", s.GetStarted().AsTime().Local().Format(time.RFC3339))
+	t.row("Socket:", s.GetListen())
+	t.row("Runtime:", runtime(s.GetRuntime()))
+
+	switch c := s.GetConfig(); {
+	case c.GetPath() == "":
+		t.row("Configuration:", "no file")
+	case c.GetLoaded() == nil:
+		t.row("Configuration:", c.GetPath()+", REFUSED")
+	case c.GetError() != "":
+		t.row("Configuration:", c.GetPath()+", REFUSED; the settings of "+c.GetLoaded().AsTime().Local().Format(time.RFC3339)+" stay in force")
+	default:
+		t.row("Configuration:", c.GetPath()+", loaded "+c.GetLoaded().AsTime().Local().Format(time.RFC3339))
+	}
+	for line := range strings.Lines(s.GetConfig().GetError()) {
+		t.row("", strings.TrimSpace(line))
+	}
+	if c := s.GetConfig(); c.GetLoaded() != nil {
+		t.row("Default mode:", word(c.GetMode(), "MODE"))
+		t.row("Rules:", fmt.Sprint(c.GetRules()))
+	}
+	t.row("Execs in flight:", fmt.Sprint(s.GetExecsInFlight()))
+	t.row("Timeouts:", fmt.Sprintf("%d enforced, %d in audit", s.GetTimeouts(), s.GetAuditedTimeouts()))
+	for _, problem := range s.GetProblems() {
+		t.row("Problem:", problem)
+	}
+	return t.Flush()
+}
+
+func runtime(r *criguardv1.Runtime) string {
+	if r.GetName() == "" {
+		return "NOT FOUND YET"
+	}
+	described := fmt.Sprintf("%s %s at %s", r.GetName(), r.GetVersion(), r.GetSocket())
+	if !r.GetConnected() {
+		return described + ", AWAY"
+	}
+	return described
+}
+
+// Settings writes the reply of ExplainConfig.
+func Settings(w io.Writer, e *criguardv1.ExplainConfigResponse) error {
+	t := newTable(w)
+	t.row(fmt.Sprintf("%s (%s)", place(e.GetPod(), e.GetContainer()), shortID(e.GetContainer())))
+	if e.GetState() != criguardv1.State_STATE_ACTIVE {
+		t.row("None of these is in force. " + State(e.GetState()))
+	}
+	t.row("KEY", "VALUE", "FROM")
+	for _, s := range e.GetSettings() {
+		t.row(s.GetKey(), s.GetValue(), s.GetOrigin())
+	}
+	return t.Flush()
+}

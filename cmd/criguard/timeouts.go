@@ -1,0 +1,55 @@
+package main
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/grpc/status"
+
+	"github.com/criguard/criguard/cmd/criguard/internal/render"
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+)
+
+func newTimeouts() *cobra.Command {
+	var (
+		flags  adminFlags
+		follow bool
+	)
+	cmd := &cobra.Command{
+		Use:   "timeouts",
+		Short: "Show the latest timeouts, and what their processes waited on",
+		Args:  cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if follow {
+				return flags.call(cmd.Context(), func(admin criguardv1.AdminServiceClient) error { return followTimeouts(cmd, &flags, admin) })
+			}
+			return show(cmd, &flags, func(ctx context.Context, admin criguardv1.AdminServiceClient) (*criguardv1.ListTimeoutsResponse, error) {
+				return admin.ListTimeouts(ctx, &criguardv1.ListTimeoutsRequest{})
+			}, render.Timeouts)
+		},
+	}
+	flags.register(cmd)
+	cmd.Flags().BoolVarP(&follow, "follow", "f", false, "go on with each new timeout; JSON then has one on each line")
+	return cmd
+}
+
+func followTimeouts(cmd *cobra.Command, flags *adminFlags, admin criguardv1.AdminServiceClient) error {
+	stream, err := admin.WatchTimeouts(cmd.Context(), &criguardv1.WatchTimeoutsRequest{})
+	for last := uint64(0); err == nil; {
+		var next *criguardv1.WatchTimeoutsResponse
+		if next, err = stream.Recv(); err != nil {
+			return fmt.Errorf("lost criguard: %s", status.Convert(err).Message())
+		}
+		t := next.GetTimeout()
+		if last > 0 && t.GetSequence() > last+1 {
+			fmt.Fprintf(cmd.ErrOrStderr(), "criguard: %d timeouts came faster than they were read\n", t.GetSequence()-last-1)
+		}
+		if last = t.GetSequence(); flags.output == "json" {
+			err = render.JSONLine(cmd.OutOrStdout(), t)
+		} else {
+			err = render.Timeout(cmd.OutOrStdout(), t)
+		}
+	}
+	return err
+}

@@ -1,0 +1,94 @@
+// Package config reads criguard's configuration file. It is not part of the
+// public API; the file's keys are.
+package config
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"sort"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/criguard/criguard/timeouts/policy"
+)
+
+// maxSize is the size of the largest file, in bytes.
+const maxSize = 1 << 20
+
+// Config is the content of a file. Its zero value is that of an empty one.
+type Config struct {
+	Exec policy.Policy
+}
+
+// Load reads the file at path. It refuses a pipe or a device, which could
+// block for ever.
+func Load(path string) (Config, error) {
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return Config{}, fmt.Errorf("%s: not a regular file", path)
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return Config{}, err
+	}
+	defer file.Close()
+	return Read(path, file)
+}
+
+// Read reads a configuration that is known as name. The error has a line
+// "name:line: cause" for each mistake.
+func Read(name string, r io.Reader) (Config, error) {
+	data, err := io.ReadAll(io.LimitReader(r, maxSize+1))
+	if err != nil {
+		return Config{}, err
+	}
+	if len(data) > maxSize {
+		return Config{}, fmt.Errorf("%s: the file is over 1 MiB", name)
+	}
+
+	var (
+		config Config
+		d      = &document{name: name}
+		found  bool
+	)
+	for decoder := yaml.NewDecoder(bytes.NewReader(data)); ; {
+		var root yaml.Node
+		if err := decoder.Decode(&root); errors.Is(err, io.EOF) {
+			break
+		} else if err != nil {
+			return Config{}, syntaxError(name, data, err)
+		}
+		switch {
+		case len(root.Content) == 0 || isNull(root.Content[0]):
+		case found:
+			d.refuse(root.Content[0], "a second document; remove the --- before it")
+		default:
+			config, found = d.config(root.Content[0]), true
+		}
+	}
+	if len(d.mistakes) > 0 {
+		return Config{}, errors.Join(d.mistakes...)
+	}
+	return config, nil
+}
+
+func syntaxError(name string, data []byte, err error) error {
+	cause := strings.TrimPrefix(err.Error(), "yaml: ")
+	if rest, ok := strings.CutPrefix(cause, "line "); ok {
+		return fmt.Errorf("%s:%s", name, rest)
+	}
+	// The library names no line for the first, nor for a bad character.
+	return fmt.Errorf("%s:%d: %s", name, firstLineWith(data, err), cause)
+}
+
+// firstLineWith returns the number of the line that brings err about.
+func firstLineWith(data []byte, err error) int {
+	lines := bytes.SplitAfter(data, []byte("\n"))
+	return 1 + sort.Search(len(lines)-1, func(i int) bool {
+		got := yaml.Unmarshal(bytes.Join(lines[:i+1], nil), new(yaml.Node))
+		return got != nil && got.Error() == err.Error()
+	})
+}

@@ -1,0 +1,154 @@
+package config
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+	"unicode/utf16"
+
+	"github.com/criguard/criguard/timeouts/policy"
+)
+
+var web = policy.Subject{Namespace: "shop", Container: "web", PodLabels: map[string]string{"version": "1.10"}}
+
+// changed lists the settings of web that are not defaults.
+func changed(c Config) string {
+	var settings []string
+	for _, s := range c.Exec.Explain(web) {
+		if s.Origin != "default" {
+			settings = append(settings, s.Key+"="+s.Value)
+		}
+	}
+	return strings.Join(settings, " ")
+}
+
+const sample = `# comment
+exec:
+  mode: off # another
+  minTimeout: 1500ms
+  hookTimeout: 1m
+rules:
+  - match: {namespace: [shop, bank], podLabels: {version: 1.10}}
+    exec:
+      hookTimeout: none
+      failAfterErrors: 3
+  - match: {podLabels: {version: "1.1"}}
+    exec: {mode: enforce}
+`
+
+func TestFilesAsPeopleSaveThem(t *testing.T) {
+	const want = "mode=off minTimeout=1.5s hookTimeout=none failAfterErrors=3"
+	var utf16LE bytes.Buffer
+	if err := binary.Write(&utf16LE, binary.LittleEndian, utf16.Encode([]rune("\ufeff"+sample))); err != nil {
+		t.Fatal(err)
+	}
+	for name, test := range map[string]struct{ file, want string }{
+		"plain":           {sample, want},
+		"BOM and CRLF":    {"\ufeff" + strings.ReplaceAll(sample, "\n", "\r\n"), want},
+		"UTF-16":          {utf16LE.String(), want},
+		"between markers": {"---\n" + sample + "---\n# nothing\n", want},
+		"JSON with tabs":  {"\ufeff{\r\n\t\"exec\": {\r\n\t\t\"mode\":\"audit\",\r\n\t\t\"failAfterErrors\":2\r\n\t}\r\n}", "mode=audit failAfterErrors=2"},
+		"empty":           {"", ""},
+		"only a BOM":      {"\ufeff", ""},
+		"only comments":   {"# exec:\n", ""},
+		"empty sections":  {"exec:\n  # mode: audit\nrules:\n", ""},
+		"anchors": {"rules:\n- {match: {namespace: x}, exec: &lax {mode: audit, minTimeout: 5s}}\n- {match: {container: web}, exec: {<<: *lax, mode: off}}",
+			"mode=off minTimeout=5s"},
+		"of the greatest size": {strings.Repeat("#", maxSize), ""},
+	} {
+		if c, err := Read("f", strings.NewReader(test.file)); err != nil || changed(c) != test.want {
+			t.Errorf("%s: got %q, %v", name, changed(c), err)
+		}
+	}
+}
+
+var mistakes = map[string]string{
+	"exec:\n  minTimout: 2s":                          `f:2: unknown key "minTimout" in exec; the nearest is "minTimeout"`,
+	"exec:\n  hook_timeout: 2s":                       `the nearest is "hookTimeout"`,
+	"\nrule: []":                                      `f:2: unknown key "rule" in the file; the nearest is "rules"`,
+	"exec:\n\n  minTimeout: 2":                        `f:3: minTimeout "2": a duration needs a unit, as in 2s`,
+	"exec: {minTimeout: 2 seconds}":                   "want a duration such as",
+	"exec: {minTimeout: -1s}":                         "want 0s to 24h",
+	"exec: {hookTimeout: 0}":                          "want more than 0s, or none",
+	"exec: {mode: false}":                             `mode "false": want enforce, audit or off`,
+	"exec:\n  mode:":                                  "f:2: mode has no value",
+	"exec: {mode: [audit]}":                           "mode must be a single value",
+	"exec: {failAfterErrors: 0}":                      "from 1 up",
+	"exec: audit":                                     `f:1: exec must consist of "key: value"`,
+	"exec:\n  mode: audit\n  mode: off":               `f:3: "mode" is already set on line 2`,
+	"exec: {}\n---\nrules: []":                        "f:3: a second document",
+	"rules:\n  match: {}":                             "f:2: rules must be a list",
+	"rules:\n- exec: {mode: off}":                     "f:2: a rule needs a match",
+	"rules:\n- match: {namespace: []}":                "namespace is an empty list",
+	"rules:\n- match: {namespace: kube-*}":            "want an exact name",
+	"rules:\n- match: {container: a, podLabels: {}}":  "podLabels has no label",
+	"rules:\n- match:\n    podLabels: app=web":        `f:3: podLabels must consist of "key: value"`,
+	"exec:\n\tmode: audit":                            "f:2: found character that cannot start any token",
+	"exec:\n  mode: audit\n  report: \xff\nrules: []": "f:3: invalid leading UTF-8",
+	"exec: &a {<<: *a}":                               "includes itself",
+	"exec: {mode: x, report: y}":                      "want enforce, audit or off\nf:1: report",
+	strings.Repeat("#", maxSize+1):                    "f: the file is over 1 MiB",
+	"exec: &a {<<: [*a, *a, *a, *a, *a, *a, *a, *a]}": "includes itself",
+}
+
+func TestMistakesAreNamed(t *testing.T) {
+	for file, want := range mistakes {
+		if _, err := Read("f", strings.NewReader(file)); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%.60q: want %q, got %v", file, want, err)
+		}
+	}
+}
+
+func TestOrigins(t *testing.T) {
+	c, err := Read("f", strings.NewReader(sample))
+	got := fmt.Sprint(c.Exec.Explain(web)[:4])
+	if want := "[{mode off f:3} {minTimeout 1.5s f:4} {startAllowance none default} {hookTimeout none f:9 (rule 1)}]"; err != nil || got != want {
+		t.Errorf("got %s, %v", got, err)
+	}
+}
+
+func TestTheManual(t *testing.T) {
+	for _, page := range []string{"configuration", "rollout"} {
+		text, err := os.ReadFile("../../docs/" + page + ".md")
+		examples := regexp.MustCompile("(?s)```yaml\n(.*?)```").FindAllSubmatch(text, -1)
+		if len(examples) == 0 {
+			t.Errorf("%s has no example: %v", page, err)
+		}
+		for _, example := range examples {
+			if _, err := Read(page, bytes.NewReader(example[1])); err != nil {
+				t.Error(err)
+			}
+		}
+		for _, key := range policy.Keys() {
+			if page == "configuration" && !bytes.Contains(text, []byte("| `"+key+"` |")) {
+				t.Errorf("the reference lacks %s", key)
+			}
+		}
+	}
+}
+
+func FuzzRead(f *testing.F) {
+	f.Add(sample)
+	for file := range mistakes {
+		if len(file) < len(sample) {
+			f.Add(file)
+		}
+	}
+	located := regexp.MustCompile(`^f:\d+: `)
+	f.Fuzz(func(t *testing.T, file string) {
+		c, err := Read("f", strings.NewReader(file))
+		if err != nil && !located.MatchString(err.Error()) {
+			t.Errorf("the error names no line: %v", err)
+		}
+		// What explain shows can be written back.
+		for _, s := range c.Exec.Explain(web) {
+			if _, err := policy.Set(s.Key, s.Value, ""); err != nil {
+				t.Errorf("%+v: %v", s, err)
+			}
+		}
+	})
+}

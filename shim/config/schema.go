@@ -1,0 +1,108 @@
+package config
+
+import (
+	"fmt"
+	"strings"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/criguard/criguard/timeouts/policy"
+)
+
+func (d *document) config(n *yaml.Node) Config {
+	var c Config
+	for _, f := range d.fields(n, "the file", "exec", "rules") {
+		switch f.name {
+		case "exec":
+			c.Exec.Defaults = d.overrides(f.value, "")
+		case "rules":
+			for i, item := range d.items(f.value, "rules") {
+				c.Exec.Rules = append(c.Exec.Rules, d.rule(item, i+1))
+			}
+		}
+	}
+	return c
+}
+
+// overrides reads an exec section. within is added to the origin of each.
+func (d *document) overrides(n *yaml.Node, within string) []policy.Override {
+	var all []policy.Override
+	for _, f := range d.fields(n, "exec", policy.Keys()...) {
+		value, ok := d.text(f.value, f.name)
+		if !ok {
+			continue
+		}
+		o, err := policy.Set(f.name, value, fmt.Sprintf("%s:%d%s", d.name, f.key.Line, within))
+		if err != nil {
+			d.refuse(f.key, fmt.Sprintf("%s %s: %v", f.name, quote(value), err))
+			continue
+		}
+		all = append(all, o)
+	}
+	return all
+}
+
+func (d *document) rule(n *yaml.Node, number int) policy.Rule {
+	var r policy.Rule
+	before := len(d.mistakes)
+	for _, f := range d.fields(n, "a rule", "match", "exec") {
+		switch f.name {
+		case "match":
+			r.Match = d.selector(f.value)
+		case "exec":
+			r.Overrides = d.overrides(f.value, fmt.Sprintf(" (rule %d)", number))
+		}
+	}
+	if m := r.Match; len(d.mistakes) == before && len(m.Namespaces)+len(m.Containers)+len(m.PodLabels) == 0 {
+		d.refuse(n, "a rule needs a match with a namespace, podLabels or container; settings for every container go under exec")
+	}
+	return r
+}
+
+func (d *document) selector(n *yaml.Node) policy.Selector {
+	var s policy.Selector
+	for _, f := range d.fields(n, "match", "namespace", "podLabels", "container") {
+		switch f.name {
+		case "namespace":
+			s.Namespaces = d.names(f)
+		case "container":
+			s.Containers = d.names(f)
+		case "podLabels":
+			s.PodLabels = map[string]string{}
+			for _, label := range d.pairs(f.value, f.name) {
+				s.PodLabels[label.name], _ = d.exact(label.value, "label "+quote(label.name))
+			}
+			if len(s.PodLabels) == 0 && (isNull(f.value) || f.value.Kind == yaml.MappingNode) {
+				d.refuse(f.key, "podLabels has no label")
+			}
+		}
+	}
+	return s
+}
+
+// names reads one name or a list of them. None at all would match everything.
+func (d *document) names(f field) []string {
+	items := []*yaml.Node{f.value}
+	if f.value.Kind == yaml.SequenceNode {
+		if items = d.items(f.value, f.name); len(items) == 0 {
+			d.refuse(f.key, f.name+" is an empty list")
+		}
+	}
+	var names []string
+	for _, item := range items {
+		if name, ok := d.exact(item, f.name); ok {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// exact refuses what was meant as a pattern or a list, and would match nothing.
+func (d *document) exact(n *yaml.Node, what string) (string, bool) {
+	value, ok := d.text(n, what)
+	if ok && strings.ContainsAny(value, "*?[]^$|!,; \t\u00a0") {
+		d.refuse(n, fmt.Sprintf("%s %s: want an exact name, with no pattern, comma or space", what, quote(value)))
+		return "", false
+	}
+	return value, ok
+}

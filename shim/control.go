@@ -1,0 +1,151 @@
+package shim
+
+import (
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/execsync"
+	"github.com/criguard/criguard/shim/state"
+	"github.com/criguard/criguard/timeouts/policy"
+)
+
+// control holds what an operator can change while criguard runs: the
+// configuration and the bypass. Reading it never waits for the disk.
+type control struct {
+	file string
+	// flags beat the file's defaults, but not its rules.
+	flags []policy.Override
+	dir   state.Dir
+	log   *zap.Logger
+
+	reloading sync.Mutex
+	current   atomic.Pointer[configuration]
+
+	switching sync.Mutex
+	bypass    atomic.Bool
+}
+
+// configuration is the outcome of the readings so far.
+type configuration struct {
+	policy policy.Policy
+	// loaded is when policy was read, or zero if no reading has succeeded.
+	loaded time.Time
+	// err is why the latest reading failed.
+	err error
+}
+
+func newControl(opts Options) (*control, error) {
+	c := &control{file: opts.ConfigFile, dir: opts.StateDir, log: opts.Log}
+	if opts.StartAllowance != nil {
+		flag, err := policy.Set(policy.StartAllowanceKey, opts.StartAllowance.String(), "--start-allowance")
+		if err != nil {
+			return nil, err
+		}
+		c.flags = append(c.flags, flag)
+	}
+	c.current.Store(&configuration{})
+	return c, nil
+}
+
+// restore takes up a bypass that was left on.
+func (c *control) restore() {
+	on, err := c.dir.Bypassed()
+	if err != nil {
+		c.log.Error("cannot tell whether the bypass was left on: taking it as off", zap.Error(err))
+	}
+	if c.bypass.Store(on); on {
+		c.log.Warn("the bypass is on: calls are only forwarded until 'criguard bypass off'")
+	}
+}
+
+// reload keeps the settings in force if the file is bad.
+func (c *control) reload() {
+	c.reloading.Lock()
+	defer c.reloading.Unlock()
+	var (
+		file config.Config
+		next = *c.current.Load()
+	)
+	if c.file != "" {
+		file, next.err = config.Load(c.file)
+	}
+	if next.err == nil {
+		next.policy, next.loaded = file.Exec, time.Now()
+		next.policy.Defaults = slices.Concat(next.policy.Defaults, c.flags)
+	}
+	c.current.Store(&next)
+
+	switch {
+	case next.loaded.IsZero():
+		c.log.Error("BAD CONFIGURATION: NO TIMEOUT IS ENFORCED, calls are only forwarded; mend the file and send SIGHUP", zap.Error(next.err))
+	case next.err != nil:
+		c.log.Error("bad configuration: the previous settings stay in force", zap.Error(next.err))
+	case c.file != "":
+		c.log.Info("configuration loaded", zap.String("file", c.file),
+			zap.String("mode", string(next.policy.Base().Mode)), zap.Int("rules", len(next.policy.Rules)))
+	}
+}
+
+// SetBypass takes effect even if it returns an error, which means that a
+// restart would undo it.
+func (c *control) SetBypass(on bool) error {
+	// Switching on must not wait behind a save that hangs.
+	if on {
+		c.bypass.Store(true)
+	}
+	c.switching.Lock()
+	defer c.switching.Unlock()
+	c.bypass.Store(on)
+	err := c.dir.SaveBypass(on)
+	c.log.Warn("the bypass was switched", zap.Bool("on", on), zap.Error(err))
+	return err
+}
+
+// State says whether criguard does more than forward calls.
+func (c *control) State() criguardv1.State {
+	switch {
+	case c.bypass.Load():
+		return criguardv1.State_STATE_BYPASSED
+	case c.current.Load().loaded.IsZero():
+		return criguardv1.State_STATE_BAD_CONFIG
+	default:
+		return criguardv1.State_STATE_ACTIVE
+	}
+}
+
+func (c *control) settings(container *index.Container) policy.Settings {
+	return c.current.Load().policy.Resolve(subject(container))
+}
+
+// Explain returns a container's settings, and where each came from.
+func (c *control) Explain(container *index.Container) []policy.Setting {
+	return c.current.Load().policy.Explain(subject(container))
+}
+
+func subject(c *index.Container) policy.Subject {
+	return policy.Subject{Namespace: c.Pod.Namespace, Container: c.Name, PodLabels: c.Pod.Labels}
+}
+
+// Config describes the configuration in force.
+func (c *control) Config() *criguardv1.Config {
+	current := c.current.Load()
+	described := &criguardv1.Config{Path: c.file}
+	if current.err != nil {
+		described.Error = strings.ToValidUTF8(current.err.Error(), "?")
+	}
+	if !current.loaded.IsZero() {
+		described.Loaded = timestamppb.New(current.loaded)
+		described.Mode = execsync.DescribeMode(current.policy.Base().Mode)
+		described.Rules = uint32(len(current.policy.Rules))
+	}
+	return described
+}

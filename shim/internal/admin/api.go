@@ -1,0 +1,105 @@
+package admin
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/shim/internal/execsync"
+	"github.com/criguard/criguard/timeouts/policy"
+)
+
+// api is a [criguardv1.AdminServiceServer].
+type api struct {
+	criguardv1.UnimplementedAdminServiceServer
+	Options
+	started time.Time
+}
+
+func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguardv1.GetStatusResponse, error) {
+	totals := a.Execs.Totals()
+	reply := &criguardv1.GetStatusResponse{
+		Version:       a.Version,
+		Started:       timestamppb.New(a.started),
+		Listen:        a.CRISocket,
+		State:         a.Control.State(),
+		Runtime:       a.Runtime(),
+		Config:        a.Control.Config(),
+		ExecsInFlight: uint32(totals.InFlight),
+		Problems:      a.Problems.list(),
+	}
+	for cause, n := range totals.Timeouts {
+		if cause.Mode == policy.Audit {
+			reply.AuditedTimeouts += n
+		} else {
+			reply.Timeouts += n
+		}
+	}
+	return reply, nil
+}
+
+func (a *api) ListExecs(context.Context, *criguardv1.ListExecsRequest) (*criguardv1.ListExecsResponse, error) {
+	return &criguardv1.ListExecsResponse{Execs: a.Execs.Execs()}, nil
+}
+
+func (a *api) ListProbes(context.Context, *criguardv1.ListProbesRequest) (*criguardv1.ListProbesResponse, error) {
+	return &criguardv1.ListProbesResponse{Probes: a.Execs.Probes()}, nil
+}
+
+func (a *api) ListTimeouts(context.Context, *criguardv1.ListTimeoutsRequest) (*criguardv1.ListTimeoutsResponse, error) {
+	timeouts, _ := a.Execs.History().After(0)
+	return &criguardv1.ListTimeoutsResponse{Timeouts: timeouts}, nil
+}
+
+func (a *api) WatchTimeouts(_ *criguardv1.WatchTimeoutsRequest, stream grpc.ServerStreamingServer[criguardv1.WatchTimeoutsResponse]) error {
+	// The header tells the client that it is connected, before there is any timeout.
+	if err := stream.SendHeader(nil); err != nil {
+		return err
+	}
+	for sent := uint64(0); ; {
+		timeouts, grown := a.Execs.History().After(sent)
+		for _, t := range timeouts {
+			if err := stream.Send(&criguardv1.WatchTimeoutsResponse{Timeout: t}); err != nil {
+				return err
+			}
+			sent = t.GetSequence()
+		}
+		select {
+		case <-grown:
+		case <-stream.Context().Done():
+			return status.FromContextError(stream.Context().Err()).Err()
+		}
+	}
+}
+
+func (a *api) ExplainConfig(ctx context.Context, request *criguardv1.ExplainConfigRequest) (*criguardv1.ExplainConfigResponse, error) {
+	c, err := a.Index.Find(ctx, request.GetContainer())
+	switch {
+	case errors.Is(err, index.ErrNoMatch) || errors.Is(err, index.ErrNotRunning):
+		return nil, status.Error(codes.NotFound, err.Error())
+	case errors.Is(err, index.ErrAmbiguous):
+		return nil, status.Error(codes.InvalidArgument, err.Error())
+	case err != nil:
+		// Unavailable would say that it is criguard that is away.
+		return nil, status.Errorf(codes.FailedPrecondition, "cannot ask the runtime: %v", err)
+	}
+	reply := &criguardv1.ExplainConfigResponse{Container: execsync.DescribeContainer(c), Pod: execsync.DescribePod(c), State: a.Control.State()}
+	for _, s := range a.Control.Explain(c) {
+		reply.Settings = append(reply.Settings, &criguardv1.Setting{Key: s.Key, Value: s.Value, Origin: s.Origin})
+	}
+	return reply, nil
+}
+
+func (a *api) SetBypass(_ context.Context, request *criguardv1.SetBypassRequest) (*criguardv1.SetBypassResponse, error) {
+	if err := a.Control.SetBypass(request.GetOn()); err != nil {
+		return nil, status.Errorf(codes.DataLoss, "the switch has taken effect, but a restart would undo it: %v", err)
+	}
+	return &criguardv1.SetBypassResponse{State: a.Control.State()}, nil
+}

@@ -1,0 +1,129 @@
+package admin
+
+import (
+	"strings"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/shim/internal/execsync"
+	"github.com/criguard/criguard/timeouts"
+	"github.com/criguard/criguard/timeouts/policy"
+)
+
+func describe(name, help string, labels ...string) *prometheus.Desc {
+	return prometheus.NewDesc("criguard_"+name, help, labels, nil)
+}
+
+var (
+	buildInfo   = describe("build_info", "Always 1.", "version")
+	state       = describe("state", "1 for the state that criguard is in. In any but active it only forwards calls.", "state")
+	configValid = describe("config_valid", "Whether the latest reading of the configuration file succeeded.")
+	problems    = describe("problems", "Parts of criguard that do not work; criguard status lists them.")
+	runtimeUp   = describe("runtime_connected", "Whether criguard has a connection to the runtime.")
+	inFlight    = describe("execs_in_flight", "ExecSync calls that are being enforced or audited.")
+	nodeTotal   = describe("timeouts_total", "Execs that timed out, or in audit mode would have.", "mode", "reason")
+
+	execsTotal    = describe("container_execs_total", "ExecSync calls.", "namespace", "container", "mode")
+	timeoutsTotal = describe("container_timeouts_total", "Execs that timed out, or in audit mode would have.", "namespace", "container", "mode")
+)
+
+// probeGauges each report the highest value among a workload's probes.
+var probeGauges = []struct {
+	desc  *prometheus.Desc
+	value func(*criguardv1.Probe) (value float64, known bool)
+}{
+	{
+		describe("probe_failures_in_a_row", "The longest run of failures of one probe that kubelet saw.", "namespace", "container"),
+		func(p *criguardv1.Probe) (float64, bool) { return float64(p.GetFailuresInARow()), true },
+	},
+	{
+		describe("probe_enforced_failures_in_a_row", "The longest run of failures of one probe that kubelet would see under enforcement.", "namespace", "container"),
+		func(p *criguardv1.Probe) (float64, bool) { return float64(p.GetEnforcedFailuresInARow()), true },
+	},
+	{
+		describe("probe_p99_seconds", "The 99th percentile of how long the slowest probe's command ran.", "namespace", "container"),
+		func(p *criguardv1.Probe) (float64, bool) { return seconds(p.GetP99()) },
+	},
+	{
+		describe("probe_suggested_timeout_seconds", "The highest timeoutSeconds that criguard probes suggests.", "namespace", "container"),
+		func(p *criguardv1.Probe) (float64, bool) { return seconds(p.GetSuggestedTimeout()) },
+	},
+}
+
+func seconds(s *criguardv1.Span) (float64, bool) {
+	return s.GetLength().AsDuration().Seconds(), s != nil
+}
+
+// collector makes the metrics from snapshots, so that a series goes with its container.
+type collector struct {
+	*api
+}
+
+// Describe sends nothing, which lets the set of series change.
+func (collector) Describe(chan<- *prometheus.Desc) {}
+
+func (c collector) Collect(out chan<- prometheus.Metric) {
+	e := emitter(out)
+	e.gauge(buildInfo, 1, c.Version)
+	current := c.Control.State()
+	for _, s := range []criguardv1.State{criguardv1.State_STATE_ACTIVE, criguardv1.State_STATE_BYPASSED, criguardv1.State_STATE_BAD_CONFIG} {
+		e.gauge(state, oneIf(s == current), strings.ToLower(strings.TrimPrefix(s.String(), "STATE_")))
+	}
+	e.gauge(configValid, oneIf(c.Control.Config().GetError() == ""))
+	e.gauge(problems, float64(len(c.Problems.list())))
+	e.gauge(runtimeUp, oneIf(c.Runtime().GetConnected()))
+
+	totals := c.Execs.Totals()
+	e.gauge(inFlight, float64(totals.InFlight))
+	for _, mode := range []policy.Mode{policy.Enforce, policy.Audit} {
+		for _, reason := range []timeouts.Reason{timeouts.RanTooLong, timeouts.NeverStarted, timeouts.NoReply, timeouts.CannotRun} {
+			e.counter(nodeTotal, totals.Timeouts[execsync.Cause{Mode: mode, Reason: reason}], string(mode), strings.ToLower(string(reason)))
+		}
+	}
+	for key, counts := range totals.Workloads {
+		e.counter(execsTotal, counts.Execs, key.Namespace, key.Container, string(key.Mode))
+		e.counter(timeoutsTotal, counts.Timeouts, key.Namespace, key.Container, string(key.Mode))
+	}
+	e.probes(c.Execs.Probes())
+}
+
+type emitter chan<- prometheus.Metric
+
+func (e emitter) probes(probes []*criguardv1.Probe) {
+	for _, g := range probeGauges {
+		highest := map[execsync.Workload]float64{}
+		for _, p := range probes {
+			if value, known := g.value(p); known {
+				w := execsync.Workload{Namespace: p.GetPod().GetNamespace(), Container: p.GetContainer().GetName()}
+				highest[w] = max(highest[w], value)
+			}
+		}
+		for w, value := range highest {
+			e.gauge(g.desc, value, w.Namespace, w.Container)
+		}
+	}
+}
+
+func (e emitter) gauge(desc *prometheus.Desc, value float64, labels ...string) {
+	e.send(desc, prometheus.GaugeValue, value, labels)
+}
+
+func (e emitter) counter(desc *prometheus.Desc, value uint64, labels ...string) {
+	e.send(desc, prometheus.CounterValue, float64(value), labels)
+}
+
+func (e emitter) send(desc *prometheus.Desc, kind prometheus.ValueType, value float64, labels []string) {
+	metric, err := prometheus.NewConstMetric(desc, kind, value, labels...)
+	if err != nil {
+		metric = prometheus.NewInvalidMetric(desc, err)
+	}
+	e <- metric
+}
+
+func oneIf(condition bool) float64 {
+	if condition {
+		return 1
+	}
+	return 0
+}

@@ -1,0 +1,48 @@
+package admin
+
+import (
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+
+	"go.uber.org/zap"
+)
+
+// Problems are the parts of criguard that do not work. It is safe for concurrent use.
+type Problems struct {
+	log *zap.Logger
+
+	mu     sync.Mutex
+	causes map[string]string
+}
+
+// NewProblems returns an empty set.
+func NewProblems(log *zap.Logger) *Problems {
+	return &Problems{log: log, causes: map[string]string{}}
+}
+
+// Set records that problem stands because of err, or that it does not if err
+// is nil. It logs only a change.
+func (p *Problems) Set(problem string, err error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch cause, stood := p.causes[problem]; {
+	case err == nil && stood:
+		delete(p.causes, problem)
+		p.log.Info("a problem is over", zap.String("problem", problem))
+	case err != nil && cause != err.Error():
+		p.causes[problem] = err.Error()
+		p.log.Error(problem, zap.Error(err))
+	}
+}
+
+func (p *Problems) list() []string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	problems := slices.Sorted(maps.Keys(p.causes))
+	for i, problem := range problems {
+		problems[i] = strings.ToValidUTF8(problem+": "+p.causes[problem], "?")
+	}
+	return problems
+}

@@ -1,0 +1,129 @@
+// Package admin serves the admin API, the metrics and /healthz. It only reads
+// snapshots, and no failure of it stops the proxy.
+package admin
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/http"
+	"sync"
+	"time"
+
+	"golang.org/x/net/netutil"
+	"google.golang.org/grpc"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/cri"
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/shim/internal/execsync"
+	"github.com/criguard/criguard/shim/internal/socket"
+	"github.com/criguard/criguard/timeouts/policy"
+)
+
+const (
+	noAdmin   = "the admin API is not served"
+	noMetrics = "metrics are not served"
+	// retryListen is how often a socket that could not be made is tried again.
+	retryListen = time.Second
+)
+
+// Control is what an operator can change while criguard runs.
+type Control interface {
+	State() criguardv1.State
+	Config() *criguardv1.Config
+	Explain(*index.Container) []policy.Setting
+	// SetBypass takes effect even if it returns an error.
+	SetBypass(on bool) error
+}
+
+// Options configure a Server.
+type Options struct {
+	// Socket is the path of the admin API's socket.
+	Socket string
+	// MetricsAddress is empty to serve no HTTP.
+	MetricsAddress string
+	Version        string
+	// CRISocket is the path of the proxy's socket.
+	CRISocket string
+
+	Control  Control
+	Runtime  func() *criguardv1.Runtime
+	Index    *index.Index
+	Execs    *execsync.Handler
+	Problems *Problems
+}
+
+// Server is the admin API and the HTTP endpoints.
+type Server struct {
+	api *api
+	// listener is the admin API's, or nil if it has yet to be made.
+	listener net.Listener
+}
+
+// Listen makes the admin socket if it can. Run must follow.
+func Listen(ctx context.Context, opts Options) *Server {
+	s := &Server{api: &api{Options: opts, started: time.Now()}}
+	// Run tries again, and reports the failure.
+	s.listener, _ = s.listen(ctx)
+	return s
+}
+
+func (s *Server) listen(ctx context.Context) (net.Listener, error) {
+	path, err := cri.SocketPath(s.api.Socket)
+	if err != nil {
+		return nil, err
+	}
+	return socket.Listen(ctx, path)
+}
+
+// Run serves until ctx ends.
+func (s *Server) Run(ctx context.Context) {
+	var serving sync.WaitGroup
+	defer serving.Wait()
+	if s.api.MetricsAddress != "" {
+		serving.Go(func() { s.keep(ctx, noMetrics, s.serveHTTP) })
+	}
+	s.keep(ctx, noAdmin, s.serveAPI)
+}
+
+// keep runs serve again until ctx ends: what held the address may go.
+func (s *Server) keep(ctx context.Context, problem string, serve func(context.Context) error) {
+	for err := serve(ctx); ctx.Err() == nil; err = serve(ctx) {
+		s.api.Problems.Set(problem, err)
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(retryListen):
+		}
+	}
+}
+
+func (s *Server) serveAPI(ctx context.Context) (err error) {
+	listener := s.listener
+	if s.listener = nil; listener == nil {
+		if listener, err = s.listen(ctx); err != nil {
+			return err
+		}
+	}
+	s.api.Problems.Set(noAdmin, nil)
+	server := grpc.NewServer(grpc.WaitForHandlers(true))
+	criguardv1.RegisterAdminServiceServer(server, s.api)
+	defer server.Stop()
+	defer context.AfterFunc(ctx, server.Stop)()
+	return server.Serve(listener)
+}
+
+func (s *Server) serveHTTP(ctx context.Context) error {
+	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", s.api.MetricsAddress)
+	if err != nil {
+		return err
+	}
+	s.api.Problems.Set(noMetrics, nil)
+	server := newHTTPServer(s.api)
+	defer context.AfterFunc(ctx, func() { _ = server.Close() })()
+	if err := server.Serve(netutil.LimitListener(listener, maxConnections)); !errors.Is(err, http.ErrServerClosed) {
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,136 @@
+package execsync
+
+import (
+	"context"
+	"time"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/execwatch"
+	"github.com/criguard/criguard/runtime/lineage"
+	"github.com/criguard/criguard/shim/internal/proxy"
+	"github.com/criguard/criguard/timeouts/record"
+	"github.com/criguard/criguard/timeouts/verdict"
+)
+
+const (
+	// surveyLead is how long before the deadline an audited exec's processes
+	// are read. At the deadline the runtime has killed the first of them.
+	surveyLead = verdict.Grace + 100*time.Millisecond
+	// cutOffLag is how soon containerd replies after its timer has fired, unless
+	// the command's children run on.
+	cutOffLag = 500 * time.Millisecond
+)
+
+// auditor follows an exec as a supervisor would, and only takes notes.
+type auditor struct {
+	*request
+	// found is the exec as it was just before its deadline.
+	found finding
+	// overdue is set once a timeout has been reported, and exited once the
+	// first process has been seen to end in time.
+	overdue, exited bool
+}
+
+// audit forwards the call as it came. The reply never waits for the auditor.
+func (h *Handler) audit(ctx context.Context, r *request, call execwatch.Call, raw []byte, forward proxy.Forward) proxy.Reply {
+	up := startUpstream(ctx, raw, forward)
+	h.watch(ctx, func(ctx context.Context) {
+		a := &auditor{request: r}
+		a.follow(ctx, call, up)
+		<-up.done
+		defer call.Done(up.reply.Err != nil)
+		a.conclude(up.answered, up.reply, call.Times())
+	})
+	<-up.done
+	up.close()
+	return up.reply
+}
+
+// follow returns once it is plain what enforcement would do, or the runtime has replied.
+func (a *auditor) follow(ctx context.Context, call execwatch.Call, up *upstream) {
+	limits := a.limits()
+	for next := limits.FirstLook(); !up.await(time.Until(next)); {
+		seen := call.Look(ctx)
+		if up.replied() {
+			return
+		}
+		step := limits.Next(time.Now(), phaseOf(seen), seen.Started)
+		switch step.Action {
+		case verdict.Wait:
+			if next = step.Again; seen.Phase != execwatch.Running {
+				continue
+			}
+			if early := next.Add(-surveyLead); time.Now().Before(early) {
+				next = early
+			} else {
+				a.note(seen)
+			}
+		case verdict.Kill:
+			if a.found.count == 0 {
+				a.note(seen)
+			}
+			a.wouldFail(criguardv1.Reason_REASON_RAN_TOO_LONG)
+			return
+		case verdict.NeverStarted:
+			a.wouldFail(criguardv1.Reason_REASON_NEVER_STARTED)
+			return
+		case verdict.Release, verdict.NoReply:
+			a.exited = true
+			return
+		}
+	}
+}
+
+func (a *auditor) note(seen execwatch.Sighting) {
+	a.found.started = seen.Started
+	if seen.Exec == nil {
+		return
+	}
+	scene, err := a.survey()
+	a.warn("cannot read the container's processes", err)
+	if scene != nil {
+		members, err := lineage.NewFamily(*seen.Exec).MembersIn(scene.table)
+		a.warn("cannot read the pipes of the container's processes", err)
+		a.found.processes, a.found.count = scene.describe(members), len(members)
+	}
+}
+
+func (a *auditor) wouldFail(reason criguardv1.Reason) {
+	a.found.reason, a.overdue = reason, true
+	_ = a.report(a.found)
+}
+
+func (a *auditor) conclude(answered time.Time, reply proxy.Reply, times execwatch.Times) {
+	run := a.runOf(answered, reply, times)
+	if run.Result != record.TimedOut && !a.overdue {
+		a.pass(answered, reply, times)
+		return
+	}
+	switch ran := answered.Sub(times.Started); {
+	case !times.Seen || run.Ran != nil:
+	case a.exited && times.Exited.Sub(times.Started).Abs() < a.asked-verdict.Grace:
+		// A child held the reply, and enforcement would have freed it.
+		run.Ran, run.Enforced = &record.Span{Length: times.Exited.Sub(times.Started)}, record.Passed
+	case run.Result != record.TimedOut || a.callerGaveUp(answered):
+		run.Ran = &record.Span{Length: ran, AtLeast: true}
+	case reply.Err == nil || ran < a.asked+cutOffLag:
+		run.Ran = &record.Span{Length: a.asked, AtLeast: true}
+	default:
+		// containerd killed the first process, and waited for the rest to finish.
+		if run.Ran = (&record.Span{Length: ran}); ran < a.limit {
+			run.Enforced = record.Passed
+		}
+	}
+
+	switch {
+	case a.overdue:
+		run.Enforced = record.TimedOut
+	case run.Enforced != record.TimedOut:
+	case times.Seen:
+		a.found.started = times.Started
+		a.wouldFail(criguardv1.Reason_REASON_RAN_TOO_LONG)
+	default:
+		a.wouldFail(criguardv1.Reason_REASON_NEVER_STARTED)
+	}
+	a.tally.end(a.request, answered, run)
+}

@@ -1,0 +1,72 @@
+// Package policy decides which settings apply to a container's execs. It does
+// no I/O.
+package policy
+
+import "time"
+
+// MaxDuration bounds every setting that is a duration.
+const MaxDuration = 24 * time.Hour
+
+// Mode says whether execs are held to their deadlines.
+type Mode string
+
+const (
+	// Enforce ends overdue execs.
+	Enforce Mode = "enforce"
+	// Audit changes nothing, and records what Enforce would have done.
+	Audit Mode = "audit"
+	// Off only forwards.
+	Off Mode = "off"
+)
+
+// Report is the form of the answer to an exec that criguard fails.
+type Report string
+
+const (
+	// AsError is the typed DeadlineExceeded.
+	AsError Report = "error"
+	// AsExitCode is exit 124, with the diagnosis as output.
+	AsExitCode Report = "exit-code"
+)
+
+// Settings are those in force for one container. Zero means none, except where
+// zero is a value of its own and nil means none.
+type Settings struct {
+	Mode           Mode
+	MinTimeout     time.Duration
+	StartAllowance *time.Duration
+	HookTimeout    time.Duration
+	PreStopTimeout time.Duration
+	Report         Report
+	// FailAfterErrors is a number of probe periods.
+	FailAfterErrors int
+}
+
+func defaults() Settings {
+	return Settings{Mode: Enforce, Report: AsError}
+}
+
+// Kind is what an exec is for, as far as CRI tells.
+type Kind int
+
+const (
+	// Probe is an exec with a timeout.
+	Probe Kind = iota
+	// Hook is an exec without one, other than a PreStop.
+	Hook
+	// PreStop is the container's preStop hook.
+	PreStop
+)
+
+// Limit returns how long an exec may run, or zero for as long as it likes.
+// timeout is the request's.
+func (s Settings) Limit(kind Kind, timeout time.Duration) time.Duration {
+	switch kind {
+	case Hook:
+		return s.HookTimeout
+	case PreStop:
+		return s.PreStopTimeout
+	default:
+		return max(timeout, s.MinTimeout)
+	}
+}
