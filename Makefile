@@ -9,31 +9,38 @@ E2E := CRIGUARD_TEST_REQUIRE="node $(CRIGUARD_TEST_REQUIRE)" go test -count=1 -p
 # Only a verbose run tells what was skipped, and why.
 SUMMARY := grep --line-buffered -vE '^(=== | +--- PASS)'
 
-.PHONY: build tools demo test test-vm test-long lint generate check-generated clean
+.PHONY: build tools oddity demo test test-vm test-long lint generate check-generated clean
 
 build:
 	CGO_ENABLED=0 go build -o bin/criguard ./cmd/criguard
 
-tools: $(NODE_TOOLS)
+tools: $(NODE_TOOLS) oddity
+
+oddity:
+	CGO_ENABLED=0 go build -o $(TOOLS)/bin/oddity ./test/oddity
+ifeq ($(shell go env GOARCH),amd64)
+	CGO_ENABLED=0 GOARCH=386 go build -o $(TOOLS)/bin/oddity32 ./test/oddity
+endif
 
 demo: $(NODE_TOOLS)
 	@echo "==> Building the demo"
 	@go build -o $(TOOLS)/bin/demo ./test/demo
 	@$(TOOLS)/bin/demo
 
-test: $(NODE_TOOLS) $(CRITEST)
+test: $(NODE_TOOLS) $(CRITEST) oddity
 	go test -race -count=1 $(UNIT)
 	$(E2E) -timeout 15m -v ./test/e2e/... | $(SUMMARY)
 	CRIGUARD_TEST_RACE=1 $(E2E) -run 'Stress' ./test/e2e/exec
 
-test-vm: $(NODE_TOOLS)
+test-vm: $(NODE_TOOLS) oddity
 	test/vm/run
 
-test-long: $(NODE_TOOLS) $(CRITEST)
+test-long: $(NODE_TOOLS) $(CRITEST) oddity
 	CRIGUARD_TEST_LONG=1 $(E2E) -v -timeout 60m ./test/e2e/...
 
 lint: $(TOOLS)/bin/golangci-lint
 	go vet ./...
+	GOARCH=arm64 go vet ./runtime/kill
 	$(TOOLS)/bin/golangci-lint run
 
 generate: $(TOOLS)/bin/buf

@@ -13,6 +13,7 @@ import (
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/admin"
 	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/shim/state"
 	"github.com/criguard/criguard/timeouts/policy"
@@ -26,6 +27,7 @@ type control struct {
 	flags []policy.Override
 	dir   state.Dir
 	log   *zap.Logger
+	*means
 
 	reloading sync.Mutex
 	current   atomic.Pointer[configuration]
@@ -43,8 +45,8 @@ type configuration struct {
 	err error
 }
 
-func newControl(opts Options) (*control, error) {
-	c := &control{file: opts.ConfigFile, dir: opts.StateDir, log: opts.Log}
+func newControl(opts Options, problems *admin.Problems) (*control, error) {
+	c := &control{file: opts.ConfigFile, dir: opts.StateDir, log: opts.Log, means: newMeans(problems)}
 	if opts.StartAllowance != nil {
 		flag, err := policy.Set(policy.StartAllowanceKey, opts.StartAllowance.String(), "--start-allowance")
 		if err != nil {
@@ -83,6 +85,7 @@ func (c *control) reload() {
 		next.policy.Defaults = slices.Concat(next.policy.Defaults, c.flags)
 	}
 	c.current.Store(&next)
+	c.provide(c.inForce)
 
 	switch {
 	case next.loaded.IsZero():
@@ -106,6 +109,7 @@ func (c *control) SetBypass(on bool) error {
 	defer c.switching.Unlock()
 	c.bypass.Store(on)
 	err := c.dir.SaveBypass(on)
+	c.provide(c.inForce)
 	c.log.Warn("the bypass was switched", zap.Bool("on", on), zap.Error(err))
 	return err
 }
@@ -120,6 +124,11 @@ func (c *control) State() criguardv1.State {
 	default:
 		return criguardv1.State_STATE_ACTIVE
 	}
+}
+
+// inForce reports whether the settings of some container satisfy want.
+func (c *control) inForce(want func(policy.Settings) bool) bool {
+	return c.State() == criguardv1.State_STATE_ACTIVE && c.current.Load().policy.Anywhere(want)
 }
 
 func (c *control) settings(container *index.Container) policy.Settings {

@@ -53,7 +53,7 @@ func New(ctx context.Context, opts Options) (*Shim, error) {
 		return nil, err
 	}
 	s := &Shim{problems: admin.NewProblems(opts.Log), log: opts.Log}
-	if s.control, err = newControl(opts); err != nil {
+	if s.control, err = newControl(opts, s.problems); err != nil {
 		return nil, err
 	}
 	if s.listener, err = socket.Listen(ctx, own); err != nil {
@@ -74,6 +74,8 @@ func New(ctx context.Context, opts Options) (*Shim, error) {
 		Watcher:  s.runtime,
 		Settings: s.control.settings,
 		Bypassed: s.control.bypass.Load,
+		CanTrace: s.control.tracing.Load,
+		Tagger:   &s.control.tagger,
 		ShowArgs: opts.ShowArgs,
 		Log:      opts.Log,
 	})
@@ -127,6 +129,7 @@ func (s *Shim) Reload() {
 // few seconds.
 func (s *Shim) Run(ctx context.Context) error {
 	defer s.runtime.conn.Close()
+	defer s.control.tagger.Unload()
 	group, stopping := errgroup.WithContext(ctx)
 	// The execs that are draining still need their watcher.
 	watching, stopWatching := context.WithCancel(context.WithoutCancel(ctx))
@@ -139,6 +142,7 @@ func (s *Shim) Run(ctx context.Context) error {
 	})
 	group.Go(func() error { s.admin.Run(stopping); return nil })
 	group.Go(func() error { s.sweep(stopping); return nil })
+	group.Go(func() error { s.execs.WatchSurvivors(stopping); return nil })
 
 	<-stopping.Done()
 	drain, cancel := context.WithTimeout(context.WithoutCancel(ctx), drainTimeout)

@@ -178,7 +178,7 @@ func (c *call) recognize(pid int) (conmon, bool) {
 	}
 	args, err := proc.Args(pid)
 	a := parseArgs(args)
-	ours := err == nil && a.exec && a.container == c.target.ID && a.timeout == strconv.FormatInt(c.timeout, 10)
+	ours := err == nil && a.exec && a.container == c.target.ID && cmp.Or(a.timeout, "0") == strconv.FormatInt(c.timeout, 10)
 	return conmon{Process: p, pidFile: a.pidFile}, ours
 }
 

@@ -34,16 +34,16 @@ func endedBy(cmd *exec.Cmd) syscall.Signal {
 	return status.Signal()
 }
 
-func TestAllFollowsNewProcessesAndSurvivesErrors(t *testing.T) {
+func TestAtOnceFollowsNewProcessesAndSurvivesErrors(t *testing.T) {
 	first, p1 := sleeper(t)
 	second, p2 := sleeper(t)
 	broken := errors.New("partly unreadable")
 	found := []proc.Process{p1}
-	result, err := All(t.Context(), func() ([]proc.Process, error) {
+	result, err := AtOnce(t.Context(), func() ([]proc.Process, error) {
 		defer func() { found = []proc.Process{p1, p2} }()
 		return slices.Clone(found), broken
 	})
-	if !errors.Is(err, broken) || len(result.Signalled) != 2 || len(result.Survivors) != 0 {
+	if !errors.Is(err, broken) || len(result.Ended) != 2 || len(result.Survivors) != 0 {
 		t.Errorf("got %+v, %v", result, err)
 	}
 	if endedBy(first) != syscall.SIGKILL || endedBy(second) != syscall.SIGKILL {
@@ -56,7 +56,7 @@ func TestChildOfAProcessThatJustWent(t *testing.T) {
 	endedBy(parent)
 	child, p := sleeper(t)
 	found := []proc.Process{gone}
-	_, err := All(t.Context(), func() ([]proc.Process, error) {
+	_, err := AtOnce(t.Context(), func() ([]proc.Process, error) {
 		defer func() { found = []proc.Process{p} }()
 		return found, nil
 	})
@@ -68,8 +68,8 @@ func TestChildOfAProcessThatJustWent(t *testing.T) {
 func TestReusedPIDIsSpared(t *testing.T) {
 	cmd, p := sleeper(t)
 	p.Start--
-	result, err := All(t.Context(), func() ([]proc.Process, error) { return []proc.Process{p}, nil })
-	if err != nil || len(result.Signalled) > 0 || endedBy(cmd) != syscall.SIGTERM {
+	result, err := AtOnce(t.Context(), func() ([]proc.Process, error) { return []proc.Process{p}, nil })
+	if err != nil || len(result.Ended) > 0 || endedBy(cmd) != syscall.SIGTERM {
 		t.Errorf("got %+v, %v", result, err)
 	}
 }

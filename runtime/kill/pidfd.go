@@ -19,40 +19,13 @@ type handle struct {
 	file *os.File
 }
 
-// Supported returns nil if the kernel has pidfds, without which nothing is
-// ever signalled.
-func Supported() error {
-	fd, err := unix.PidfdOpen(os.Getpid(), 0)
-	if err != nil {
-		return fmt.Errorf("pidfd_open (Linux 5.3): %w", err)
-	}
-	return unix.Close(fd)
-}
-
 // open returns proc.ErrGone if p's pid no longer means p.
 func open(p proc.Process) (*handle, error) {
-	fd, err := unix.PidfdOpen(p.PID, 0)
-	if errors.Is(err, unix.ESRCH) {
-		return nil, proc.ErrGone
-	} else if err != nil {
-		return nil, fmt.Errorf("open process %d: %w", p.PID, err)
-	}
-	// Non-blocking puts the file under Go's poller, so that waiting takes no thread.
-	err = unix.SetNonblock(fd, true)
-	h := &handle{Process: p, file: os.NewFile(uintptr(fd), "pidfd")}
-	if err == nil {
-		// The descriptor is of whichever process had the pid when it was
-		// opened. If p has it still, that was p.
-		var now proc.Process
-		if now, err = proc.Read(p.PID); err == nil && now.ID != p.ID {
-			err = proc.ErrGone
-		}
-	}
+	file, err := proc.Open(p.ID)
 	if err != nil {
-		h.close()
 		return nil, err
 	}
-	return h, nil
+	return &handle{Process: p, file: file}, nil
 }
 
 func (h *handle) close() {
@@ -60,48 +33,58 @@ func (h *handle) close() {
 }
 
 func (h *handle) kill() error {
+	if err := h.signal(unix.SIGKILL); err != nil && !errors.Is(err, unix.ESRCH) {
+		return fmt.Errorf("kill process %d: %w", h.PID, err)
+	}
+	return nil
+}
+
+// exists reports whether the process still has its pid, as a zombie does.
+func (h *handle) exists() bool {
+	return h.signal(0) == nil
+}
+
+func (h *handle) signal(sig unix.Signal) error {
 	conn, err := h.file.SyscallConn()
 	if err != nil {
 		return err
 	}
 	var sendErr error
-	err = conn.Control(func(fd uintptr) { sendErr = unix.PidfdSendSignal(int(fd), unix.SIGKILL, nil, 0) })
-	if err := errors.Join(err, sendErr); err != nil && !errors.Is(err, unix.ESRCH) {
-		return fmt.Errorf("kill process %d: %w", h.PID, err)
+	err = conn.Control(func(fd uintptr) { sendErr = unix.PidfdSendSignal(int(fd), sig, nil, 0) })
+	return errors.Join(err, sendErr)
+}
+
+// exited does not block.
+func (h *handle) exited() (exited bool) {
+	conn, err := h.file.SyscallConn()
+	return err == nil && conn.Control(func(fd uintptr) { exited = readable(fd) }) == nil && exited
+}
+
+func readable(fd uintptr) bool {
+	for {
+		n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
+		if !errors.Is(err, unix.EINTR) {
+			return n > 0
+		}
 	}
-	return nil
 }
 
 // wait blocks until the process has exited or ctx ends, and reports whether
 // it has exited.
 func (h *handle) wait(ctx context.Context) bool {
 	conn, err := h.file.SyscallConn()
-	if err != nil {
-		return false
+	if err != nil || ctx.Err() != nil {
+		return h.exited()
 	}
-	var exited bool
-	poll := func(fd uintptr) bool {
-		for {
-			n, err := unix.Poll([]unix.PollFd{{Fd: int32(fd), Events: unix.POLLIN}}, 0)
-			if !errors.Is(err, unix.EINTR) {
-				exited = n > 0
-				return exited
-			}
-		}
-	}
-	if conn.Control(func(fd uintptr) { poll(fd) }) != nil || exited || ctx.Err() != nil {
-		return exited
-	}
-
 	interrupted := make(chan struct{})
 	stop := context.AfterFunc(ctx, func() {
 		_ = h.file.SetReadDeadline(time.Unix(1, 0))
 		close(interrupted)
 	})
-	_ = conn.Read(poll)
+	_ = conn.Read(readable)
 	if !stop() {
 		<-interrupted
 		_ = h.file.SetReadDeadline(time.Time{})
 	}
-	return exited
+	return h.exited()
 }

@@ -3,7 +3,8 @@
 //
 // A member is in the container's cgroup, is no older than the exec, and is tied
 // to it by parent chain, by session or by its output pipes. A process that has
-// left all three ties is a daemon, and is not a member.
+// left all three ties is a daemon, and is a member only if that is asked for
+// and its tag from the kernel proves it.
 package lineage
 
 import (

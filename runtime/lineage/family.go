@@ -2,8 +2,10 @@ package lineage
 
 import (
 	"cmp"
+	"errors"
 	"slices"
 
+	"github.com/criguard/criguard/runtime/forktag"
 	"github.com/criguard/criguard/runtime/proc"
 )
 
@@ -14,6 +16,9 @@ type Family struct {
 	exec    Exec
 	known   set[proc.ID]
 	outputs set[string]
+	// tags is nil if daemons are spared, and tag until the exec's has been seen.
+	tags Tags
+	tag  *forktag.Tag
 }
 
 // NewFamily returns the family of e.
@@ -35,10 +40,15 @@ func (f *Family) Members() ([]proc.Process, error) {
 func (f *Family) MembersIn(t *Table) ([]proc.Process, error) {
 	r := f.read(t)
 	var err error
+	if f.tags != nil {
+		var daemons []proc.Process
+		daemons, err = f.daemons(r)
+		r.tie(daemons)
+	}
 	// Descriptors are read only if they can change the outcome.
 	if len(r.loose()) > 0 {
-		var holders []proc.Process
-		holders, err = f.holders(r)
+		holders, pipesErr := f.holders(r)
+		err = errors.Join(err, pipesErr)
 		r.tie(holders)
 	}
 	members := r.filter(func(p proc.Process) bool { return r.tied.has(p.PID) })
@@ -87,9 +97,13 @@ func (f *Family) read(t *Table) *reading {
 		}
 	}
 	r.tie(r.filter(func(p proc.Process) bool {
-		return e.isLeader(p) || f.known.has(p.ID) || p.Session == e.Leader && !r.foreign.has(p.Session)
+		return r.inSession(p) || f.known.has(p.ID)
 	}))
 	return r
+}
+
+func (r *reading) inSession(p proc.Process) bool {
+	return r.exec.isLeader(p) || p.Session == r.exec.Leader && !r.foreign.has(p.Session)
 }
 
 func (r *reading) eligible(p proc.Process) bool {

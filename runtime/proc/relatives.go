@@ -6,6 +6,9 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
 )
 
 // Children returns the pids of a process's children. It may miss one that is
@@ -27,7 +30,26 @@ func Children(pid int) []int {
 
 // SameMounts reports whether two processes are known to share a mount namespace.
 func SameMounts(a, b int) bool {
-	nsA, errA := os.Readlink(fmt.Sprintf("/proc/%d/ns/mnt", a))
-	nsB, errB := os.Readlink(fmt.Sprintf("/proc/%d/ns/mnt", b))
+	nsA, errA := MountNamespace(a)
+	nsB, errB := MountNamespace(b)
 	return errA == nil && errB == nil && nsA == nsB
+}
+
+// MountNamespace returns the inode number of a process's mount namespace.
+func MountNamespace(pid int) (uint32, error) {
+	return read(pid, func(procfs.Proc) (uint32, error) {
+		var stat unix.Stat_t
+		err := unix.Stat(fmt.Sprintf("/proc/%d/ns/mnt", pid), &stat)
+		return uint32(stat.Ino), err
+	})
+}
+
+// Threads returns the ids of a process's threads.
+func Threads(pid int) ([]int, error) {
+	threads, err := read(pid, func(procfs.Proc) (procfs.Procs, error) { return procfs.AllThreads(pid) })
+	ids := make([]int, len(threads))
+	for i, t := range threads {
+		ids[i] = t.PID
+	}
+	return ids, err
 }

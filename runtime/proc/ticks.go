@@ -18,7 +18,12 @@ func Now() Ticks {
 	var ts unix.Timespec
 	// This clock exists on every kernel that Go supports.
 	_ = unix.ClockGettime(unix.CLOCK_BOOTTIME, &ts)
-	return Ticks(time.Duration(ts.Nano()) / tick)
+	return SinceBoot(time.Duration(ts.Nano()))
+}
+
+// SinceBoot converts a reading of the kernel's boot time clock.
+func SinceBoot(d time.Duration) Ticks {
+	return Ticks(d / tick)
 }
 
 // Time converts t, which is not in the future, to within one tick.

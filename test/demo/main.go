@@ -28,9 +28,9 @@ const (
 )
 
 type outcome struct {
-	answer string
-	took   time.Duration
-	left   int
+	answer        string
+	took          time.Duration
+	left, zombies int
 }
 
 func main() {
@@ -56,7 +56,7 @@ func demo(ctx context.Context, n *node.Node) error {
 	defer guard.Stop()
 
 	table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "PROBE\tDIRECT\tTIME\tLEFT\t| THROUGH CRIGUARD\tTIME\tLEFT")
+	fmt.Fprintln(table, "PROBE\tDIRECT\tTIME\tLEFT\tZOMBIES\t| THROUGH CRIGUARD\tTIME\tLEFT\tZOMBIES")
 	for _, shape := range append(hang.Shapes(), hang.HeldReply) {
 		fmt.Printf("==> crictl exec --sync --timeout %d ... sh -c %q\n", timeoutSeconds, shape.Script)
 		var (
@@ -77,6 +77,7 @@ func demo(ctx context.Context, n *node.Node) error {
 	}
 	fmt.Printf(`
 LEFT counts the probe's processes that still run. A full daemon is spared on purpose.
+ZOMBIES wait for a PID 1 that never reaps. Only it can reap a child that it has adopted.
 "no answer" means that crictl gave up %s after the timeout; kubelet waits 2 minutes.
 
 criguard's error for %q:
@@ -87,7 +88,7 @@ criguard's error for %q:
 }
 
 func (o outcome) String() string {
-	return fmt.Sprintf("%s\t%.2fs\t%d", o.answer, o.took.Seconds(), o.left)
+	return fmt.Sprintf("%s\t%.2fs\t%d\t%d", o.answer, o.took.Seconds(), o.left, o.zombies)
 }
 
 // probe runs shape in a new container.
@@ -117,7 +118,7 @@ func probe(ctx context.Context, n *node.Node, via *node.Client, shape hang.Shape
 		return o, fmt.Errorf("crictl: %w\n%s", err, output)
 	}
 	time.Sleep(aftermath)
-	o.left = len(c.Others())
+	o.left, o.zombies = len(c.Others()), len(c.Zombies())
 	return o, c.Remove(ctx)
 }
 

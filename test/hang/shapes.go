@@ -7,10 +7,12 @@ type Shape struct {
 	Script string
 	// Daemons is how many of its processes detach so far that they are spared.
 	Daemons int
+	// Adopted is how many of the others PID 1 has adopted by the deadline.
+	Adopted int
 }
 
 // HeldReply exits at once, but its child keeps its output open.
-var HeldReply = Shape{Name: "exits, child holds stdout", Script: "/bin/sleep 300 & echo ok"}
+var HeldReply = Shape{Name: "exits, child holds stdout", Script: "/bin/sleep 300 & echo ok", Adopted: 1}
 
 // ChildHoldsStdout is the shape that containerd never answers.
 var ChildHoldsStdout = Shape{Name: "child holds stdout", Script: "/bin/sleep 300; true"}
@@ -36,7 +38,7 @@ func Shapes() []Shape {
 func SingleTies() []Shape {
 	return []Shape{
 		{Name: "parent chain only", Script: "setsid /bin/sleep 300 >/dev/null 2>&1 & wait"},
-		{Name: "session only", Script: "(/bin/sleep 300 >/dev/null 2>&1 &); exec sleep 300"},
-		{Name: "pipes only", Script: "(setsid /bin/sleep 300 &); exec sleep 300"},
+		{Name: "session only", Script: "(/bin/sleep 300 >/dev/null 2>&1 &); exec sleep 300", Adopted: 1},
+		{Name: "pipes only", Script: "(setsid /bin/sleep 300 &); exec sleep 300", Adopted: 1},
 	}
 }

@@ -33,6 +33,10 @@ func (c *Container) start(ctx context.Context, pod *runtimeapi.PodSandboxConfig,
 	if opts.Script != "" {
 		command = []string{"sh", "-c", opts.Script}
 	}
+	mounts := []*runtimeapi.Mount{{HostPath: c.Shared, ContainerPath: "/shared"}}
+	for _, path := range opts.Mounts {
+		mounts = append(mounts, &runtimeapi.Mount{HostPath: path, ContainerPath: path, Readonly: true})
+	}
 	created, err := c.node.Direct.CreateContainer(ctx, &runtimeapi.CreateContainerRequest{
 		PodSandboxId:  c.PodID,
 		SandboxConfig: pod,
@@ -43,10 +47,13 @@ func (c *Container) start(ctx context.Context, pod *runtimeapi.PodSandboxConfig,
 			Command:     command,
 			Tty:         opts.TTY,
 			LogPath:     "container.log",
-			Mounts:      []*runtimeapi.Mount{{HostPath: c.Shared, ContainerPath: "/shared"}},
+			Mounts:      mounts,
 			Linux: &runtimeapi.LinuxContainerConfig{
-				Resources:       opts.Resources,
-				SecurityContext: &runtimeapi.LinuxContainerSecurityContext{NamespaceOptions: opts.PIDs.option()},
+				Resources: opts.Resources,
+				SecurityContext: &runtimeapi.LinuxContainerSecurityContext{
+					NamespaceOptions: opts.PIDs.option(),
+					RunAsUser:        &runtimeapi.Int64Value{Value: opts.User},
+				},
 			},
 		},
 	})
@@ -81,18 +88,35 @@ func (c *Container) DelayExecs(d time.Duration) error {
 
 // Freeze freezes or thaws the container's cgroup behind the runtime's back.
 func (c *Container) Freeze(frozen bool) error {
-	cgroups, err := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", c.Init))
+	dir, v1, err := c.cgroup("freezer")
 	if err != nil {
 		return err
 	}
-	var file, value string
+	if v1 {
+		return writeExisting(filepath.Join(dir, "freezer.state"), map[bool]string{true: "FROZEN", false: "THAWED"}[frozen])
+	}
+	return writeExisting(filepath.Join(dir, "cgroup.freeze"), map[bool]string{true: "1", false: "0"}[frozen])
+}
+
+// LimitPIDs limits the container's processes and threads, zombies included.
+func (c *Container) LimitPIDs(n int) error {
+	dir, _, err := c.cgroup("pids")
+	if err != nil {
+		return err
+	}
+	return writeExisting(filepath.Join(dir, "pids.max"), strconv.Itoa(n))
+}
+
+// cgroup returns the container's folder for a controller.
+func (c *Container) cgroup(controller string) (dir string, v1 bool, err error) {
+	cgroups, err := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", c.Init))
 	for line := range strings.Lines(string(cgroups)) {
 		switch fields := strings.SplitN(strings.TrimSpace(line), ":", 3); {
-		case fields[1] == "freezer":
-			file, value = filepath.Join("freezer", fields[2], "freezer.state"), map[bool]string{true: "FROZEN", false: "THAWED"}[frozen]
-		case fields[0] == "0" && file == "":
-			file, value = filepath.Join(fields[2], "cgroup.freeze"), map[bool]string{true: "1", false: "0"}[frozen]
+		case fields[1] == controller:
+			return filepath.Join("/sys/fs/cgroup", controller, fields[2]), true, nil
+		case fields[0] == "0":
+			dir = filepath.Join("/sys/fs/cgroup", fields[2])
 		}
 	}
-	return writeExisting(filepath.Join("/sys/fs/cgroup", file), value)
+	return dir, false, err
 }

@@ -5,6 +5,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"syscall"
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -15,6 +16,8 @@ type Guard struct {
 	*Client
 	Process  *Process
 	StateDir string
+	// Wrapper is a command that Start runs criguard under.
+	Wrapper []string
 
 	program string
 	args    []string
@@ -46,7 +49,8 @@ func (n *Node) StartGuard(ctx context.Context, flags ...string) (*Guard, error) 
 
 // Start starts a criguard whose process has exited again, as it was.
 func (g *Guard) Start(ctx context.Context) (err error) {
-	if g.Process, err = Start(g.program, g.args...); err != nil {
+	command := slices.Concat(g.Wrapper, []string{g.program}, g.args)
+	if g.Process, err = Start(command[0], command[1:]...); err != nil {
 		return err
 	}
 	if err = g.Process.AwaitReady(ctx, func(ctx context.Context) error {

@@ -52,6 +52,10 @@ type PodOptions struct {
 	Namespace, Container string
 	// Labels are the pod's, and Annotations the container's.
 	Labels, Annotations map[string]string
+	// Mounts are paths of the node that the container has too, read-only.
+	Mounts []string
+	// User is the container's user id.
+	User int64
 }
 
 // RunPod starts a pod and its container on the runtime's own socket.

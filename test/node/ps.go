@@ -40,6 +40,11 @@ func (c *Container) Others() []Proc {
 	return others
 }
 
+// Zombies returns those that wait for the container's first process to reap them.
+func (c *Container) Zombies() []Proc {
+	return search(func(_ procfs.Proc, stat procfs.ProcStat) bool { return stat.State == "Z" && stat.PPID == c.Init })
+}
+
 // Monitor returns the pid of the container's shim or conmon.
 func (c *Container) Monitor() (int, error) {
 	p, err := procfs.NewProc(c.Init)

@@ -31,6 +31,8 @@ var keys = []key{
 	newKey("preStopTimeout", func(s *Settings) *time.Duration { return &s.PreStopTimeout }, parseCeiling, showDuration),
 	choice("report", func(s *Settings) *Report { return &s.Report }, AsError, AsExitCode),
 	newKey("failAfterErrors", func(s *Settings) *int { return &s.FailAfterErrors }, parseCount, showCount),
+	choice("kill", func(s *Settings) *Kill { return &s.Kill }, Clean, AtOnce),
+	choice("daemons", func(s *Settings) *Daemons { return &s.Daemons }, SpareDaemons, KillDaemons),
 }
 
 // Keys returns the names of the settings.

@@ -94,6 +94,19 @@ func (p Policy) Base() Settings {
 	return Policy{Defaults: p.Defaults}.Resolve(Subject{})
 }
 
+// Anywhere reports whether some container may get settings that satisfy want,
+// which must look at one setting only.
+func (p Policy) Anywhere(want func(Settings) bool) bool {
+	base := p.Base()
+	return want(base) || slices.ContainsFunc(p.Rules, func(r Rule) bool {
+		s := base
+		for _, o := range r.Overrides {
+			o.apply(&s)
+		}
+		return want(s)
+	})
+}
+
 // overrides returns those that apply to subject, weakest first.
 func (p Policy) overrides(subject Subject) []Override {
 	all := slices.Clip(p.Defaults)

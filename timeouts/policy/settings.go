@@ -29,6 +29,26 @@ const (
 	AsExitCode Report = "exit-code"
 )
 
+// Kill is how an overdue exec's processes are ended.
+type Kill string
+
+const (
+	// Clean traces them, so that they reap their children and exit.
+	Clean Kill = "clean"
+	// AtOnce only sends SIGKILL.
+	AtOnce Kill = "at-once"
+)
+
+// Daemons is what becomes of the processes that have detached from an overdue exec.
+type Daemons string
+
+const (
+	// SpareDaemons lets them live.
+	SpareDaemons Daemons = "spare"
+	// KillDaemons ends them with the rest.
+	KillDaemons Daemons = "kill"
+)
+
 // Settings are those in force for one container. Zero means none, except where
 // zero is a value of its own and nil means none.
 type Settings struct {
@@ -40,10 +60,12 @@ type Settings struct {
 	Report         Report
 	// FailAfterErrors is a number of probe periods.
 	FailAfterErrors int
+	Kill            Kill
+	Daemons         Daemons
 }
 
 func defaults() Settings {
-	return Settings{Mode: Enforce, Report: AsError}
+	return Settings{Mode: Enforce, Report: AsError, Kill: Clean, Daemons: SpareDaemons}
 }
 
 // Kind is what an exec is for, as far as CRI tells.

@@ -238,6 +238,7 @@ type GetStatusResponse struct {
 	AuditedTimeouts uint64 `protobuf:"varint,9,opt,name=audited_timeouts,json=auditedTimeouts,proto3" json:"audited_timeouts,omitempty"`
 	// What does not work as it should, for people.
 	Problems      []string `protobuf:"bytes,10,rep,name=problems,proto3" json:"problems,omitempty"`
+	Kills         *Kills   `protobuf:"bytes,11,opt,name=kills,proto3" json:"kills,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -342,6 +343,156 @@ func (x *GetStatusResponse) GetProblems() []string {
 	return nil
 }
 
+func (x *GetStatusResponse) GetKills() *Kills {
+	if x != nil {
+		return x.Kills
+	}
+	return nil
+}
+
+// Kills is how criguard ends processes, and what that has left behind.
+type Kills struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Clean kills are in use: a setting asks for them, and the node allows ptrace.
+	Clean bool `protobuf:"varint,1,opt,name=clean,proto3" json:"clean,omitempty"`
+	// The eBPF program that proves daemons is loaded.
+	Daemons bool `protobuf:"varint,2,opt,name=daemons,proto3" json:"daemons,omitempty"`
+	// Ended processes that were left for a container's PID 1 to reap, by cause:
+	// adopted, doubt, fallback or at_once. Each is a zombie until it does.
+	Zombies map[string]uint64 `protobuf:"bytes,3,rep,name=zombies,proto3" json:"zombies,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// The processes that have outlived SIGKILL and are still there.
+	Survivors     []*Survivor `protobuf:"bytes,4,rep,name=survivors,proto3" json:"survivors,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Kills) Reset() {
+	*x = Kills{}
+	mi := &file_criguard_v1_admin_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Kills) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Kills) ProtoMessage() {}
+
+func (x *Kills) ProtoReflect() protoreflect.Message {
+	mi := &file_criguard_v1_admin_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Kills.ProtoReflect.Descriptor instead.
+func (*Kills) Descriptor() ([]byte, []int) {
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Kills) GetClean() bool {
+	if x != nil {
+		return x.Clean
+	}
+	return false
+}
+
+func (x *Kills) GetDaemons() bool {
+	if x != nil {
+		return x.Daemons
+	}
+	return false
+}
+
+func (x *Kills) GetZombies() map[string]uint64 {
+	if x != nil {
+		return x.Zombies
+	}
+	return nil
+}
+
+func (x *Kills) GetSurvivors() []*Survivor {
+	if x != nil {
+		return x.Survivors
+	}
+	return nil
+}
+
+type Survivor struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Container *Container             `protobuf:"bytes,1,opt,name=container,proto3" json:"container,omitempty"`
+	Pod       *Pod                   `protobuf:"bytes,2,opt,name=pod,proto3" json:"pod,omitempty"`
+	// As it was when it was found to survive.
+	Process       *Process               `protobuf:"bytes,3,opt,name=process,proto3" json:"process,omitempty"`
+	Since         *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=since,proto3" json:"since,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Survivor) Reset() {
+	*x = Survivor{}
+	mi := &file_criguard_v1_admin_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Survivor) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Survivor) ProtoMessage() {}
+
+func (x *Survivor) ProtoReflect() protoreflect.Message {
+	mi := &file_criguard_v1_admin_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Survivor.ProtoReflect.Descriptor instead.
+func (*Survivor) Descriptor() ([]byte, []int) {
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Survivor) GetContainer() *Container {
+	if x != nil {
+		return x.Container
+	}
+	return nil
+}
+
+func (x *Survivor) GetPod() *Pod {
+	if x != nil {
+		return x.Pod
+	}
+	return nil
+}
+
+func (x *Survivor) GetProcess() *Process {
+	if x != nil {
+		return x.Process
+	}
+	return nil
+}
+
+func (x *Survivor) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
 type Runtime struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// These three are empty until the runtime has first answered.
@@ -355,7 +506,7 @@ type Runtime struct {
 
 func (x *Runtime) Reset() {
 	*x = Runtime{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[2]
+	mi := &file_criguard_v1_admin_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -367,7 +518,7 @@ func (x *Runtime) String() string {
 func (*Runtime) ProtoMessage() {}
 
 func (x *Runtime) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[2]
+	mi := &file_criguard_v1_admin_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -380,7 +531,7 @@ func (x *Runtime) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Runtime.ProtoReflect.Descriptor instead.
 func (*Runtime) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{2}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Runtime) GetSocket() string {
@@ -428,7 +579,7 @@ type Config struct {
 
 func (x *Config) Reset() {
 	*x = Config{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[3]
+	mi := &file_criguard_v1_admin_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -440,7 +591,7 @@ func (x *Config) String() string {
 func (*Config) ProtoMessage() {}
 
 func (x *Config) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[3]
+	mi := &file_criguard_v1_admin_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -453,7 +604,7 @@ func (x *Config) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Config.ProtoReflect.Descriptor instead.
 func (*Config) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{3}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Config) GetPath() string {
@@ -499,7 +650,7 @@ type ListExecsRequest struct {
 
 func (x *ListExecsRequest) Reset() {
 	*x = ListExecsRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[4]
+	mi := &file_criguard_v1_admin_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -511,7 +662,7 @@ func (x *ListExecsRequest) String() string {
 func (*ListExecsRequest) ProtoMessage() {}
 
 func (x *ListExecsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[4]
+	mi := &file_criguard_v1_admin_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -524,7 +675,7 @@ func (x *ListExecsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListExecsRequest.ProtoReflect.Descriptor instead.
 func (*ListExecsRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{4}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{6}
 }
 
 type ListExecsResponse struct {
@@ -536,7 +687,7 @@ type ListExecsResponse struct {
 
 func (x *ListExecsResponse) Reset() {
 	*x = ListExecsResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[5]
+	mi := &file_criguard_v1_admin_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -548,7 +699,7 @@ func (x *ListExecsResponse) String() string {
 func (*ListExecsResponse) ProtoMessage() {}
 
 func (x *ListExecsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[5]
+	mi := &file_criguard_v1_admin_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -561,7 +712,7 @@ func (x *ListExecsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListExecsResponse.ProtoReflect.Descriptor instead.
 func (*ListExecsResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{5}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ListExecsResponse) GetExecs() []*Exec {
@@ -590,7 +741,7 @@ type Exec struct {
 
 func (x *Exec) Reset() {
 	*x = Exec{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[6]
+	mi := &file_criguard_v1_admin_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -602,7 +753,7 @@ func (x *Exec) String() string {
 func (*Exec) ProtoMessage() {}
 
 func (x *Exec) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[6]
+	mi := &file_criguard_v1_admin_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -615,7 +766,7 @@ func (x *Exec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exec.ProtoReflect.Descriptor instead.
 func (*Exec) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{6}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Exec) GetContainer() *Container {
@@ -682,7 +833,7 @@ type ListTimeoutsRequest struct {
 
 func (x *ListTimeoutsRequest) Reset() {
 	*x = ListTimeoutsRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[7]
+	mi := &file_criguard_v1_admin_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -694,7 +845,7 @@ func (x *ListTimeoutsRequest) String() string {
 func (*ListTimeoutsRequest) ProtoMessage() {}
 
 func (x *ListTimeoutsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[7]
+	mi := &file_criguard_v1_admin_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -707,7 +858,7 @@ func (x *ListTimeoutsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTimeoutsRequest.ProtoReflect.Descriptor instead.
 func (*ListTimeoutsRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{7}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{9}
 }
 
 type ListTimeoutsResponse struct {
@@ -719,7 +870,7 @@ type ListTimeoutsResponse struct {
 
 func (x *ListTimeoutsResponse) Reset() {
 	*x = ListTimeoutsResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[8]
+	mi := &file_criguard_v1_admin_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -731,7 +882,7 @@ func (x *ListTimeoutsResponse) String() string {
 func (*ListTimeoutsResponse) ProtoMessage() {}
 
 func (x *ListTimeoutsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[8]
+	mi := &file_criguard_v1_admin_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -744,7 +895,7 @@ func (x *ListTimeoutsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTimeoutsResponse.ProtoReflect.Descriptor instead.
 func (*ListTimeoutsResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{8}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ListTimeoutsResponse) GetTimeouts() []*Timeout {
@@ -762,7 +913,7 @@ type WatchTimeoutsRequest struct {
 
 func (x *WatchTimeoutsRequest) Reset() {
 	*x = WatchTimeoutsRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[9]
+	mi := &file_criguard_v1_admin_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -774,7 +925,7 @@ func (x *WatchTimeoutsRequest) String() string {
 func (*WatchTimeoutsRequest) ProtoMessage() {}
 
 func (x *WatchTimeoutsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[9]
+	mi := &file_criguard_v1_admin_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -787,7 +938,7 @@ func (x *WatchTimeoutsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchTimeoutsRequest.ProtoReflect.Descriptor instead.
 func (*WatchTimeoutsRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{9}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{11}
 }
 
 type WatchTimeoutsResponse struct {
@@ -799,7 +950,7 @@ type WatchTimeoutsResponse struct {
 
 func (x *WatchTimeoutsResponse) Reset() {
 	*x = WatchTimeoutsResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[10]
+	mi := &file_criguard_v1_admin_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -811,7 +962,7 @@ func (x *WatchTimeoutsResponse) String() string {
 func (*WatchTimeoutsResponse) ProtoMessage() {}
 
 func (x *WatchTimeoutsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[10]
+	mi := &file_criguard_v1_admin_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -824,7 +975,7 @@ func (x *WatchTimeoutsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchTimeoutsResponse.ProtoReflect.Descriptor instead.
 func (*WatchTimeoutsResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{10}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *WatchTimeoutsResponse) GetTimeout() *Timeout {
@@ -852,7 +1003,7 @@ type Timeout struct {
 
 func (x *Timeout) Reset() {
 	*x = Timeout{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[11]
+	mi := &file_criguard_v1_admin_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -864,7 +1015,7 @@ func (x *Timeout) String() string {
 func (*Timeout) ProtoMessage() {}
 
 func (x *Timeout) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[11]
+	mi := &file_criguard_v1_admin_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -877,7 +1028,7 @@ func (x *Timeout) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Timeout.ProtoReflect.Descriptor instead.
 func (*Timeout) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{11}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Timeout) GetSequence() uint64 {
@@ -930,7 +1081,7 @@ type ListProbesRequest struct {
 
 func (x *ListProbesRequest) Reset() {
 	*x = ListProbesRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[12]
+	mi := &file_criguard_v1_admin_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -942,7 +1093,7 @@ func (x *ListProbesRequest) String() string {
 func (*ListProbesRequest) ProtoMessage() {}
 
 func (x *ListProbesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[12]
+	mi := &file_criguard_v1_admin_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -955,7 +1106,7 @@ func (x *ListProbesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListProbesRequest.ProtoReflect.Descriptor instead.
 func (*ListProbesRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{12}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{14}
 }
 
 type ListProbesResponse struct {
@@ -967,7 +1118,7 @@ type ListProbesResponse struct {
 
 func (x *ListProbesResponse) Reset() {
 	*x = ListProbesResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[13]
+	mi := &file_criguard_v1_admin_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -979,7 +1130,7 @@ func (x *ListProbesResponse) String() string {
 func (*ListProbesResponse) ProtoMessage() {}
 
 func (x *ListProbesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[13]
+	mi := &file_criguard_v1_admin_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -992,7 +1143,7 @@ func (x *ListProbesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListProbesResponse.ProtoReflect.Descriptor instead.
 func (*ListProbesResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{13}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ListProbesResponse) GetProbes() []*Probe {
@@ -1035,7 +1186,7 @@ type Probe struct {
 
 func (x *Probe) Reset() {
 	*x = Probe{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[14]
+	mi := &file_criguard_v1_admin_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1047,7 +1198,7 @@ func (x *Probe) String() string {
 func (*Probe) ProtoMessage() {}
 
 func (x *Probe) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[14]
+	mi := &file_criguard_v1_admin_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1060,7 +1211,7 @@ func (x *Probe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Probe.ProtoReflect.Descriptor instead.
 func (*Probe) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{14}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Probe) GetContainer() *Container {
@@ -1179,7 +1330,7 @@ type Span struct {
 
 func (x *Span) Reset() {
 	*x = Span{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[15]
+	mi := &file_criguard_v1_admin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1191,7 +1342,7 @@ func (x *Span) String() string {
 func (*Span) ProtoMessage() {}
 
 func (x *Span) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[15]
+	mi := &file_criguard_v1_admin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1204,7 +1355,7 @@ func (x *Span) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Span.ProtoReflect.Descriptor instead.
 func (*Span) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{15}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Span) GetLength() *durationpb.Duration {
@@ -1231,7 +1382,7 @@ type ExplainConfigRequest struct {
 
 func (x *ExplainConfigRequest) Reset() {
 	*x = ExplainConfigRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[16]
+	mi := &file_criguard_v1_admin_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1243,7 +1394,7 @@ func (x *ExplainConfigRequest) String() string {
 func (*ExplainConfigRequest) ProtoMessage() {}
 
 func (x *ExplainConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[16]
+	mi := &file_criguard_v1_admin_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1256,7 +1407,7 @@ func (x *ExplainConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainConfigRequest.ProtoReflect.Descriptor instead.
 func (*ExplainConfigRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{16}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ExplainConfigRequest) GetContainer() string {
@@ -1279,7 +1430,7 @@ type ExplainConfigResponse struct {
 
 func (x *ExplainConfigResponse) Reset() {
 	*x = ExplainConfigResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[17]
+	mi := &file_criguard_v1_admin_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1291,7 +1442,7 @@ func (x *ExplainConfigResponse) String() string {
 func (*ExplainConfigResponse) ProtoMessage() {}
 
 func (x *ExplainConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[17]
+	mi := &file_criguard_v1_admin_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1304,7 +1455,7 @@ func (x *ExplainConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainConfigResponse.ProtoReflect.Descriptor instead.
 func (*ExplainConfigResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{17}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ExplainConfigResponse) GetContainer() *Container {
@@ -1348,7 +1499,7 @@ type Setting struct {
 
 func (x *Setting) Reset() {
 	*x = Setting{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[18]
+	mi := &file_criguard_v1_admin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1360,7 +1511,7 @@ func (x *Setting) String() string {
 func (*Setting) ProtoMessage() {}
 
 func (x *Setting) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[18]
+	mi := &file_criguard_v1_admin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1373,7 +1524,7 @@ func (x *Setting) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Setting.ProtoReflect.Descriptor instead.
 func (*Setting) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{18}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Setting) GetKey() string {
@@ -1406,7 +1557,7 @@ type SetBypassRequest struct {
 
 func (x *SetBypassRequest) Reset() {
 	*x = SetBypassRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[19]
+	mi := &file_criguard_v1_admin_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1418,7 +1569,7 @@ func (x *SetBypassRequest) String() string {
 func (*SetBypassRequest) ProtoMessage() {}
 
 func (x *SetBypassRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[19]
+	mi := &file_criguard_v1_admin_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1431,7 +1582,7 @@ func (x *SetBypassRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetBypassRequest.ProtoReflect.Descriptor instead.
 func (*SetBypassRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{19}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *SetBypassRequest) GetOn() bool {
@@ -1450,7 +1601,7 @@ type SetBypassResponse struct {
 
 func (x *SetBypassResponse) Reset() {
 	*x = SetBypassResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[20]
+	mi := &file_criguard_v1_admin_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1462,7 +1613,7 @@ func (x *SetBypassResponse) String() string {
 func (*SetBypassResponse) ProtoMessage() {}
 
 func (x *SetBypassResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[20]
+	mi := &file_criguard_v1_admin_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1475,7 +1626,7 @@ func (x *SetBypassResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetBypassResponse.ProtoReflect.Descriptor instead.
 func (*SetBypassResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{20}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *SetBypassResponse) GetState() State {
@@ -1490,7 +1641,7 @@ var File_criguard_v1_admin_proto protoreflect.FileDescriptor
 const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"\x17criguard/v1/admin.proto\x12\vcriguard.v1\x1a\x19criguard/v1/timeout.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
-	"\x10GetStatusRequest\"\x8d\x03\n" +
+	"\x10GetStatusRequest\"\xb7\x03\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x124\n" +
 	"\astarted\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\astarted\x12\x16\n" +
@@ -1502,7 +1653,21 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\btimeouts\x18\b \x01(\x04R\btimeouts\x12)\n" +
 	"\x10audited_timeouts\x18\t \x01(\x04R\x0fauditedTimeouts\x12\x1a\n" +
 	"\bproblems\x18\n" +
-	" \x03(\tR\bproblems\"m\n" +
+	" \x03(\tR\bproblems\x12(\n" +
+	"\x05kills\x18\v \x01(\v2\x12.criguard.v1.KillsR\x05kills\"\xe3\x01\n" +
+	"\x05Kills\x12\x14\n" +
+	"\x05clean\x18\x01 \x01(\bR\x05clean\x12\x18\n" +
+	"\adaemons\x18\x02 \x01(\bR\adaemons\x129\n" +
+	"\azombies\x18\x03 \x03(\v2\x1f.criguard.v1.Kills.ZombiesEntryR\azombies\x123\n" +
+	"\tsurvivors\x18\x04 \x03(\v2\x15.criguard.v1.SurvivorR\tsurvivors\x1a:\n" +
+	"\fZombiesEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"\xc6\x01\n" +
+	"\bSurvivor\x124\n" +
+	"\tcontainer\x18\x01 \x01(\v2\x16.criguard.v1.ContainerR\tcontainer\x12\"\n" +
+	"\x03pod\x18\x02 \x01(\v2\x10.criguard.v1.PodR\x03pod\x12.\n" +
+	"\aprocess\x18\x03 \x01(\v2\x14.criguard.v1.ProcessR\aprocess\x120\n" +
+	"\x05since\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\"m\n" +
 	"\aRuntime\x12\x16\n" +
 	"\x06socket\x18\x01 \x01(\tR\x06socket\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +
@@ -1616,93 +1781,104 @@ func file_criguard_v1_admin_proto_rawDescGZIP() []byte {
 }
 
 var file_criguard_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_criguard_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
+var file_criguard_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_criguard_v1_admin_proto_goTypes = []any{
 	(State)(0),                    // 0: criguard.v1.State
 	(Mode)(0),                     // 1: criguard.v1.Mode
 	(ExecKind)(0),                 // 2: criguard.v1.ExecKind
 	(*GetStatusRequest)(nil),      // 3: criguard.v1.GetStatusRequest
 	(*GetStatusResponse)(nil),     // 4: criguard.v1.GetStatusResponse
-	(*Runtime)(nil),               // 5: criguard.v1.Runtime
-	(*Config)(nil),                // 6: criguard.v1.Config
-	(*ListExecsRequest)(nil),      // 7: criguard.v1.ListExecsRequest
-	(*ListExecsResponse)(nil),     // 8: criguard.v1.ListExecsResponse
-	(*Exec)(nil),                  // 9: criguard.v1.Exec
-	(*ListTimeoutsRequest)(nil),   // 10: criguard.v1.ListTimeoutsRequest
-	(*ListTimeoutsResponse)(nil),  // 11: criguard.v1.ListTimeoutsResponse
-	(*WatchTimeoutsRequest)(nil),  // 12: criguard.v1.WatchTimeoutsRequest
-	(*WatchTimeoutsResponse)(nil), // 13: criguard.v1.WatchTimeoutsResponse
-	(*Timeout)(nil),               // 14: criguard.v1.Timeout
-	(*ListProbesRequest)(nil),     // 15: criguard.v1.ListProbesRequest
-	(*ListProbesResponse)(nil),    // 16: criguard.v1.ListProbesResponse
-	(*Probe)(nil),                 // 17: criguard.v1.Probe
-	(*Span)(nil),                  // 18: criguard.v1.Span
-	(*ExplainConfigRequest)(nil),  // 19: criguard.v1.ExplainConfigRequest
-	(*ExplainConfigResponse)(nil), // 20: criguard.v1.ExplainConfigResponse
-	(*Setting)(nil),               // 21: criguard.v1.Setting
-	(*SetBypassRequest)(nil),      // 22: criguard.v1.SetBypassRequest
-	(*SetBypassResponse)(nil),     // 23: criguard.v1.SetBypassResponse
-	(*timestamppb.Timestamp)(nil), // 24: google.protobuf.Timestamp
-	(*Container)(nil),             // 25: criguard.v1.Container
-	(*Pod)(nil),                   // 26: criguard.v1.Pod
-	(*durationpb.Duration)(nil),   // 27: google.protobuf.Duration
-	(*ExecTimeout)(nil),           // 28: criguard.v1.ExecTimeout
+	(*Kills)(nil),                 // 5: criguard.v1.Kills
+	(*Survivor)(nil),              // 6: criguard.v1.Survivor
+	(*Runtime)(nil),               // 7: criguard.v1.Runtime
+	(*Config)(nil),                // 8: criguard.v1.Config
+	(*ListExecsRequest)(nil),      // 9: criguard.v1.ListExecsRequest
+	(*ListExecsResponse)(nil),     // 10: criguard.v1.ListExecsResponse
+	(*Exec)(nil),                  // 11: criguard.v1.Exec
+	(*ListTimeoutsRequest)(nil),   // 12: criguard.v1.ListTimeoutsRequest
+	(*ListTimeoutsResponse)(nil),  // 13: criguard.v1.ListTimeoutsResponse
+	(*WatchTimeoutsRequest)(nil),  // 14: criguard.v1.WatchTimeoutsRequest
+	(*WatchTimeoutsResponse)(nil), // 15: criguard.v1.WatchTimeoutsResponse
+	(*Timeout)(nil),               // 16: criguard.v1.Timeout
+	(*ListProbesRequest)(nil),     // 17: criguard.v1.ListProbesRequest
+	(*ListProbesResponse)(nil),    // 18: criguard.v1.ListProbesResponse
+	(*Probe)(nil),                 // 19: criguard.v1.Probe
+	(*Span)(nil),                  // 20: criguard.v1.Span
+	(*ExplainConfigRequest)(nil),  // 21: criguard.v1.ExplainConfigRequest
+	(*ExplainConfigResponse)(nil), // 22: criguard.v1.ExplainConfigResponse
+	(*Setting)(nil),               // 23: criguard.v1.Setting
+	(*SetBypassRequest)(nil),      // 24: criguard.v1.SetBypassRequest
+	(*SetBypassResponse)(nil),     // 25: criguard.v1.SetBypassResponse
+	nil,                           // 26: criguard.v1.Kills.ZombiesEntry
+	(*timestamppb.Timestamp)(nil), // 27: google.protobuf.Timestamp
+	(*Container)(nil),             // 28: criguard.v1.Container
+	(*Pod)(nil),                   // 29: criguard.v1.Pod
+	(*Process)(nil),               // 30: criguard.v1.Process
+	(*durationpb.Duration)(nil),   // 31: google.protobuf.Duration
+	(*ExecTimeout)(nil),           // 32: criguard.v1.ExecTimeout
 }
 var file_criguard_v1_admin_proto_depIdxs = []int32{
-	24, // 0: criguard.v1.GetStatusResponse.started:type_name -> google.protobuf.Timestamp
+	27, // 0: criguard.v1.GetStatusResponse.started:type_name -> google.protobuf.Timestamp
 	0,  // 1: criguard.v1.GetStatusResponse.state:type_name -> criguard.v1.State
-	5,  // 2: criguard.v1.GetStatusResponse.runtime:type_name -> criguard.v1.Runtime
-	6,  // 3: criguard.v1.GetStatusResponse.config:type_name -> criguard.v1.Config
-	24, // 4: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
-	1,  // 5: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
-	9,  // 6: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
-	25, // 7: criguard.v1.Exec.container:type_name -> criguard.v1.Container
-	26, // 8: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
-	2,  // 9: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
-	1,  // 10: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
-	27, // 11: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
-	27, // 12: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
-	14, // 13: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
-	14, // 14: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
-	24, // 15: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
-	1,  // 16: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
-	2,  // 17: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
-	28, // 18: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
-	17, // 19: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
-	25, // 20: criguard.v1.Probe.container:type_name -> criguard.v1.Container
-	26, // 21: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
-	1,  // 22: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
-	27, // 23: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
-	27, // 24: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
-	18, // 25: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
-	18, // 26: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
-	18, // 27: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
-	18, // 28: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
-	27, // 29: criguard.v1.Span.length:type_name -> google.protobuf.Duration
-	25, // 30: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
-	26, // 31: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
-	0,  // 32: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
-	21, // 33: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
-	0,  // 34: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
-	3,  // 35: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
-	7,  // 36: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
-	10, // 37: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
-	12, // 38: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
-	15, // 39: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
-	19, // 40: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
-	22, // 41: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
-	4,  // 42: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
-	8,  // 43: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
-	11, // 44: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
-	13, // 45: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
-	16, // 46: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
-	20, // 47: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
-	23, // 48: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
-	42, // [42:49] is the sub-list for method output_type
-	35, // [35:42] is the sub-list for method input_type
-	35, // [35:35] is the sub-list for extension type_name
-	35, // [35:35] is the sub-list for extension extendee
-	0,  // [0:35] is the sub-list for field type_name
+	7,  // 2: criguard.v1.GetStatusResponse.runtime:type_name -> criguard.v1.Runtime
+	8,  // 3: criguard.v1.GetStatusResponse.config:type_name -> criguard.v1.Config
+	5,  // 4: criguard.v1.GetStatusResponse.kills:type_name -> criguard.v1.Kills
+	26, // 5: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
+	6,  // 6: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
+	28, // 7: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
+	29, // 8: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
+	30, // 9: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
+	27, // 10: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
+	27, // 11: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
+	1,  // 12: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
+	11, // 13: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
+	28, // 14: criguard.v1.Exec.container:type_name -> criguard.v1.Container
+	29, // 15: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
+	2,  // 16: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
+	1,  // 17: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
+	31, // 18: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
+	31, // 19: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
+	16, // 20: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
+	16, // 21: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
+	27, // 22: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
+	1,  // 23: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
+	2,  // 24: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
+	32, // 25: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
+	19, // 26: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
+	28, // 27: criguard.v1.Probe.container:type_name -> criguard.v1.Container
+	29, // 28: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
+	1,  // 29: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
+	31, // 30: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
+	31, // 31: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
+	20, // 32: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
+	20, // 33: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
+	20, // 34: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
+	20, // 35: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
+	31, // 36: criguard.v1.Span.length:type_name -> google.protobuf.Duration
+	28, // 37: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
+	29, // 38: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
+	0,  // 39: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
+	23, // 40: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
+	0,  // 41: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
+	3,  // 42: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
+	9,  // 43: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
+	12, // 44: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
+	14, // 45: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
+	17, // 46: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
+	21, // 47: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
+	24, // 48: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
+	4,  // 49: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
+	10, // 50: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
+	13, // 51: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
+	15, // 52: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
+	18, // 53: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
+	22, // 54: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
+	25, // 55: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
+	49, // [49:56] is the sub-list for method output_type
+	42, // [42:49] is the sub-list for method input_type
+	42, // [42:42] is the sub-list for extension type_name
+	42, // [42:42] is the sub-list for extension extendee
+	0,  // [0:42] is the sub-list for field type_name
 }
 
 func init() { file_criguard_v1_admin_proto_init() }
@@ -1717,7 +1893,7 @@ func file_criguard_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_criguard_v1_admin_proto_rawDesc), len(file_criguard_v1_admin_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   21,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

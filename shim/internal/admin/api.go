@@ -34,6 +34,11 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		Config:        a.Control.Config(),
 		ExecsInFlight: uint32(totals.InFlight),
 		Problems:      a.Problems.list(),
+		Kills:         &criguardv1.Kills{Zombies: map[string]uint64{}, Survivors: a.Execs.Survivors()},
+	}
+	reply.Kills.Clean, reply.Kills.Daemons = a.Control.Means()
+	for cause, n := range totals.Orphans {
+		reply.Kills.Zombies[string(cause)] = n
 	}
 	for cause, n := range totals.Timeouts {
 		if cause.Mode == policy.Audit {

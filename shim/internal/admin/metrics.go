@@ -23,6 +23,8 @@ var (
 	runtimeUp   = describe("runtime_connected", "Whether criguard has a connection to the runtime.")
 	inFlight    = describe("execs_in_flight", "ExecSync calls that are being enforced or audited.")
 	nodeTotal   = describe("timeouts_total", "Execs that timed out, or in audit mode would have.", "mode", "reason")
+	zombies     = describe("zombies_total", "Ended processes that were left for a container's PID 1 to reap.", "cause")
+	survivors   = describe("unkillable_processes", "Processes that have outlived SIGKILL and are still there.")
 
 	execsTotal    = describe("container_execs_total", "ExecSync calls.", "namespace", "container", "mode")
 	timeoutsTotal = describe("container_timeouts_total", "Execs that timed out, or in audit mode would have.", "namespace", "container", "mode")
@@ -81,6 +83,10 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 			e.counter(nodeTotal, totals.Timeouts[execsync.Cause{Mode: mode, Reason: reason}], string(mode), strings.ToLower(string(reason)))
 		}
 	}
+	for cause, n := range totals.Orphans {
+		e.counter(zombies, n, string(cause))
+	}
+	e.gauge(survivors, float64(len(c.Execs.Survivors())))
 	for key, counts := range totals.Workloads {
 		e.counter(execsTotal, counts.Execs, key.Namespace, key.Container, string(key.Mode))
 		e.counter(timeoutsTotal, counts.Timeouts, key.Namespace, key.Container, string(key.Mode))

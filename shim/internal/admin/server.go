@@ -32,6 +32,8 @@ const (
 type Control interface {
 	State() criguardv1.State
 	Config() *criguardv1.Config
+	// Means reports whether clean kills are in use, and whether daemons can be told.
+	Means() (clean, daemons bool)
 	Explain(*index.Container) []policy.Setting
 	// SetBypass takes effect even if it returns an error.
 	SetBypass(on bool) error

@@ -6,7 +6,6 @@ import (
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/execwatch"
-	"github.com/criguard/criguard/runtime/lineage"
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/timeouts/record"
 	"github.com/criguard/criguard/timeouts/verdict"
@@ -14,8 +13,8 @@ import (
 
 const (
 	// surveyLead is how long before the deadline an audited exec's processes
-	// are read. At the deadline the runtime has killed the first of them.
-	surveyLead = verdict.Grace + 100*time.Millisecond
+	// are read. The runtime kills the first of them, CRI-O up to 0.25 s early.
+	surveyLead = verdict.Grace + 300*time.Millisecond
 	// cutOffLag is how soon containerd replies after its timer has fired, unless
 	// the command's children run on.
 	cutOffLag = 500 * time.Millisecond
@@ -66,7 +65,7 @@ func (a *auditor) follow(ctx context.Context, call execwatch.Call, up *upstream)
 				a.note(seen)
 			}
 		case verdict.Kill:
-			if a.found.count == 0 {
+			if a.found.count == 0 || leaderRuns(seen) {
 				a.note(seen)
 			}
 			a.wouldFail(criguardv1.Reason_REASON_RAN_TOO_LONG)
@@ -81,17 +80,18 @@ func (a *auditor) follow(ctx context.Context, call execwatch.Call, up *upstream)
 	}
 }
 
+func leaderRuns(seen execwatch.Sighting) bool {
+	if seen.Exec == nil {
+		return false
+	}
+	runs, _ := seen.Exec.LeaderRuns()
+	return runs
+}
+
 func (a *auditor) note(seen execwatch.Sighting) {
 	a.found.started = seen.Started
-	if seen.Exec == nil {
-		return
-	}
-	scene, err := a.survey()
-	a.warn("cannot read the container's processes", err)
-	if scene != nil {
-		members, err := lineage.NewFamily(*seen.Exec).MembersIn(scene.table)
-		a.warn("cannot read the pipes of the container's processes", err)
-		a.found.processes, a.found.count = scene.describe(members), len(members)
+	if seen.Exec != nil {
+		a.family(*seen.Exec, a.survey(), &a.found)
 	}
 }
 

@@ -13,6 +13,7 @@ import (
 	"github.com/criguard/criguard/runtime/kill"
 	"github.com/criguard/criguard/runtime/lineage"
 	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/timeouts/policy"
 	"github.com/criguard/criguard/timeouts/verdict"
 )
 
@@ -22,7 +23,7 @@ const (
 	// maxSurvey bounds the wait for the diagnosis before that. On a node so
 	// slow, it is worth an eighth of the timeout.
 	maxSurvey = time.Second
-	// killPatience is how long a kill goes on, and waits for its processes to exit.
+	// killPatience bounds the identifying of an exec, and then its kill.
 	killPatience = 10 * time.Second
 	// replyPatience is how long the runtime gets to close a killed exec in order.
 	replyPatience = time.Second
@@ -31,8 +32,6 @@ const (
 // kill ends a command that is overdue and answers that it ran too long. The
 // answer is on time even if reading /proc or dying blocks.
 func (s *supervisor) kill(ctx context.Context, seen execwatch.Sighting) {
-	ctx, cancel := context.WithTimeout(ctx, killPatience)
-	defer cancel()
 	f := finding{reason: criguardv1.Reason_REASON_RAN_TOO_LONG, started: seen.Started, kill: criguardv1.Kill_KILL_PENDING}
 	var soFar atomic.Pointer[finding]
 	soFar.Store(new(f))
@@ -40,15 +39,16 @@ func (s *supervisor) kill(ctx context.Context, seen execwatch.Sighting) {
 	defer answerAnyway.Stop()
 
 	// Identifying the exec may kill its leader, and with it the parent chain.
-	scene, err := s.survey()
-	s.warn("cannot read the container's processes", err)
+	scene := s.survey()
 	answerAnyway.Reset(s.limits.Within(time.Now(), answerWithin))
 	if s.upstream.replied() {
 		return
 	}
-	finished := false
-	exec := s.call.Identify(ctx, func() bool {
-		finished = s.upstream.replied()
+	identifying, cancel := context.WithTimeout(ctx, killPatience)
+	defer cancel()
+	finished, orphaned := false, OrphanAdopted
+	exec := s.call.Identify(identifying, func() bool {
+		finished, orphaned = s.upstream.replied(), OrphanDoubt
 		s.upstream.stop()
 		return !finished
 	})
@@ -64,15 +64,10 @@ func (s *supervisor) kill(ctx context.Context, seen execwatch.Sighting) {
 		return
 	}
 
-	family := lineage.NewFamily(*exec)
-	if scene != nil {
-		members, err := family.MembersIn(scene.table)
-		s.warn("cannot read the pipes of the container's processes", err)
-		f.processes, f.count = scene.describe(members), len(members)
-		soFar.Store(new(f))
-	}
+	family := s.family(*exec, scene, &f)
+	soFar.Store(new(f))
 
-	ended, err := s.end(ctx, family.Members)
+	ended, err := s.end(ctx, *exec, family.Members, orphaned)
 	runs, _ := exec.LeaderRuns()
 	switch {
 	case runs && len(ended.Survivors) == 0:
@@ -91,22 +86,29 @@ func (s *supervisor) kill(ctx context.Context, seen execwatch.Sighting) {
 }
 
 // release ends the processes that keep an exited command's output open, so
-// that the runtime replies. Whatever else the command left running lives.
+// that the runtime replies. Whatever else the command left running lives. It
+// does not block, as the reply must not wait for a process that is slow to die.
 func (s *supervisor) release(ctx context.Context, seen execwatch.Sighting) {
 	if seen.Exec == nil {
 		return
 	}
-	if s.family == nil {
-		s.family = lineage.NewFamily(*seen.Exec)
+	if s.holders == nil {
+		s.holders = lineage.NewFamily(*seen.Exec).Holders
+	} else {
+		select {
+		case <-s.releasing:
+		default:
+			return
+		}
 	}
-	// The reply must not wait for a process that is slow to die.
-	ctx, cancel := context.WithTimeout(ctx, answerWithin)
-	defer cancel()
-	result, err := kill.All(ctx, s.family.Holders)
-	s.warn("cannot end the processes that hold the exec's output", err)
-	if len(result.Signalled) > 0 {
-		s.logger().Info("ended processes that held an exited exec's output open", zap.Strings("programs", names(result.Signalled)))
-	}
+	done := make(chan struct{})
+	s.releasing = done
+	s.watch(ctx, func(ctx context.Context) {
+		defer close(done)
+		if result, _ := s.end(ctx, *seen.Exec, s.holders, OrphanAdopted); len(result.Ended) > 0 {
+			s.logger().Info("ended processes that held an exited exec's output open", zap.Strings("programs", names(result.Ended)))
+		}
+	})
 }
 
 // endStranded ends, at its deadline, a command whose runtime went away. After
@@ -117,22 +119,32 @@ func (s *supervisor) endStranded(ctx context.Context, seen execwatch.Sighting) {
 	case <-ctx.Done():
 		return
 	}
-	if runs, _ := seen.Exec.LeaderRuns(); !runs || s.opts.Bypassed() {
+	if !leaderRuns(seen) || s.opts.Bypassed() {
 		return
 	}
-	ctx, cancel := context.WithTimeout(ctx, killPatience)
-	defer cancel()
-	result, _ := s.end(ctx, lineage.NewFamily(*seen.Exec).Members)
-	s.logger().Warn("ended an overdue exec that outlived its call to the runtime", zap.Strings("programs", names(result.Signalled)))
+	result, _ := s.end(ctx, *seen.Exec, s.family(*seen.Exec, nil, nil).Members, OrphanAdopted)
+	s.logger().Warn("ended an overdue exec that outlived its call to the runtime", zap.Strings("programs", names(result.Ended)))
 }
 
-// end logs what goes wrong.
-func (s *supervisor) end(ctx context.Context, find kill.Find) (kill.Result, error) {
-	result, err := kill.All(ctx, find)
-	s.warn("cannot end all of the exec's processes", err)
-	if len(result.Survivors) > 0 {
-		s.logger().Error("processes of the exec have not exited after SIGKILL", zap.Strings("programs", names(result.Survivors)))
+// end kills as the settings say, and logs and counts what that leaves behind.
+// orphaned is why any of the processes have lost their parent already.
+func (s *supervisor) end(ctx context.Context, exec lineage.Exec, find kill.Find, orphaned OrphanCause) (kill.Result, error) {
+	ctx, cancel := context.WithTimeout(ctx, killPatience)
+	defer cancel()
+	method, bereaved := kill.AtOnce, OrphanAtOnce
+	if s.settings.Kill == policy.Clean && s.opts.CanTrace() {
+		method, bereaved = kill.Cleanly, OrphanFallback
 	}
+	result, err := method(ctx, func() ([]proc.Process, error) {
+		found, err := find()
+		return slices.DeleteFunc(found, s.remains.survives), err
+	})
+	s.warn("cannot end all of the exec's processes", err)
+	s.warn("the kill was not wholly clean", result.Fallback)
+	adopted, bereft := result.Orphans(exec.Monitor)
+	s.remains.count(orphaned, adopted)
+	s.remains.count(bereaved, bereft)
+	s.remains.add(s.request, result.Survivors)
 	return result, err
 }
 

@@ -16,6 +16,7 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/runtime/execwatch"
+	"github.com/criguard/criguard/runtime/forktag"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/timeouts/policy"
@@ -33,6 +34,10 @@ type Options struct {
 	Settings func(*index.Container) policy.Settings
 	// Bypassed reports whether the execs in flight are to be left to the runtime.
 	Bypassed func() bool
+	// CanTrace reports whether a clean kill is possible.
+	CanTrace func() bool
+	// Tagger proves daemons, while it is loaded.
+	Tagger *forktag.Tagger
 	// ShowArgs puts command arguments, which may hold secrets, in errors and logs.
 	ShowArgs bool
 	Log      *zap.Logger
@@ -43,6 +48,7 @@ type Handler struct {
 	opts    Options
 	tally   *tally
 	history *History
+	remains *remains
 
 	// abort ends the supervisors and auditors, which outlive their calls.
 	aborted  context.Context
@@ -52,7 +58,7 @@ type Handler struct {
 
 // New returns a handler. Shutdown frees it.
 func New(opts Options) *Handler {
-	h := &Handler{opts: opts, tally: newTally(), history: newHistory()}
+	h := &Handler{opts: opts, tally: newTally(), history: newHistory(), remains: newRemains()}
 	h.aborted, h.abort = context.WithCancel(context.Background())
 	return h
 }
@@ -120,6 +126,10 @@ func (h *Handler) begin(ctx context.Context, raw []byte) *request {
 	r.classify()
 	if r.limit > 0 {
 		r.throttledBefore = r.throttledSoFar()
+		if host := r.container.Host; host != nil && r.settings.Daemons == policy.KillDaemons {
+			// It fails if the container has stopped, and then so does the exec.
+			_ = h.opts.Tagger.AddRuntime(host.Monitor)
+		}
 	}
 	h.tally.begin(r)
 	return r

@@ -4,8 +4,10 @@ import (
 	"time"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/forktag"
 	"github.com/criguard/criguard/runtime/lineage"
 	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/timeouts/policy"
 )
 
 // A status travels in a header, and many gRPC clients take no more than 8 KiB.
@@ -28,16 +30,19 @@ type scene struct {
 type detail struct {
 	wait proc.Wait
 	args []string
+	// tag is read while the process lives, as the exec's may show nowhere else.
+	tag *forktag.Tag
 }
 
 // survey returns nil if the container's processes cannot be seen.
-func (r *request) survey() (*scene, error) {
+func (r *request) survey() *scene {
 	if r.container.Host == nil {
-		return nil, nil //nolint:nilnil // nothing to see is not a failure
+		return nil
 	}
 	table, err := lineage.ReadTable(r.container.Host.Cgroup)
 	if err != nil {
-		return nil, err
+		r.warn("cannot read the container's processes", err)
+		return nil
 	}
 	s := &scene{table: table, details: map[proc.ID]detail{}}
 	since := r.arrived.Add(-time.Second / 10)
@@ -50,9 +55,32 @@ func (r *request) survey() (*scene, error) {
 			// A process that has just exited has no arguments to show.
 			d.args, _ = proc.Args(p.PID)
 		}
+		if r.settings.Daemons == policy.KillDaemons {
+			// The family reads it again, and reports a failure.
+			d.tag, _ = r.opts.Tagger.Read(p.ID)
+		}
 		s.details[p.ID] = d
 	}
-	return s, nil
+	return s
+}
+
+// family returns the exec's, and puts its members in the scene, which may be nil, into f.
+func (r *request) family(exec lineage.Exec, s *scene, f *finding) *lineage.Family {
+	family := lineage.NewFamily(exec)
+	if r.settings.Daemons == policy.KillDaemons {
+		family.IncludeDaemons(func(id proc.ID) (*forktag.Tag, error) {
+			if s != nil && s.details[id].tag != nil {
+				return s.details[id].tag, nil
+			}
+			return r.opts.Tagger.Read(id)
+		})
+	}
+	if s != nil {
+		members, err := family.MembersIn(s.table)
+		r.warn("cannot tell all of the exec's processes", err)
+		f.processes, f.count = s.describe(members), len(members)
+	}
+	return family
 }
 
 func (s *scene) describe(members []proc.Process) []*criguardv1.Process {
@@ -62,15 +90,19 @@ func (s *scene) describe(members []proc.Process) []*criguardv1.Process {
 		if !ok {
 			d.wait = proc.Waiting(p)
 		}
-		described = append(described, &criguardv1.Process{
-			Pid:         int32(p.PID),
-			ParentPid:   int32(p.Parent),
-			Program:     truncate(p.Name, maxNameBytes),
-			Args:        truncateAll(d.args, maxArgsBytes),
-			State:       p.State,
-			WaitingOn:   d.wait.On,
-			WaitChannel: d.wait.Channel,
-		})
+		described = append(described, describeProcess(p, d))
 	}
 	return described
+}
+
+func describeProcess(p proc.Process, d detail) *criguardv1.Process {
+	return &criguardv1.Process{
+		Pid:         int32(p.PID),
+		ParentPid:   int32(p.Parent),
+		Program:     truncate(p.Name, maxNameBytes),
+		Args:        truncateAll(d.args, maxArgsBytes),
+		State:       p.State,
+		WaitingOn:   d.wait.On,
+		WaitChannel: d.wait.Channel,
+	}
 }

@@ -21,6 +21,8 @@ type Totals struct {
 	Workloads map[CountsKey]Counts
 	// Timeouts are all since the start.
 	Timeouts map[Cause]uint64
+	// Orphans are the ended processes that were left for a PID 1 to reap.
+	Orphans map[OrphanCause]uint64
 }
 
 // Totals returns the counters.
@@ -28,7 +30,7 @@ func (h *Handler) Totals() Totals {
 	t := h.tally
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return Totals{InFlight: len(t.inFlight), Workloads: maps.Clone(t.counts), Timeouts: maps.Clone(t.causes)}
+	return Totals{InFlight: len(t.inFlight), Workloads: maps.Clone(t.counts), Timeouts: maps.Clone(t.causes), Orphans: h.remains.counts()}
 }
 
 // Execs returns the execs in flight, oldest first.

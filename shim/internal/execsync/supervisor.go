@@ -10,7 +10,7 @@ import (
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/execwatch"
-	"github.com/criguard/criguard/runtime/lineage"
+	"github.com/criguard/criguard/runtime/kill"
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/timeouts/record"
 	"github.com/criguard/criguard/timeouts/verdict"
@@ -39,8 +39,9 @@ type supervisor struct {
 	answered sync.Once
 
 	upstream *upstream
-	// family is set at the first release.
-	family *lineage.Family
+	// holders is set at the first release. releasing is closed when the latest is over.
+	holders   kill.Find
+	releasing chan struct{}
 }
 
 // guard forwards the call under a supervisor, which the caller's leaving does

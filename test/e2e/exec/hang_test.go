@@ -54,6 +54,9 @@ func runShapes(t *testing.T, shapes []hang.Shape, pod node.PodOptions, shell str
 			}
 			suite.WantLeft(t, containers[i], shape.Daemons)
 			suite.AwaitRunning(t, containers[i], "sleep 2147483647", 1)
+			if pod.PIDs == node.OwnPIDs {
+				suite.WantZombies(t, containers[i], shape.Adopted)
+			}
 		})
 	}
 }
@@ -77,7 +80,7 @@ func TestShapes(t *testing.T) {
 			if _, err := exec.LookPath(shell); err != nil {
 				suite.Missing(t, "shells", "the machine has no "+shell+" to put in the image")
 			}
-			runShapes(t, variants, node.PodOptions{}, shell)
+			runShapes(t, all, node.PodOptions{}, shell)
 		})
 	}
 }

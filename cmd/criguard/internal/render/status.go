@@ -3,8 +3,9 @@ package render
 import (
 	"fmt"
 	"io"
+	"maps"
+	"slices"
 	"strings"
-	"time"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 )
@@ -26,7 +27,7 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 	t := newTable(w)
 	t.row("State:", State(s.GetState()))
 	t.row("Version:", s.GetVersion())
-	t.row("Started:", s.GetStarted().AsTime().Local().Format(time.RFC3339))
+	t.row("Started:", timestamp(s.GetStarted()))
 	t.row("Socket:", s.GetListen())
 	t.row("Runtime:", runtime(s.GetRuntime()))
 
@@ -36,9 +37,9 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 	case c.GetLoaded() == nil:
 		t.row("Configuration:", c.GetPath()+", REFUSED")
 	case c.GetError() != "":
-		t.row("Configuration:", c.GetPath()+", REFUSED; the settings of "+c.GetLoaded().AsTime().Local().Format(time.RFC3339)+" stay in force")
+		t.row("Configuration:", c.GetPath()+", REFUSED; the settings of "+timestamp(c.GetLoaded())+" stay in force")
 	default:
-		t.row("Configuration:", c.GetPath()+", loaded "+c.GetLoaded().AsTime().Local().Format(time.RFC3339))
+		t.row("Configuration:", c.GetPath()+", loaded "+timestamp(c.GetLoaded()))
 	}
 	for line := range strings.Lines(s.GetConfig().GetError()) {
 		t.row("", strings.TrimSpace(line))
@@ -49,10 +50,27 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 	}
 	t.row("Execs in flight:", fmt.Sprint(s.GetExecsInFlight()))
 	t.row("Timeouts:", fmt.Sprintf("%d enforced, %d in audit", s.GetTimeouts(), s.GetAuditedTimeouts()))
+	kills(t, s.GetKills())
 	for _, problem := range s.GetProblems() {
 		t.row("Problem:", problem)
 	}
 	return t.Flush()
+}
+
+func kills(t table, k *criguardv1.Kills) {
+	inUse := map[bool]string{true: "in use", false: "not in use"}
+	t.row("Clean kills (ptrace):", inUse[k.GetClean()])
+	t.row("Daemon tags (eBPF):", inUse[k.GetDaemons()])
+	var zombies []string
+	for _, cause := range slices.Sorted(maps.Keys(k.GetZombies())) {
+		zombies = append(zombies, fmt.Sprintf("%d %s", k.GetZombies()[cause], cause))
+	}
+	t.row("Left for PID 1 to reap:", strings.Join(zombies, ", "))
+	for _, s := range k.GetSurvivors() {
+		p := s.GetProcess()
+		t.row("Cannot be killed:", fmt.Sprintf("%s[%d] of %s, in state %s since %s, waiting on %s", p.GetProgram(), p.GetPid(),
+			place(s.GetPod(), s.GetContainer()), p.GetState(), timestamp(s.GetSince()), waitingOn(p)))
+	}
 }
 
 func runtime(r *criguardv1.Runtime) string {

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 )
@@ -48,6 +49,10 @@ func duration(d *durationpb.Duration) string {
 		return d.Round(10 * time.Millisecond).String()
 	}
 	return d.AsDuration().Round(time.Millisecond).String()
+}
+
+func timestamp(t *timestamppb.Timestamp) string {
+	return t.AsTime().Local().Format(time.RFC3339)
 }
 
 func place(pod *criguardv1.Pod, c *criguardv1.Container) string {

@@ -5,7 +5,6 @@ import (
 	"io"
 	"slices"
 	"strings"
-	"time"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 )
@@ -28,7 +27,7 @@ func Timeouts(w io.Writer, reply *criguardv1.ListTimeoutsResponse) error {
 func Timeout(w io.Writer, timeout *criguardv1.Timeout) error {
 	d := timeout.GetDetail()
 	t := newTable(w)
-	t.row(fmt.Sprintf("%s  %s (%s)  %s %s", timeout.GetTime().AsTime().Local().Format(time.RFC3339),
+	t.row(fmt.Sprintf("%s  %s (%s)  %s %s", timestamp(timeout.GetTime()),
 		place(d.GetPod(), d.GetContainer()), shortID(d.GetContainer()),
 		word(timeout.GetKind(), "EXEC_KIND"), commandLine(d.GetProgram(), d.GetCommand())))
 	t.row(fmt.Sprintf("  %s (timeout %s); %s; %s", cause(d), duration(d.GetTimeout()), throttling(d), outcome(timeout)))

@@ -135,3 +135,11 @@ func AwaitRunning(t *testing.T, c *node.Container, command string, n int) []node
 	})
 	return found
 }
+
+// WantZombies fails the test unless the container's PID 1 has n zombies to reap.
+func WantZombies(t *testing.T, c *node.Container, n int) {
+	t.Helper()
+	if zombies := c.Zombies(); len(zombies) != n {
+		t.Errorf("want %d zombies, got %v", n, zombies)
+	}
+}

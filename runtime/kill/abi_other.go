@@ -1,0 +1,16 @@
+//go:build !amd64 && !arm64
+
+package kill
+
+const (
+	syscallInstruction   = ""
+	instructionAlignment = 1
+)
+
+// registers cannot be read here, so nothing else is called.
+type registers struct{}
+
+func (*registers) read(int) error                                 { return errUnknownABI }
+func (*registers) prepare(int, uint64, uint64, syscallArgs) error { return errUnknownABI }
+func (*registers) entering(uint64, uint64) bool                   { return false }
+func (*registers) result() int64                                  { return 0 }

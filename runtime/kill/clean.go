@@ -1,0 +1,231 @@
+package kill
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/criguard/criguard/runtime/proc"
+)
+
+const (
+	// gentleness is how long the gentle way gets before SIGKILL.
+	gentleness = 4 * time.Second
+	// lateness is how long past that the tracer is waited for. A call that it
+	// makes can block behind a process that hangs in the kernel.
+	lateness = 250 * time.Millisecond
+	// stopping is how long processes get to stop before the first is ended.
+	stopping = 250 * time.Millisecond
+	// blocking is how long a parent waits for a killed child that is in state D.
+	blocking = time.Second
+)
+
+// Cleanly ends what find returns without running any more of its code, and
+// leaves no zombie of a process whose parent is among it.
+//
+// It stops them all with ptrace. Then, children first, each is made to reap its
+// children and to exit with status 1. Whatever resists gets [AtOnce].
+func Cleanly(ctx context.Context, find Find) (Result, error) {
+	gentle, cancel := context.WithTimeout(ctx, gentleness)
+	defer cancel()
+	d := &dismantler{result: Result{reaped: map[proc.ID]bool{}}}
+	var finding sync.Mutex
+	d.search = newSearch(func() ([]proc.Process, error) {
+		finding.Lock()
+		defer finding.Unlock()
+		if err := gentle.Err(); err != nil {
+			return nil, err
+		}
+		return find()
+	})
+	done := onOwnThread(func() { d.run(gentle) })
+	select {
+	case <-done:
+	case <-time.After(gentleness + lateness):
+		d.fallBack(errors.New("tracing blocked"))
+	}
+	cancel()
+
+	finding.Lock()
+	defer finding.Unlock()
+	rest, err := AtOnce(ctx, find)
+
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	ended := map[proc.ID]bool{}
+	for _, p := range d.result.Ended {
+		ended[p.ID] = true
+	}
+	rest.Ended = slices.Concat(d.result.Ended, slices.DeleteFunc(rest.Ended, func(p proc.Process) bool { return ended[p.ID] }))
+	rest.Fallback, rest.reaped = d.result.Fallback, maps.Clone(d.result.reaped)
+	return rest, err
+}
+
+// dismantler is the tracer. All but result belongs to its thread.
+type dismantler struct {
+	*search
+	// victims are in the order of their finding, so parents first.
+	victims []*victim
+
+	mu     sync.Mutex
+	result Result
+}
+
+type victim struct {
+	*tracee
+	children []*victim
+	seized   time.Time
+	// doomed is when it was killed or made to exit, and zero until then.
+	doomed time.Time
+}
+
+func (d *dismantler) run(ctx context.Context) {
+	// The thread's end would let go of those that have not stopped yet.
+	defer func() {
+		for _, v := range d.victims {
+			if v.doomed.IsZero() && !v.dead() {
+				d.kill(v, ctx.Err())
+			}
+		}
+		for _, v := range d.victims {
+			v.close()
+		}
+	}()
+	var pause backoff
+	for stale := true; ctx.Err() == nil; {
+		switch {
+		case stale:
+			stale = d.seizeNew()
+		case d.poll():
+			// A process that has just stopped may have been forking.
+			stale = true
+		case !slices.ContainsFunc(d.victims, func(v *victim) bool { return !v.settled() }):
+			return
+		case d.endLeaves(ctx):
+			pause = backoff{}
+		default:
+			pause.sleep()
+		}
+	}
+}
+
+// seizeNew reports whether it found anything new.
+func (d *dismantler) seizeNew() bool {
+	handles, progress := d.next()
+	byPID := map[int]*victim{}
+	for _, v := range d.victims {
+		byPID[v.PID] = v
+	}
+	failures := make([]error, len(handles))
+	fresh := make([]*victim, len(handles))
+	for i, h := range handles {
+		fresh[i] = &victim{tracee: newTracee(h), seized: time.Now()}
+		byPID[h.PID] = fresh[i]
+		d.mu.Lock()
+		d.result.Ended = append(d.result.Ended, h.Process)
+		d.mu.Unlock()
+		failures[i] = fresh[i].seize()
+	}
+	d.victims = append(d.victims, fresh...)
+	for i, v := range fresh {
+		if parent := byPID[v.Parent]; parent != nil {
+			parent.children = append(parent.children, v)
+		}
+		// One that cannot be stopped must not live to see a child end.
+		if failures[i] != nil {
+			d.kill(v, failures[i])
+		}
+	}
+	return progress
+}
+
+// poll reports whether a thread has newly stopped.
+func (d *dismantler) poll() (stopped bool) {
+	for _, v := range d.victims {
+		switch {
+		case !v.collect():
+		case !v.doomed.IsZero():
+			d.kill(v, errors.New("it did not exit"))
+		default:
+			stopped = true
+			// It may have been making a thread.
+			if err := v.seize(); err != nil {
+				d.kill(v, err)
+			}
+		}
+	}
+	return stopped
+}
+
+// endLeaves ends the processes that have no child left, and reports whether
+// there were any.
+func (d *dismantler) endLeaves(ctx context.Context) (progress bool) {
+	// Only a process that has stopped dies with criguard, and cannot go on.
+	if slices.ContainsFunc(d.victims, func(v *victim) bool {
+		return v.doomed.IsZero() && v.running() && time.Since(v.seized) < stopping
+	}) {
+		return false
+	}
+	for _, v := range d.victims {
+		if !v.doomed.IsZero() || v.dead() || slices.ContainsFunc(v.children, func(c *victim) bool { return !c.settled() }) {
+			continue
+		}
+		if tid := v.stoppedThread(); tid != 0 {
+			d.end(ctx, v, tid)
+		} else if v.blocked() {
+			// Most such waits, as for NFS, end for SIGKILL and for nothing else.
+			d.kill(v, errors.New("it does not stop"))
+		} else {
+			continue
+		}
+		progress = true
+	}
+	return progress
+}
+
+func (d *dismantler) end(ctx context.Context, v *victim, tid int) {
+	caller, err := v.caller(tid)
+	if err != nil {
+		d.kill(v, err)
+		return
+	}
+	// Children that were zombies already are in no cgroup, and were never found.
+	if len(v.children) > 0 || len(proc.Children(v.PID)) > 0 {
+		if err := caller.reap(ctx); err != nil {
+			d.fallBack(fmt.Errorf("process %d: %w", v.PID, err))
+		}
+	}
+	d.mu.Lock()
+	for _, child := range v.children {
+		d.result.reaped[child.ID] = !child.exists()
+	}
+	d.mu.Unlock()
+	v.doomed = time.Now()
+	if err := caller.exit(ctx); err != nil {
+		d.kill(v, err)
+	}
+}
+
+func (d *dismantler) kill(v *victim, why error) {
+	v.doomed = time.Now()
+	// AtOnce tries again, and reports a failure.
+	_ = v.kill()
+	d.fallBack(fmt.Errorf("process %d: %w", v.PID, why))
+}
+
+func (d *dismantler) fallBack(why error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.result.Fallback == nil {
+		d.result.Fallback = why
+	}
+}
+
+// settled reports whether v is dead, or not worth waiting for.
+func (v *victim) settled() bool {
+	return v.dead() || !v.doomed.IsZero() && time.Since(v.doomed) > blocking && v.blocked()
+}

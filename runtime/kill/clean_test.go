@@ -1,0 +1,123 @@
+package kill
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/criguard/criguard/runtime/proc"
+)
+
+// tree starts a shell that outlives the kill, and returns it and the n processes below it.
+func tree(t *testing.T, script string, n int) (*exec.Cmd, []proc.Process) {
+	t.Helper()
+	if err := CanTrace(); err != nil {
+		t.Skip(err)
+	}
+	cmd := exec.CommandContext(t.Context(), "sh", "-c", `sh -c "$0"; exit $?`, script)
+	if err := cmd.Start(); err != nil {
+		t.Fatal(err)
+	}
+	for deadline := time.Now().Add(10 * time.Second); time.Now().Before(deadline); time.Sleep(time.Millisecond) {
+		pids := proc.Children(cmd.Process.Pid)
+		for i := 0; i < len(pids); i++ {
+			pids = append(pids, proc.Children(pids[i])...)
+		}
+		if all, _ := proc.ReadAll(pids); len(all) == n && all[n-1].Name == "sleep" {
+			return cmd, all
+		}
+	}
+	t.Fatal("the script did not start")
+	return nil, nil
+}
+
+func alive(processes []proc.Process) []proc.Process {
+	return slices.DeleteFunc(slices.Clone(processes), func(p proc.Process) bool {
+		now, err := proc.Read(p.PID)
+		return err != nil || now.ID != p.ID || now.Exited
+	})
+}
+
+func TestCleanlyLeavesOurOwnChildrenAlone(t *testing.T) {
+	// A child that has exited waits for its own Wait throughout the kill.
+	exited := exec.CommandContext(t.Context(), "sh", "-c", "exit 7")
+	if err := exited.Start(); err != nil {
+		t.Fatal(err)
+	}
+	running, _ := sleeper(t)
+	cmd, processes := tree(t, "(sleep 300; exit 3); exit 4", 3)
+
+	result, err := Cleanly(t.Context(), func() ([]proc.Process, error) { return alive(processes), nil })
+	if adopted, bereft := result.Orphans(cmd.Process.Pid); err != nil || result.Fallback != nil || len(result.Ended) != 3 || adopted+bereft > 0 {
+		t.Errorf("got %+v, %v", result, err)
+	}
+	for _, p := range processes[1:] {
+		if _, err := proc.Read(p.PID); !errors.Is(err, proc.ErrGone) {
+			t.Errorf("%s has not been reaped", p.Name)
+		}
+	}
+	_, _ = cmd.Wait(), exited.Wait()
+	if cmd.ProcessState.ExitCode() != exitStatus || exited.ProcessState.ExitCode() != 7 || endedBy(running) != syscall.SIGTERM {
+		t.Errorf("got %s and %s", cmd.ProcessState, exited.ProcessState)
+	}
+}
+
+func TestCleanlySparesAReusedPID(t *testing.T) {
+	cmd, p := sleeper(t)
+	p.Start--
+	result, err := Cleanly(t.Context(), func() ([]proc.Process, error) { return []proc.Process{p}, nil })
+	if err != nil || len(result.Ended) > 0 || endedBy(cmd) != syscall.SIGTERM {
+		t.Errorf("got %+v, %v", result, err)
+	}
+}
+
+// The pid comes to mean a stranger between the opening of the pidfd and ptrace.
+func TestSeizeDoesNotTouchAStranger(t *testing.T) {
+	gone, p := sleeper(t)
+	h, err := open(p)
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer h.close()
+	endedBy(gone)
+	stranger, other := sleeper(t)
+	h.PID = other.PID
+	tracee := newTracee(h)
+	<-onOwnThread(func() {
+		_ = tracee.seize() // it fails where ptrace is denied
+		time.Sleep(20 * time.Millisecond)
+		tracee.collect()
+	})
+	if len(tracee.stopped) > 0 {
+		t.Error("the stranger was stopped")
+	}
+	for deadline := time.Now().Add(time.Second); time.Now().Before(deadline) && traced(other.PID); {
+		time.Sleep(time.Millisecond)
+	}
+	if traced(other.PID) || endedBy(stranger) != syscall.SIGTERM {
+		t.Error("the stranger was not let go")
+	}
+}
+
+func traced(pid int) bool {
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	return !strings.Contains(string(status), "TracerPid:\t0\n")
+}
+
+func TestOrphans(t *testing.T) {
+	process := func(pid, parent int) proc.Process { return proc.Process{ID: proc.ID{PID: pid}, Parent: parent} }
+	const monitor, init = 1, 2
+	r := Result{
+		Ended:  []proc.Process{process(10, monitor), process(11, 10), process(12, 10), process(13, 12), process(14, init)},
+		reaped: map[proc.ID]bool{{PID: 11}: true, {PID: 12}: false},
+	}
+	if adopted, bereft := r.Orphans(monitor); adopted != 1 || bereft != 2 {
+		t.Errorf("got %d adopted, %d bereft", adopted, bereft)
+	}
+}

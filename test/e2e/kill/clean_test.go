@@ -1,0 +1,197 @@
+package kill_test
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criguard/criguard/test/e2e/internal/suite"
+	"github.com/criguard/criguard/test/hang"
+	"github.com/criguard/criguard/test/node"
+	"github.com/criguard/criguard/timeouts"
+)
+
+const (
+	patience = 20 * time.Second
+	atOnce   = "exec: {kill: at-once}"
+	// next is a statement that must never run.
+	next = ": >/shared/next"
+)
+
+func wantNoNextStatement(t *testing.T, c *node.Container) {
+	t.Helper()
+	if _, err := os.Stat(filepath.Join(c.Shared, "next")); !errors.Is(err, fs.ErrNotExist) {
+		t.Errorf("the next statement ran (%v)", err)
+	}
+}
+
+// awaitEnd waits for a kill that may go on after its answer.
+func awaitEnd(t *testing.T, c *node.Container) {
+	t.Helper()
+	suite.Eventually(t, 6*time.Second, func() error {
+		if left := c.Others(); len(left) > 0 {
+			return fmt.Errorf("still there: %v", left)
+		}
+		return nil
+	})
+}
+
+// wantCounted compares criguard's count of zombies with want, which lists those that are not zero.
+func wantCounted(t *testing.T, guard *suite.Operated, want map[string]uint64) {
+	t.Helper()
+	suite.Eventually(t, time.Second, func() error {
+		got := guard.Status(t).GetKills().GetZombies()
+		for _, cause := range []string{"adopted", "doubt", "fallback", "at_once"} {
+			if n, ok := got[cause]; !ok || n != want[cause] {
+				return fmt.Errorf("want the zombies %v counted, got %v", want, got)
+			}
+		}
+		return nil
+	})
+}
+
+// timeOut sends a script that must be answered on time, and end wholly.
+func timeOut(t *testing.T, guard *suite.Operated, c *node.Container, script string) {
+	t.Helper()
+	r := suite.Probe{Script: script}.Run(suite.Context(t, patience), guard.Client, c)
+	r.WantTimeout(t, timeouts.RanTooLong)
+	r.WantOnTime(t)
+	awaitEnd(t, c)
+	wantNoNextStatement(t, c)
+}
+
+func TestCleanAgainstAtOnce(t *testing.T) {
+	script := "(/bin/sleep 300 || " + next + ") | cat || kill 1; " + next
+	for config, want := range map[string]map[string]uint64{"": {}, atOnce: {"at_once": 3}} {
+		guard := suite.Operate(t, config)
+		// This PID 1 would take note of the kill.
+		c := suite.Pod(t, node.PodOptions{Script: "trap '" + next + "' TERM; mkfifo /shared/never; while :; do read line </shared/never; done"})
+		timeOut(t, guard, c, script)
+		wantCounted(t, guard, want)
+		guard.WantMetrics(t, map[string]float64{`criguard_zombies_total{cause="at_once"}`: float64(want["at_once"])})
+
+		c = suite.Pod(t, node.PodOptions{})
+		timeOut(t, guard, c, script)
+		suite.WantZombies(t, c, int(want["at_once"]))
+		if clean := guard.Status(t).GetKills().GetClean(); clean != (config == "") {
+			t.Errorf("%q: status says that clean kills are in use: %t", config, clean)
+		}
+	}
+}
+
+// exitStatus returns a zombie's status as wait(2) would.
+func exitStatus(t *testing.T, p node.Proc) string {
+	t.Helper()
+	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", p.PID))
+	suite.Must(t, err)
+	fields := strings.Fields(string(stat))
+	return fields[len(fields)-1]
+}
+
+func wantExitOne(t *testing.T, c *node.Container, zombies int) {
+	t.Helper()
+	suite.WantZombies(t, c, zombies)
+	for _, z := range c.Zombies() {
+		if got := exitStatus(t, z); got != "256" {
+			t.Errorf("want exit 1, got the wait status %s", got)
+		}
+	}
+}
+
+func TestAdoptedProcessesExitWithOne(t *testing.T) {
+	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
+	// The adopted shell has a child of its own, which it is made to reap.
+	timeOut(t, guard, c, "( (/bin/sleep 300; "+next+") & ); exec sleep 300")
+	wantExitOne(t, c, 1)
+	wantCounted(t, guard, map[string]uint64{"adopted": 1})
+
+	if suite.OnContainerd() {
+		if r := (suite.Probe{Script: hang.HeldReply.Script}).Run(suite.Context(t, patience), guard.Client, c); !r.Passed() {
+			t.Error(r)
+		}
+		awaitEnd(t, c)
+		wantExitOne(t, c, 2)
+		wantCounted(t, guard, map[string]uint64{"adopted": 2})
+	}
+}
+
+// beside runs a probe that a kubectl exec puts in doubt on containerd.
+func beside(t *testing.T, guard *suite.Operated, c *node.Container, script string) {
+	t.Helper()
+	var both sync.WaitGroup
+	defer both.Wait()
+	ctx := suite.Context(t, patience)
+	answered := make(chan suite.Result, 1)
+	both.Go(func() { answered <- suite.Probe{Script: "/bin/sleep 0; " + script}.Run(ctx, guard.Client, c) })
+	suite.Eventually(t, patience, func() error {
+		if len(c.Others()) == 0 {
+			return errors.New("the probe has not started")
+		}
+		return nil
+	})
+	both.Go(func() {
+		if _, err := suite.Stream(ctx, suite.Node.Direct, c.ID, "sleep", fmt.Sprint(1.5*suite.Timeout().Seconds())); err != nil {
+			t.Errorf("the kubectl exec was harmed: %v", err)
+		}
+	})
+	(<-answered).WantTimeout(t, timeouts.RanTooLong)
+}
+
+func TestDoubtIsCounted(t *testing.T) {
+	if !suite.OnContainerd() {
+		t.Skip("under CRI-O there is no doubt")
+	}
+	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
+	beside(t, guard, c, "(/bin/sleep 300; "+next+"); "+next)
+	awaitEnd(t, c)
+	wantNoNextStatement(t, c)
+	wantExitOne(t, c, 1)
+	wantCounted(t, guard, map[string]uint64{"doubt": 1})
+}
+
+func TestPidLimit(t *testing.T) {
+	const limit = 30
+	// run returns how many of the probes timed out before one could not run.
+	run := func(t *testing.T, config string, probes int) (timedOut int) {
+		t.Helper()
+		guard, c := suite.Operate(t, config), suite.Pod(t, node.PodOptions{})
+		suite.Must(t, c.LimitPIDs(limit))
+		for ; timedOut < probes; timedOut++ {
+			r := suite.Exec(suite.Context(t, patience), guard.Client, c.ID, 0, "sh", "-c", "/bin/sleep 300 | cat | cat; true")
+			if _, ok := timeouts.FromError(r.Err); !ok {
+				break
+			}
+			awaitEnd(t, c)
+		}
+		t.Logf("%d timeouts, %d zombies", timedOut, len(c.Zombies()))
+		return timedOut
+	}
+	// A ceiling can be shorter than a probe's timeout, which counts in seconds.
+	ceiling := node.Scale(100 * time.Millisecond)
+	if probes := suite.Count(15, 500); run(t, fmt.Sprintf("exec: {hookTimeout: %s}", ceiling), probes) != probes {
+		t.Error("the container ran out of pids")
+	}
+	if run(t, fmt.Sprintf("exec: {hookTimeout: %s, kill: at-once}", ceiling), 15) > limit/3 {
+		t.Error("the control did not run out of pids")
+	}
+}
+
+func TestThrottledContainer(t *testing.T) {
+	guard := suite.Operate(t, "")
+	c := suite.Pod(t, node.PodOptions{Resources: &runtimeapi.LinuxContainerResources{CpuPeriod: 100_000, CpuQuota: 10_000}})
+	r := suite.Probe{Script: "(while :; do :; done) | (/bin/sleep 300; " + next + "); " + next}.Run(suite.Context(t, time.Minute), guard.Client, c)
+	if d := r.WantTimeout(t, timeouts.RanTooLong); d.GetThrottled().AsDuration() == 0 || d.GetRan().AsDuration() > suite.Timeout()+node.Scale(suite.Promptly) {
+		t.Errorf("want a throttled probe answered on time, got %v", d)
+	}
+	awaitEnd(t, c)
+	wantNoNextStatement(t, c)
+	suite.WantZombies(t, c, 0)
+}

@@ -1,0 +1,96 @@
+package kill_test
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/criguard/criguard/test/e2e/internal/suite"
+	"github.com/criguard/criguard/test/node"
+)
+
+func oddity(t *testing.T, name string) string {
+	t.Helper()
+	path, err := suite.Node.Program(name)
+	if err != nil {
+		suite.Missing(t, "node", name+" is not built: run make tools")
+	}
+	return path
+}
+
+func TestHardCases(t *testing.T) {
+	// The child is the one that the odd process should be made to reap.
+	const withChild = `sh -c '/bin/sleep 300 & exec sleep 300'`
+	for name, test := range map[string]struct {
+		program, script string
+		// fallback is the cause that the log must name, if any.
+		fallback string
+		zombies  int
+	}{
+		"a parent that spins":       {"oddity", "/bin/sleep 300 & while :; do :; done", "", 0},
+		"a parent that is stopped":  {"oddity", "/bin/sleep 300 & kill -STOP $$; " + next, "", 0},
+		"a zombie of its own":       {"oddity", "/bin/sleep 0.1 & exec sleep 300", "", 0},
+		"a handler for SIGCHLD":     {"oddity", "trap '" + next + "' CHLD EXIT; /bin/sleep 300 & wait", "", 0},
+		"a parent with threads":     {"oddity", "exec /shared/odd parent sleep 300", "", 0},
+		"a 32-bit parent":           {"oddity32", "exec /shared/odd parent sleep 300", "ABI", 1},
+		"wait4 is denied":           {"oddity", "exec /shared/odd deny wait4 " + withChild, "wait4 failed", 1},
+		"wait4 is fatal":            {"oddity", "exec /shared/odd fatal wait4 " + withChild, "process", 1},
+		"exit_group is denied":      {"oddity", "exec /shared/odd deny exit_group " + withChild, "did not exit", 0},
+		"a child is already traced": {"oddity", "exec /shared/odd trace sleep 300", "cannot trace", 0},
+		"a traced parent":           {"oddity", "exec /shared/odd trace sh -c '/bin/sleep 300; " + next + "'", "cannot trace", 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			if test.program == "oddity32" {
+				path, _ := suite.Node.Program(test.program)
+				if err := exec.CommandContext(t.Context(), path).Run(); !errors.As(err, new(*exec.ExitError)) {
+					suite.Missing(t, "32-bit", "this machine runs no 32-bit program")
+				}
+			}
+			guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
+			program, err := os.ReadFile(oddity(t, test.program))
+			suite.Must(t, err)
+			suite.Must(t, os.WriteFile(filepath.Join(c.Shared, "odd"), program, 0o755))
+
+			timeOut(t, guard, c, test.script)
+			wantExitOne(t, c, test.zombies)
+			wantCounted(t, guard, map[string]uint64{"fallback": uint64(test.zombies)})
+			suite.Eventually(t, time.Second, func() error {
+				_, cause, fellBack := strings.Cut(guard.Process.Log(), "not wholly clean")
+				if fellBack != (test.fallback != "") || !strings.Contains(cause, test.fallback) {
+					return fmt.Errorf("want the fallback %q in the log", test.fallback)
+				}
+				return nil
+			})
+		})
+	}
+}
+
+// restartUnder starts criguard again, under a command.
+func restartUnder(t *testing.T, guard *suite.Operated, wrapper ...string) {
+	t.Helper()
+	guard.Process.Stop(syscall.SIGTERM)
+	guard.Wrapper = wrapper
+	suite.Must(t, guard.Start(suite.Context(t, patience)))
+}
+
+func TestNodeDeniesPtrace(t *testing.T) {
+	for _, action := range []string{"deny", "fatal"} {
+		guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
+		restartUnder(t, guard, oddity(t, "oddity"), action, "ptrace")
+		suite.WantText(t, guard.Process.Log(), "denies ptrace")
+		suite.WantText(t, guard.Run(t, "status"), "denies ptrace")
+		timeOut(t, guard, c, "/bin/sleep 300; "+next)
+		wantCounted(t, guard, map[string]uint64{"at_once": 1})
+
+		guard.Reload(t, atOnce)
+		if problems := guard.Status(t).GetProblems(); len(problems) > 0 {
+			t.Errorf("nothing asks for ptrace, but: %q", problems)
+		}
+	}
+}

@@ -1,0 +1,105 @@
+package kill_test
+
+import (
+	"errors"
+	"fmt"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/test/e2e/internal/suite"
+	"github.com/criguard/criguard/test/node"
+	"github.com/criguard/criguard/timeouts"
+)
+
+// intoTheTrap is a script whose child gets stuck where no signal reaches it.
+const intoTheTrap = "cat /shared/trap; " + next
+
+// setTrap makes a FIFO whose opening blocks in state D, until free is called.
+// A splice holds a pipe's lock for as long as it waits for its socket.
+func setTrap(t *testing.T, c *node.Container) (free func()) {
+	t.Helper()
+	path := filepath.Join(c.Shared, "trap")
+	suite.Must(t, unix.Mkfifo(path, 0o666))
+	fifo, err := unix.Open(path, unix.O_RDWR|unix.O_CLOEXEC, 0)
+	suite.Must(t, err)
+	sockets, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	suite.Must(t, err)
+	var splicing sync.WaitGroup
+	splicing.Go(func() {
+		for err := error(unix.EINTR); errors.Is(err, unix.EINTR); {
+			_, err = unix.Splice(sockets[0], nil, fifo, nil, 1, 0)
+		}
+	})
+	free = sync.OnceFunc(func() {
+		suite.Must(t, unix.Close(sockets[1]))
+		splicing.Wait()
+		suite.Must(t, errors.Join(unix.Close(sockets[0]), unix.Close(fifo)))
+	})
+	t.Cleanup(free)
+	return free
+}
+
+func TestProcessThatCannotDie(t *testing.T) {
+	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
+	free := setTrap(t, c)
+	r := suite.Probe{Script: intoTheTrap}.Run(suite.Context(t, patience), guard.Client, c)
+	if d := r.WantTimeout(t, timeouts.RanTooLong); d.GetKill() != criguardv1.Kill_KILL_PENDING || d.GetProcesses()[1].GetState() != "D" {
+		t.Errorf("want a pending kill of a process in state D, got %v", d)
+	}
+	r.WantOnTime(t)
+	awaitSurvivors := func(n int) {
+		t.Helper()
+		suite.Eventually(t, patience, func() error {
+			if got := guard.Status(t).GetKills().GetSurvivors(); len(got) != n {
+				time.Sleep(100 * time.Millisecond)
+				return fmt.Errorf("want %d survivors, got %v", n, got)
+			}
+			return nil
+		})
+		guard.WantMetrics(t, map[string]float64{"criguard_unkillable_processes": float64(n)})
+	}
+	awaitSurvivors(1)
+	suite.WantLeft(t, c, 1)
+	suite.WantText(t, guard.Run(t, "status"), "Cannot be killed:", "cat[", "in state D")
+
+	free()
+	awaitSurvivors(0)
+	suite.WantLeft(t, c, 0)
+	suite.WantText(t, guard.Process.Log(), "has not exited after SIGKILL", "outlived SIGKILL has gone")
+	wantNoNextStatement(t, c)
+}
+
+// The trap holds the kill open, with the shell stopped.
+func TestCriguardDiesInMidKill(t *testing.T) {
+	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
+	free := setTrap(t, c)
+	r := suite.Probe{Script: intoTheTrap}.Run(suite.Context(t, patience), guard.Client, c)
+	r.WantTimeout(t, timeouts.RanTooLong)
+	stopped := func(p node.Proc) bool { return strings.EqualFold(p.State, "t") }
+	suite.Eventually(t, time.Second, func() error {
+		if !slices.ContainsFunc(c.Others(), stopped) {
+			return fmt.Errorf("nothing is stopped: %v", c.Others())
+		}
+		return nil
+	})
+	guard.Process.Stop(syscall.SIGKILL)
+
+	// The shell dies with its tracer. Its child had not stopped, and is let go.
+	suite.WantLeft(t, c, 1)
+	free()
+	suite.Eventually(t, time.Second, func() error {
+		if left := c.Others(); slices.ContainsFunc(left, func(p node.Proc) bool { return p.State != "S" }) {
+			return fmt.Errorf("want nothing stopped, got %v", left)
+		}
+		return nil
+	})
+	wantNoNextStatement(t, c)
+}
