@@ -34,6 +34,8 @@ type control struct {
 
 	switching sync.Mutex
 	bypass    atomic.Bool
+	// saved is what the state folder was last known to say.
+	saved bool
 }
 
 // configuration is the outcome of the readings so far.
@@ -58,15 +60,20 @@ func newControl(opts Options, problems *admin.Problems) (*control, error) {
 	return c, nil
 }
 
-// restore takes up a bypass that was left on.
-func (c *control) restore() {
+// followFile takes up a bypass that was left on, or that was switched without
+// the admin API. A switch that could not be saved stays as it is.
+func (c *control) followFile() {
+	c.switching.Lock()
+	defer c.switching.Unlock()
 	on, err := c.dir.Bypassed()
-	if err != nil {
-		c.log.Error("cannot tell whether the bypass was left on: taking it as off", zap.Error(err))
+	c.problems.Set("cannot tell whether the bypass was left on", err)
+	if err != nil || on == c.saved {
+		return
 	}
-	if c.bypass.Store(on); on {
-		c.log.Warn("the bypass is on: calls are only forwarded until 'criguard bypass off'")
-	}
+	c.saved = on
+	c.bypass.Store(on)
+	c.provide(c.inForce)
+	c.log.Warn("the state folder has switched the bypass", zap.Bool("on", on))
 }
 
 // reload keeps the settings in force if the file is bad.
@@ -109,6 +116,9 @@ func (c *control) SetBypass(on bool) error {
 	defer c.switching.Unlock()
 	c.bypass.Store(on)
 	err := c.dir.SaveBypass(on)
+	if err == nil {
+		c.saved = on
+	}
 	c.provide(c.inForce)
 	c.log.Warn("the bypass was switched", zap.Bool("on", on), zap.Error(err))
 	return err

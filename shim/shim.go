@@ -91,8 +91,6 @@ func New(ctx context.Context, opts Options) (*Shim, error) {
 		Execs:          s.execs,
 		Problems:       s.problems,
 	})
-	// `criguard bypass` writes the file itself while it finds no admin socket.
-	s.control.restore()
 	s.Reload()
 	return s, nil
 }
@@ -122,6 +120,7 @@ func (s *Shim) handler(method string) proxy.Handler {
 
 // Reload reads the configuration file again, and logs what came of it.
 func (s *Shim) Reload() {
+	s.control.followFile()
 	s.control.reload()
 }
 
@@ -154,7 +153,7 @@ func (s *Shim) Run(ctx context.Context) error {
 	return group.Wait()
 }
 
-// sweep forgets removed containers until ctx ends.
+// sweep follows the state folder and forgets removed containers, until ctx ends.
 func (s *Shim) sweep(ctx context.Context) {
 	for {
 		select {
@@ -162,7 +161,7 @@ func (s *Shim) sweep(ctx context.Context) {
 			return
 		case <-time.After(sweepInterval):
 		}
-		if s.control.bypass.Load() {
+		if s.control.followFile(); s.control.bypass.Load() {
 			continue
 		}
 		listing, cancel := context.WithTimeout(ctx, time.Minute)

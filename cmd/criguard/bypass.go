@@ -35,15 +35,12 @@ upgrades. If criguard is not running, it applies from its next start.`,
 }
 
 func bypass(cmd *cobra.Command, flags *adminFlags, on bool) error {
-	send := func() error {
-		return show(cmd, flags, func(ctx context.Context, admin criguardv1.AdminServiceClient) (*criguardv1.SetBypassResponse, error) {
-			return admin.SetBypass(ctx, &criguardv1.SetBypassRequest{On: on})
-		}, func(w io.Writer, reply *criguardv1.SetBypassResponse) error {
-			_, err := fmt.Fprintln(w, "State:", render.State(reply.GetState()))
-			return err
-		})
-	}
-	err := send()
+	err := show(cmd, flags, func(ctx context.Context, admin criguardv1.AdminServiceClient) (*criguardv1.SetBypassResponse, error) {
+		return admin.SetBypass(ctx, &criguardv1.SetBypassRequest{On: on})
+	}, func(w io.Writer, reply *criguardv1.SetBypassResponse) error {
+		_, err := fmt.Fprintln(w, "State:", render.State(reply.GetState()))
+		return err
+	})
 	if err == nil {
 		return nil
 	}
@@ -51,11 +48,7 @@ func bypass(cmd *cobra.Command, flags *adminFlags, on bool) error {
 	if saveErr := flags.dir().SaveBypass(on); saveErr != nil {
 		return errors.Join(err, saveErr)
 	}
-	if errors.Is(err, errNotRunning) {
-		// It may have come up, and read the file, just before the change.
-		err = send()
-	}
-	const saved = "the switch is saved, and applies from the next start"
+	const saved = "the switch is saved, and criguard takes it up at its start or within 5 s"
 	switch {
 	case errors.Is(err, errNotRunning):
 		fmt.Fprintf(cmd.ErrOrStderr(), "criguard: %v; %s\n", err, saved)

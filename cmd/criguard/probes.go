@@ -17,9 +17,9 @@ func newProbes() *cobra.Command {
 		Long: `Show, for each container and command, how long the command ran from its start.
 
 ">1s" means that runs were cut off after 1s. FAILED IN A ROW is the longest run
-of failures that kubelet saw. IF ENFORCED, in audit mode, is the longest that it
-would have seen: at the probe's failureThreshold it would have acted. SUGGESTED
-is a timeoutSeconds.`,
+of failures with a timeout in it that kubelet saw. IF ENFORCED, in audit mode, is
+the longest that it would have seen: at the probe's failureThreshold it would
+have acted. SUGGESTED is a timeoutSeconds.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return show(cmd, &flags, func(ctx context.Context, admin criguardv1.AdminServiceClient) (*criguardv1.ListProbesResponse, error) {

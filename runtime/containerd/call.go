@@ -124,7 +124,7 @@ func (c *call) Times() execwatch.Times {
 	if x == nil || x.started.IsZero() {
 		return execwatch.Times{Started: c.entry.forwarded}
 	}
-	return execwatch.Times{Started: x.started, Seen: true, Exited: x.exited}
+	return execwatch.Times{Started: x.started, Seen: true, Exited: x.exited, Failed: x.status != 0}
 }
 
 func (c *call) Done(failed bool) {

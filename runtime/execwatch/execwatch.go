@@ -79,6 +79,8 @@ type Times struct {
 	Seen    bool
 	// Exited is zero unless the first process was seen to exit.
 	Exited time.Time
+	// Failed is true if that was with a status other than 0.
+	Failed bool
 }
 
 // Phase is how far a command has come.

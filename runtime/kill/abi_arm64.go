@@ -8,6 +8,7 @@ const (
 	instructionAlignment = 4
 
 	numberRegister = 8
+	branchType     = 3 << 10
 )
 
 type registers struct {
@@ -29,6 +30,8 @@ func (r *registers) read(tid int) error {
 // The kernel restarts an interrupted call only if the program counter is unchanged.
 func (r *registers) prepare(tid int, site, number uint64, args syscallArgs) error {
 	r.Pc, r.Regs[numberRegister] = site, number
+	// An indirect branch that was under way would fault at the instruction.
+	r.Pstate &^= branchType
 	for i, arg := range args {
 		r.Regs[i] = uint64(arg)
 	}

@@ -1,6 +1,7 @@
 package kill
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,7 +33,7 @@ const (
 func Cleanly(ctx context.Context, find Find) (Result, error) {
 	gentle, cancel := context.WithTimeout(ctx, gentleness)
 	defer cancel()
-	d := &dismantler{result: Result{reaped: map[proc.ID]bool{}}}
+	d := &dismantler{reaped: map[proc.ID]bool{}}
 	var finding sync.Mutex
 	d.search = newSearch(func() ([]proc.Process, error) {
 		finding.Lock()
@@ -46,33 +47,56 @@ func Cleanly(ctx context.Context, find Find) (Result, error) {
 	select {
 	case <-done:
 	case <-time.After(gentleness + lateness):
+		// It may be the search that blocks, so this must do without one.
 		d.fallBack(errors.New("tracing blocked"))
+		for _, h := range d.found() {
+			_ = h.kill() // AtOnce tries again, and reports a failure
+		}
 	}
 	cancel()
 
 	finding.Lock()
 	defer finding.Unlock()
-	rest, err := AtOnce(ctx, find)
+	var (
+		ended []proc.Process
+		known = map[proc.ID]bool{}
+	)
+	for _, h := range d.found() {
+		ended, known[h.ID] = append(ended, h.Process), true
+	}
+	// One that hangs in its exit may have lost the ties that found it.
+	withEnded := func(more []proc.Process) []proc.Process {
+		return slices.Concat(ended, slices.DeleteFunc(more, func(p proc.Process) bool { return known[p.ID] }))
+	}
+	result, err := AtOnce(ctx, func() ([]proc.Process, error) {
+		found, err := find()
+		return withEnded(found), err
+	})
 
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	ended := map[proc.ID]bool{}
-	for _, p := range d.result.Ended {
-		ended[p.ID] = true
-	}
-	rest.Ended = slices.Concat(d.result.Ended, slices.DeleteFunc(rest.Ended, func(p proc.Process) bool { return ended[p.ID] }))
-	rest.Fallback, rest.reaped = d.result.Fallback, maps.Clone(d.result.reaped)
-	return rest, err
+	result.Ended, result.Fallback, result.reaped = withEnded(result.Ended), d.fallback, maps.Clone(d.reaped)
+	return result, err
 }
 
-// dismantler is the tracer. All but result belongs to its thread.
+// dismantler is the tracer. What is not under mu belongs to its thread.
 type dismantler struct {
 	*search
 	// victims are in the order of their finding, so parents first.
 	victims []*victim
+	// misled is set once a stranger has been seized.
+	misled bool
 
-	mu     sync.Mutex
-	result Result
+	mu       sync.Mutex
+	handles  []*handle
+	reaped   map[proc.ID]bool
+	fallback error
+}
+
+func (d *dismantler) found() []*handle {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return slices.Clone(d.handles)
 }
 
 type victim struct {
@@ -88,7 +112,7 @@ func (d *dismantler) run(ctx context.Context) {
 	defer func() {
 		for _, v := range d.victims {
 			if v.doomed.IsZero() && !v.dead() {
-				d.kill(v, ctx.Err())
+				d.kill(v, cmp.Or(ctx.Err(), errStranger))
 			}
 		}
 		for _, v := range d.victims {
@@ -96,7 +120,7 @@ func (d *dismantler) run(ctx context.Context) {
 		}
 	}()
 	var pause backoff
-	for stale := true; ctx.Err() == nil; {
+	for stale := true; ctx.Err() == nil && !d.misled; {
 		switch {
 		case stale:
 			stale = d.seizeNew()
@@ -116,6 +140,9 @@ func (d *dismantler) run(ctx context.Context) {
 // seizeNew reports whether it found anything new.
 func (d *dismantler) seizeNew() bool {
 	handles, progress := d.next()
+	d.mu.Lock()
+	d.handles = append(d.handles, handles...)
+	d.mu.Unlock()
 	byPID := map[int]*victim{}
 	for _, v := range d.victims {
 		byPID[v.PID] = v
@@ -125,9 +152,6 @@ func (d *dismantler) seizeNew() bool {
 	for i, h := range handles {
 		fresh[i] = &victim{tracee: newTracee(h), seized: time.Now()}
 		byPID[h.PID] = fresh[i]
-		d.mu.Lock()
-		d.result.Ended = append(d.result.Ended, h.Process)
-		d.mu.Unlock()
 		failures[i] = fresh[i].seize()
 	}
 	d.victims = append(d.victims, fresh...)
@@ -164,11 +188,15 @@ func (d *dismantler) poll() (stopped bool) {
 // endLeaves ends the processes that have no child left, and reports whether
 // there were any.
 func (d *dismantler) endLeaves(ctx context.Context) (progress bool) {
-	// Only a process that has stopped dies with criguard, and cannot go on.
+	// Only a process that has stopped can be made to die with criguard. If some
+	// died with it and others were let go, those would run their next statement.
 	if slices.ContainsFunc(d.victims, func(v *victim) bool {
 		return v.doomed.IsZero() && v.running() && time.Since(v.seized) < stopping
 	}) {
 		return false
+	}
+	for _, v := range d.victims {
+		v.arm()
 	}
 	for _, v := range d.victims {
 		if !v.doomed.IsZero() || v.dead() || slices.ContainsFunc(v.children, func(c *victim) bool { return !c.settled() }) {
@@ -201,7 +229,7 @@ func (d *dismantler) end(ctx context.Context, v *victim, tid int) {
 	}
 	d.mu.Lock()
 	for _, child := range v.children {
-		d.result.reaped[child.ID] = !child.exists()
+		d.reaped[child.ID] = !child.exists()
 	}
 	d.mu.Unlock()
 	v.doomed = time.Now()
@@ -212,6 +240,7 @@ func (d *dismantler) end(ctx context.Context, v *victim, tid int) {
 
 func (d *dismantler) kill(v *victim, why error) {
 	v.doomed = time.Now()
+	d.misled = d.misled || errors.Is(why, errStranger)
 	// AtOnce tries again, and reports a failure.
 	_ = v.kill()
 	d.fallBack(fmt.Errorf("process %d: %w", v.PID, why))
@@ -220,8 +249,8 @@ func (d *dismantler) kill(v *victim, why error) {
 func (d *dismantler) fallBack(why error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	if d.result.Fallback == nil {
-		d.result.Fallback = why
+	if d.fallback == nil {
+		d.fallback = why
 	}
 }
 

@@ -90,18 +90,36 @@ func TestSeizeDoesNotTouchAStranger(t *testing.T) {
 	h.PID = other.PID
 	tracee := newTracee(h)
 	<-onOwnThread(func() {
-		_ = tracee.seize() // it fails where ptrace is denied
-		time.Sleep(20 * time.Millisecond)
-		tracee.collect()
+		if err := tracee.seize(); err != nil || len(tracee.stopped) > 0 || traced(other.PID) {
+			t.Errorf("the stranger was seized (%v)", err)
+		}
 	})
-	if len(tracee.stopped) > 0 {
-		t.Error("the stranger was stopped")
+	if endedBy(stranger) != syscall.SIGTERM {
+		t.Error("the stranger was harmed")
 	}
-	for deadline := time.Now().Add(time.Second); time.Now().Before(deadline) && traced(other.PID); {
-		time.Sleep(time.Millisecond)
+}
+
+func TestSIGKILLDoesNotWaitForASearchThatBlocks(t *testing.T) {
+	_, processes := tree(t, "sleep 300; exit 3", 2)
+	searches, unblock, done := 0, make(chan struct{}), make(chan Result)
+	go func() {
+		result, _ := Cleanly(t.Context(), func() ([]proc.Process, error) {
+			if searches++; searches > 1 {
+				<-unblock
+			}
+			return alive(processes), nil
+		})
+		done <- result
+	}()
+	for deadline := time.Now().Add(3 * gentleness); time.Now().Before(deadline) && len(alive(processes)) > 0; {
+		time.Sleep(10 * time.Millisecond)
 	}
-	if traced(other.PID) || endedBy(stranger) != syscall.SIGTERM {
-		t.Error("the stranger was not let go")
+	if left := alive(processes); len(left) > 0 {
+		t.Errorf("left stopped: %+v", left)
+	}
+	close(unblock)
+	if result := <-done; result.Fallback == nil || len(result.Ended) != 2 {
+		t.Errorf("got %+v", result)
 	}
 }
 

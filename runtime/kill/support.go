@@ -1,12 +1,22 @@
 package kill
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"syscall"
+	"time"
 
 	"golang.org/x/sys/unix"
+)
+
+const (
+	self         = "/proc/self/exe"
+	checkName    = "criguard-ptrace-check"
+	checkTimeout = 30 * time.Second
 )
 
 // Supported returns nil if the kernel has pidfds, without which nothing is
@@ -20,7 +30,7 @@ func Supported() error {
 }
 
 // CanTrace returns nil if the node lets this process use [Cleanly].
-func CanTrace() (err error) {
+func CanTrace() error {
 	if syscallInstruction == "" {
 		return errors.New("criguard cannot trace on this architecture")
 	}
@@ -31,14 +41,34 @@ func CanTrace() (err error) {
 	if sets[0].Effective&(1<<unix.CAP_SYS_PTRACE) == 0 {
 		return errors.New("criguard lacks CAP_SYS_PTRACE")
 	}
-	<-onOwnThread(func() { err = traceChild() })
-	return err
+	ctx, cancel := context.WithTimeout(context.Background(), checkTimeout)
+	defer cancel()
+	check := exec.CommandContext(ctx, self)
+	check.Args = []string{checkName}
+	if out, err := check.Output(); err != nil {
+		return errors.New(cmp.Or(string(out), "the check of ptrace failed: "+err.Error()))
+	}
+	return nil
 }
 
-// traceChild leaves the first ptrace to a child, as a seccomp filter may answer
-// it with death. The child stops before its first instruction.
+// A seccomp filter may answer ptrace with death, so the first call is left to
+// a copy of this program. A mere child will not do: until its exec it shares our
+// memory, and before Linux 5.16 its core dump would end us too.
+func init() {
+	if len(os.Args) != 1 || os.Args[0] != checkName {
+		return
+	}
+	if err := errors.Join(unix.Prctl(unix.PR_SET_DUMPABLE, 0, 0, 0, 0), traceChild()); err != nil {
+		fmt.Print(err)
+		os.Exit(1)
+	}
+	os.Exit(0)
+}
+
+// traceChild must stay on one thread, as init does. The child stops before its
+// first instruction.
 func traceChild() error {
-	pid, err := syscall.ForkExec("/proc/self/exe", []string{"criguard", "--version"},
+	pid, err := syscall.ForkExec(self, []string{"criguard", "--version"},
 		&syscall.ProcAttr{Sys: &syscall.SysProcAttr{Ptrace: true, Pdeathsig: unix.SIGKILL}})
 	if err != nil {
 		return fmt.Errorf("ptrace: %w", err)

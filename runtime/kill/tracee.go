@@ -16,13 +16,17 @@ import (
 // would stay stopped.
 const traceOptions = unix.PTRACE_O_EXITKILL | unix.PTRACE_O_TRACESYSGOOD
 
+// errStranger means that a thread was seized just as its id was reused. It has
+// not been stopped and has no EXITKILL. The end of the tracer lets go of it.
+var errStranger = errors.New("its pid was reused")
+
 // tracee is a process under ptrace. Only the thread that seized it may use it.
 type tracee struct {
 	*handle
 	// stopped has an entry for each traced thread that has yet to exit.
 	stopped map[int]bool
-	// wasDead spares asking again.
-	wasDead bool
+	// armed and wasDead spare calls to the kernel.
+	armed, wasDead bool
 }
 
 func newTracee(h *handle) *tracee {
@@ -42,6 +46,9 @@ func (t *tracee) seize() error {
 		if _, traced := t.stopped[tid]; traced {
 			continue
 		}
+		if !t.has(tid) {
+			continue
+		}
 		if err := unix.PtraceSeize(tid); err != nil {
 			if threadExited(tid) {
 				continue
@@ -49,27 +56,40 @@ func (t *tracee) seize() error {
 			return fmt.Errorf("cannot trace it: %w", err)
 		}
 		// ptrace takes no pidfd. A traced thread keeps its id, so if that is the
-		// process's now it stays so. A stranger is not touched: it has no
-		// EXITKILL, and the end of our thread lets go of it.
-		if unix.Tgkill(t.PID, tid, 0) == nil && t.exists() {
-			t.stopped[tid] = false
-			// It fails only for a thread that has gone, which collect learns.
-			_ = unix.PtraceInterrupt(tid)
+		// process's now it stays so.
+		if !t.has(tid) {
+			return errStranger
 		}
+		t.stopped[tid] = false
+		// It fails only for a thread that has gone, which collect learns.
+		_ = unix.PtraceInterrupt(tid)
 	}
 	return nil
+}
+
+func (t *tracee) has(tid int) bool {
+	return unix.Tgkill(t.PID, tid, 0) == nil && t.exists()
 }
 
 // collect takes the threads' news without blocking, and reports whether one has stopped.
 func (t *tracee) collect() (stopped bool) {
 	for tid := range t.stopped {
 		if status, ok := t.check(tid); ok && status.Stopped() {
-			// This too fails only for a thread that has gone.
-			_ = unix.PtraceSetOptions(tid, traceOptions)
-			stopped = true
+			stopped, t.armed = true, false
 		}
 	}
 	return stopped
+}
+
+// arm sets the options of the threads that have stopped.
+func (t *tracee) arm() {
+	for tid, stopped := range t.stopped {
+		if stopped && !t.armed {
+			// It fails only for a thread that has gone.
+			_ = unix.PtraceSetOptions(tid, traceOptions)
+		}
+	}
+	t.armed = true
 }
 
 // check reports false if a thread has no news. It waits for that thread alone,
@@ -116,10 +136,16 @@ func (t *tracee) running() bool {
 	return slices.Contains(slices.Collect(maps.Values(t.stopped)), false)
 }
 
-// stoppedThread returns 0 if there is none.
+// stoppedThread returns one that can make a system call, or 0 if there is none.
 func (t *tracee) stoppedThread() int {
+	if t.stopped[t.PID] {
+		return t.PID
+	}
 	for tid, stopped := range t.stopped {
-		if stopped {
+		if !stopped {
+			continue
+		}
+		if thread, err := proc.Read(tid); err == nil && !thread.Worker {
 			return tid
 		}
 	}

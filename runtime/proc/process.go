@@ -14,6 +14,9 @@ import (
 // ErrGone means that the process no longer exists.
 var ErrGone = errors.New("process is gone")
 
+// workerFlags is PF_IO_WORKER.
+const workerFlags = 0x10
+
 // Process is one process at one moment. Ids are those of the reader's PID
 // namespace; one that it cannot see is 0.
 type Process struct {
@@ -27,6 +30,8 @@ type Process struct {
 	// Exited is true of a zombie, but not of a process that has lost only
 	// its first thread.
 	Exited bool
+	// Worker is true of a thread that the kernel runs for the process, as for io_uring.
+	Worker bool
 }
 
 // ID names a process for good: a pid is reused, but not within one tick.
@@ -48,6 +53,7 @@ func Read(pid int) (Process, error) {
 		Name:    stat.Comm,
 		State:   stat.State,
 		Exited:  (stat.State == "Z" || stat.State == "X") && stat.NumThreads <= 1,
+		Worker:  stat.Flags&workerFlags != 0,
 	}, nil
 }
 

@@ -4,10 +4,12 @@ package config
 
 import (
 	"bytes"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"os"
+	"regexp"
 	"sort"
 	"strings"
 
@@ -48,6 +50,10 @@ func Read(name string, r io.Reader) (Config, error) {
 	if len(data) > maxSize {
 		return Config{}, fmt.Errorf("%s: the file is over 1 MiB", name)
 	}
+	// This is the one escape of JSON that the library lacks.
+	if json.Valid(bytes.TrimPrefix(data, []byte("\ufeff"))) {
+		data = []byte(strings.NewReplacer(`\\`, `\\`, `\/`, `/`).Replace(string(data)))
+	}
 
 	var (
 		config Config
@@ -75,13 +81,11 @@ func Read(name string, r io.Reader) (Config, error) {
 	return config, nil
 }
 
+// The library names the line where the enclosing block begins, or none.
+var libraryPrefix = regexp.MustCompile(`^yaml: (line \d+: )?`)
+
 func syntaxError(name string, data []byte, err error) error {
-	cause := strings.TrimPrefix(err.Error(), "yaml: ")
-	if rest, ok := strings.CutPrefix(cause, "line "); ok {
-		return fmt.Errorf("%s:%s", name, rest)
-	}
-	// The library names no line for the first, nor for a bad character.
-	return fmt.Errorf("%s:%d: %s", name, firstLineWith(data, err), cause)
+	return fmt.Errorf("%s:%d: %s", name, firstLineWith(data, err), libraryPrefix.ReplaceAllString(err.Error(), ""))
 }
 
 // firstLineWith returns the number of the line that brings err about.

@@ -2,7 +2,7 @@ package config
 
 import (
 	"fmt"
-	"strings"
+	"regexp"
 
 	"go.yaml.in/yaml/v3"
 
@@ -44,16 +44,20 @@ func (d *document) overrides(n *yaml.Node, within string) []policy.Override {
 
 func (d *document) rule(n *yaml.Node, number int) policy.Rule {
 	var r policy.Rule
-	before := len(d.mistakes)
+	before, hasExec := len(d.mistakes), false
 	for _, f := range d.fields(n, "a rule", "match", "exec") {
 		switch f.name {
 		case "match":
 			r.Match = d.selector(f.value)
 		case "exec":
-			r.Overrides = d.overrides(f.value, fmt.Sprintf(" (rule %d)", number))
+			r.Overrides, hasExec = d.overrides(f.value, fmt.Sprintf(" (rule %d)", number)), true
 		}
 	}
-	if m := r.Match; len(d.mistakes) == before && len(m.Namespaces)+len(m.Containers)+len(m.PodLabels) == 0 {
+	switch m := r.Match; {
+	case len(d.mistakes) > before:
+	case !hasExec:
+		d.refuse(n, "a rule needs an exec with its settings")
+	case len(m.Namespaces)+len(m.Containers)+len(m.PodLabels) == 0:
 		d.refuse(n, "a rule needs a match with a namespace, podLabels or container; settings for every container go under exec")
 	}
 	return r
@@ -70,7 +74,8 @@ func (d *document) selector(n *yaml.Node) policy.Selector {
 		case "podLabels":
 			s.PodLabels = map[string]string{}
 			for _, label := range d.pairs(f.value, f.name) {
-				s.PodLabels[label.name], _ = d.exact(label.value, "label "+quote(label.name))
+				d.exact(label.key, "label", labelKey)
+				s.PodLabels[label.name], _ = d.exact(label.value, "label "+quote(label.name), labelValue)
 			}
 			if len(s.PodLabels) == 0 && (isNull(f.value) || f.value.Kind == yaml.MappingNode) {
 				d.refuse(f.key, "podLabels has no label")
@@ -90,18 +95,25 @@ func (d *document) names(f field) []string {
 	}
 	var names []string
 	for _, item := range items {
-		if name, ok := d.exact(item, f.name); ok {
+		if name, ok := d.exact(item, f.name, plainName); ok {
 			names = append(names, name)
 		}
 	}
 	return names
 }
 
-// exact refuses what was meant as a pattern or a list, and would match nothing.
-func (d *document) exact(n *yaml.Node, what string) (string, bool) {
+// These admit whatever Kubernetes does.
+var (
+	plainName  = regexp.MustCompile(`^[\w.-]+$`)
+	labelKey   = regexp.MustCompile(`^[\w./-]+$`)
+	labelValue = regexp.MustCompile(`^[\w.-]*$`)
+)
+
+// exact refuses what was meant as a pattern, a path or a list, and would match nothing.
+func (d *document) exact(n *yaml.Node, what string, form *regexp.Regexp) (string, bool) {
 	value, ok := d.text(n, what)
-	if ok && strings.ContainsAny(value, "*?[]^$|!,; \t\u00a0") {
-		d.refuse(n, fmt.Sprintf("%s %s: want an exact name, with no pattern, comma or space", what, quote(value)))
+	if ok && !form.MatchString(value) {
+		d.refuse(n, fmt.Sprintf("%s %s: want an exact name, of letters, digits, dots, dashes and underscores", what, quote(value)))
 		return "", false
 	}
 	return value, ok

@@ -19,7 +19,10 @@ const (
 type cadence struct {
 	arrivals []time.Time
 	// period is zero until known.
-	period time.Duration
+	period   time.Duration
+	inFlight int
+	// late is when the latest call ended that took longer than the period.
+	late time.Time
 }
 
 // add looks for the fewest whole seconds at which the last three calls are spaced.
@@ -29,8 +32,9 @@ func (c *cadence) add(at time.Time) {
 		if period == 0 || !c.has(at.Add(-period)) || !c.has(at.Add(-2*period)) {
 			continue
 		}
-		// Calls that hang are further apart than the period, never closer.
-		if c.period == 0 || period < c.period {
+		// The period grows when a start-up probe gives way to the others, but
+		// calls that hang are further apart too.
+		if c.period == 0 || period < c.period || c.inFlight == 0 && c.late.Before(at.Add(-2*period)) {
 			c.period = period
 		}
 		break
@@ -39,6 +43,14 @@ func (c *cadence) add(at time.Time) {
 		c.arrivals = slices.Delete(c.arrivals, 0, 1)
 	}
 	c.arrivals = append(c.arrivals, at)
+	c.inFlight++
+}
+
+func (c *cadence) end(run Run) {
+	c.inFlight--
+	if c.period > 0 && run.Answered.Sub(run.Arrived) > c.period-jitter {
+		c.late = run.Answered
+	}
 }
 
 func (c *cadence) has(at time.Time) bool {

@@ -19,7 +19,7 @@ func TestCannotRunCountsPeriodsNotTries(t *testing.T) {
 			got := 0
 			for range tries {
 				for range test.probes {
-					r.Arrive(at(now), time.Second)
+					r.Arrive(at(now))
 					got, _ = r.CannotRun(at(now), at(now+test.try), at(now))
 				}
 				now += test.try + time.Millisecond

@@ -44,12 +44,13 @@ type Run struct {
 	// Result is what the caller was told, and Enforced what it would have been
 	// told under enforcement.
 	Result, Enforced Result
+	// Due is when enforcement would have answered, if it would have stepped in.
+	Due time.Time
 }
 
 // Record is not safe for concurrent use.
 type Record struct {
-	// timeout is the probe's own, and limit the one that it was last held to.
-	timeout, limit time.Duration
+	timeout time.Duration
 
 	runs, timeouts uint64
 	spans          histogram
@@ -60,12 +61,11 @@ type Record struct {
 
 // New returns the record of a probe with the given timeout.
 func New(timeout time.Duration) *Record {
-	return &Record{timeout: timeout, limit: timeout}
+	return &Record{timeout: timeout}
 }
 
-// Arrive notes a call, and the timeout that it is held to, or would be.
-func (r *Record) Arrive(at time.Time, limit time.Duration) {
-	r.limit = limit
+// Arrive notes a call. Add must follow.
+func (r *Record) Arrive(at time.Time) {
 	r.cadence.add(at)
 }
 
@@ -79,24 +79,18 @@ func (r *Record) Add(run Run) {
 	if run.Enforced == TimedOut {
 		r.timeouts++
 	}
+	r.cadence.end(run)
 	r.seen.add(run, run.Result, r.cadence.period, 0)
 
 	// Under enforcement kubelet would have gone on probing while this run hung.
-	var overrun time.Duration
-	if run.Enforced == TimedOut && run.Ran != nil {
-		overrun = max(run.Ran.Length-r.limit, 0)
+	cycle, overrun := r.cadence.period, time.Duration(0)
+	if !run.Due.IsZero() {
+		overrun = max(run.Answered.Sub(run.Due), 0)
+		if cycle > 0 {
+			cycle = max(cycle, run.Due.Sub(run.Arrived))
+		}
 	}
-	r.enforced.add(run, run.Enforced, r.cycle(run), overrun)
-}
-
-// cycle returns how often kubelet would send a probe that times out like run,
-// or zero if its period is unknown.
-func (r *Record) cycle(run Run) time.Duration {
-	if r.cadence.period == 0 || run.Ran == nil {
-		return r.cadence.period
-	}
-	start := max(run.Answered.Sub(run.Arrived)-run.Ran.Length, 0)
-	return max(r.cadence.period, start+min(r.limit, run.Ran.Length))
+	r.enforced.add(run, run.Enforced, cycle, overrun)
 }
 
 // Runs returns how many calls have ended.
@@ -118,6 +112,7 @@ type Summary struct {
 	Suggested *Span
 	// InARow is the longest run of failures that the caller saw, and
 	// EnforcedInARow the longest that it would have seen under enforcement.
+	// Runs of failures with no timeout in them are left out: they are the same either way.
 	InARow, EnforcedInARow int
 }
 

@@ -33,7 +33,11 @@ func (p prober) runs(enforce bool) []Run {
 			}
 		}
 		end := now + start + ran
-		runs = append(runs, Run{Arrived: at(now), Answered: at(end), Ran: &Span{Length: ran}, Result: result, Enforced: result})
+		run := Run{Arrived: at(now), Answered: at(end), Ran: &Span{Length: ran}, Result: result, Enforced: result}
+		if result == TimedOut {
+			run.Due = at(now + start + p.timeout)
+		}
+		runs = append(runs, run)
 		// A ticker keeps one tick that is missed.
 		now = max(end, now+p.period-(now-p.offset)%p.period)
 	}
@@ -50,7 +54,7 @@ func summarize(timeout time.Duration, runs []Run) Summary {
 		events []event
 	)
 	for _, run := range runs {
-		events = append(events, event{run.Arrived, func() { r.Arrive(run.Arrived, timeout) }}, event{run.Answered, func() { r.Add(run) }})
+		events = append(events, event{run.Arrived, func() { r.Arrive(run.Arrived) }}, event{run.Answered, func() { r.Add(run) }})
 	}
 	slices.SortStableFunc(events, func(a, b event) int { return a.at.Compare(b.at) })
 	for _, e := range events {
@@ -95,6 +99,19 @@ func TestOnlyAPassEndsAStreak(t *testing.T) {
 		runs = append(runs, Run{Arrived: when, Answered: when, Result: result, Enforced: result})
 	}
 	if got := summarize(time.Second, runs); got.InARow != 3 || got.Timeouts != 2 || got.Runs != 9 || got.P50 != nil || got.Suggested != nil {
+		t.Errorf("got %+v", got)
+	}
+}
+
+func TestAStartUpDoesNotHideAStall(t *testing.T) {
+	// The same command fails every second at first, as a start-up probe.
+	var runs []Run
+	for i := range 8 {
+		when := at(time.Duration(i) * time.Second)
+		runs = append(runs, Run{Arrived: when, Answered: when, Ran: &Span{}, Result: Failed, Enforced: Failed})
+	}
+	p := prober{period: 10 * time.Second, timeout: time.Second, offset: 10 * time.Second, stallFrom: 59 * time.Second, stallTo: 85 * time.Second}
+	if got := summarize(p.timeout, append(runs, p.runs(false)...)); got.InARow != 1 || got.EnforcedInARow != 3 || got.Period != p.period {
 		t.Errorf("got %+v", got)
 	}
 }

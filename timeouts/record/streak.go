@@ -9,6 +9,8 @@ import (
 // fail side by side, so it counts no more than one in each cycle.
 type streak struct {
 	length, longest int
+	// timedOut is set once the present streak has a timeout in it.
+	timedOut bool
 	// next is when the failure after those counted can be sent.
 	next time.Time
 }
@@ -20,7 +22,7 @@ func (s *streak) add(run Run, result Result, cycle, overrun time.Duration) {
 	case Errored, Abandoned:
 		return
 	case Passed:
-		s.length, s.next = 0, time.Time{}
+		*s = streak{longest: s.longest}
 		return
 	case Failed, TimedOut:
 	}
@@ -35,7 +37,9 @@ func (s *streak) add(run Run, result Result, cycle, overrun time.Duration) {
 	}
 	if failures > 0 {
 		s.length += failures
-		s.longest = max(s.longest, s.length)
 		s.next = next
+	}
+	if s.timedOut = s.timedOut || run.Result == TimedOut || run.Enforced == TimedOut; s.timedOut {
+		s.longest = max(s.longest, s.length)
 	}
 }

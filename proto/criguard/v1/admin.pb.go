@@ -1176,7 +1176,7 @@ type Probe struct {
 	Longest *Span `protobuf:"bytes,12,opt,name=longest,proto3" json:"longest,omitempty"`
 	// Twice p99 in whole seconds, and no less than the present timeout.
 	SuggestedTimeout *Span `protobuf:"bytes,13,opt,name=suggested_timeout,json=suggestedTimeout,proto3" json:"suggested_timeout,omitempty"`
-	// The longest run of failures that the caller saw.
+	// The longest run of failures that the caller saw, of those with a timeout in them.
 	FailuresInARow uint32 `protobuf:"varint,14,opt,name=failures_in_a_row,json=failuresInARow,proto3" json:"failures_in_a_row,omitempty"`
 	// The longest that it would have seen under enforcement.
 	EnforcedFailuresInARow uint32 `protobuf:"varint,15,opt,name=enforced_failures_in_a_row,json=enforcedFailuresInARow,proto3" json:"enforced_failures_in_a_row,omitempty"`

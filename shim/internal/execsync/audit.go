@@ -28,6 +28,8 @@ type auditor struct {
 	// overdue is set once a timeout has been reported, and exited once the
 	// first process has been seen to end in time.
 	overdue, exited bool
+	// neverStarted is when the wait for the start would have ended, if it did.
+	neverStarted time.Time
 }
 
 // audit forwards the call as it came. The reply never waits for the auditor.
@@ -71,6 +73,7 @@ func (a *auditor) follow(ctx context.Context, call execwatch.Call, up *upstream)
 			a.wouldFail(criguardv1.Reason_REASON_RAN_TOO_LONG)
 			return
 		case verdict.NeverStarted:
+			a.neverStarted = time.Now()
 			a.wouldFail(criguardv1.Reason_REASON_NEVER_STARTED)
 			return
 		case verdict.Release, verdict.NoReply:
@@ -111,15 +114,17 @@ func (a *auditor) conclude(answered time.Time, reply proxy.Reply, times execwatc
 	case a.exited && times.Exited.Sub(times.Started).Abs() < a.asked-verdict.Grace:
 		// A child held the reply, and enforcement would have freed it.
 		run.Ran, run.Enforced = &record.Span{Length: times.Exited.Sub(times.Started)}, record.Passed
-	case run.Result != record.TimedOut || a.callerGaveUp(answered):
-		run.Ran = &record.Span{Length: ran, AtLeast: true}
-	case reply.Err == nil || ran < a.asked+cutOffLag:
+		if times.Failed {
+			run.Enforced = record.Failed
+		}
+	case run.Result == record.TimedOut && !a.callerGaveUp(answered) && (reply.Err == nil || ran < a.asked+cutOffLag):
 		run.Ran = &record.Span{Length: a.asked, AtLeast: true}
 	default:
-		// containerd killed the first process, and waited for the rest to finish.
-		if run.Ran = (&record.Span{Length: ran}); ran < a.limit {
-			run.Enforced = record.Passed
-		}
+		// containerd kills the first process only, and waits for the rest to finish.
+		run.Ran = &record.Span{Length: ran, AtLeast: true}
+	}
+	if run.Due = a.neverStarted; run.Due.IsZero() && times.Seen {
+		run.Due = times.Started.Add(a.limit)
 	}
 
 	switch {

@@ -105,7 +105,7 @@ func (t *tally) begin(r *request) {
 	if r.asked > 0 {
 		r.probe = c.probe(h.Sum64(), r)
 		r.probe.mode, r.probe.arrived = r.settings.Mode, r.arrived
-		r.probe.record.Arrive(r.arrived, r.limit)
+		r.probe.record.Arrive(r.arrived)
 	}
 }
 

@@ -179,19 +179,21 @@ func TestPidLimit(t *testing.T) {
 	if probes := suite.Count(15, 500); run(t, fmt.Sprintf("exec: {hookTimeout: %s}", ceiling), probes) != probes {
 		t.Error("the container ran out of pids")
 	}
-	if run(t, fmt.Sprintf("exec: {hookTimeout: %s, kill: at-once}", ceiling), 15) > limit/3 {
+	if n := run(t, fmt.Sprintf("exec: {hookTimeout: %s, kill: at-once}", ceiling), 15); n == 0 || n > limit/3 {
 		t.Error("the control did not run out of pids")
 	}
 }
 
 func TestThrottledContainer(t *testing.T) {
 	guard := suite.Operate(t, "")
-	c := suite.Pod(t, node.PodOptions{Resources: &runtimeapi.LinuxContainerResources{CpuPeriod: 100_000, CpuQuota: 10_000}})
+	c := suite.Pod(t, node.PodOptions{
+		Script: "while :; do :; done", Resources: &runtimeapi.LinuxContainerResources{CpuPeriod: 100_000, CpuQuota: 20_000},
+	})
 	r := suite.Probe{Script: "(while :; do :; done) | (/bin/sleep 300; " + next + "); " + next}.Run(suite.Context(t, time.Minute), guard.Client, c)
 	if d := r.WantTimeout(t, timeouts.RanTooLong); d.GetThrottled().AsDuration() == 0 || d.GetRan().AsDuration() > suite.Timeout()+node.Scale(suite.Promptly) {
 		t.Errorf("want a throttled probe answered on time, got %v", d)
 	}
 	awaitEnd(t, c)
 	wantNoNextStatement(t, c)
-	suite.WantZombies(t, c, 0)
+	wantCounted(t, guard, nil)
 }

@@ -40,7 +40,7 @@ func TestHardCases(t *testing.T) {
 		"a parent with threads":     {"oddity", "exec /shared/odd parent sleep 300", "", 0},
 		"a 32-bit parent":           {"oddity32", "exec /shared/odd parent sleep 300", "ABI", 1},
 		"wait4 is denied":           {"oddity", "exec /shared/odd deny wait4 " + withChild, "wait4 failed", 1},
-		"wait4 is fatal":            {"oddity", "exec /shared/odd fatal wait4 " + withChild, "process", 1},
+		"wait4 is fatal":            {"oddity", "exec /shared/odd fatal wait4 " + withChild, "process is gone", 1},
 		"exit_group is denied":      {"oddity", "exec /shared/odd deny exit_group " + withChild, "did not exit", 0},
 		"a child is already traced": {"oddity", "exec /shared/odd trace sleep 300", "cannot trace", 0},
 		"a traced parent":           {"oddity", "exec /shared/odd trace sh -c '/bin/sleep 300; " + next + "'", "cannot trace", 1},

@@ -77,29 +77,43 @@ func TestProcessThatCannotDie(t *testing.T) {
 	wantNoNextStatement(t, c)
 }
 
-// The trap holds the kill open, with the shell stopped.
+// The trap holds the kill open: for 0.25 s while the processes stop, and for a
+// second more once the first has been killed.
 func TestCriguardDiesInMidKill(t *testing.T) {
-	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
-	free := setTrap(t, c)
-	r := suite.Probe{Script: intoTheTrap}.Run(suite.Context(t, patience), guard.Client, c)
-	r.WantTimeout(t, timeouts.RanTooLong)
-	stopped := func(p node.Proc) bool { return strings.EqualFold(p.State, "t") }
-	suite.Eventually(t, time.Second, func() error {
-		if !slices.ContainsFunc(c.Others(), stopped) {
-			return fmt.Errorf("nothing is stopped: %v", c.Others())
-		}
-		return nil
-	})
-	guard.Process.Stop(syscall.SIGKILL)
+	for name, test := range map[string]struct {
+		script string
+		wait   time.Duration
+	}{
+		"while they stop":             {intoTheTrap, 0},
+		"while they end":              {intoTheTrap, 500 * time.Millisecond},
+		"while the parent is to stop": {"/bin/sleep 300 & : </shared/trap; wait $! || " + next, 0},
+	} {
+		t.Run(name, func(t *testing.T) {
+			guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
+			free := setTrap(t, c)
+			answered, ctx := make(chan suite.Result, 1), suite.Context(t, patience)
+			go func() { answered <- suite.Probe{Script: test.script}.Run(ctx, guard.Client, c) }()
+			stopped := func(want bool) func() error {
+				return func() error {
+					if left := c.Others(); slices.ContainsFunc(left, func(p node.Proc) bool { return strings.EqualFold(p.State, "t") }) != want {
+						return fmt.Errorf("want something stopped: %t, got %v", want, left)
+					}
+					return nil
+				}
+			}
+			suite.Eventually(t, patience, stopped(true))
+			time.Sleep(test.wait)
+			guard.Process.Stop(syscall.SIGKILL)
+			<-answered
 
-	// The shell dies with its tracer. Its child had not stopped, and is let go.
-	suite.WantLeft(t, c, 1)
-	free()
-	suite.Eventually(t, time.Second, func() error {
-		if left := c.Others(); slices.ContainsFunc(left, func(p node.Proc) bool { return p.State != "S" }) {
-			return fmt.Errorf("want nothing stopped, got %v", left)
-		}
-		return nil
-	})
-	wantNoNextStatement(t, c)
+			suite.Eventually(t, time.Second, stopped(false))
+			// A child that is let go finishes once it is free, and then the script may go on.
+			if test.script != intoTheTrap || test.wait > 0 {
+				free()
+			}
+			time.Sleep(node.Scale(200 * time.Millisecond))
+			suite.Must(t, stopped(false)())
+			wantNoNextStatement(t, c)
+		})
+	}
 }

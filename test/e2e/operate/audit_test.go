@@ -74,7 +74,7 @@ func TestAuditOfWhatOnlyContainerdLetsRunOn(t *testing.T) {
 	suite.Together(t, map[string]func(*testing.T){
 		"a child finishes late": run(sleepFor(2.5)+"; true", patience, func(t *testing.T, p *criguardv1.Probe) {
 			t.Helper()
-			wantSpan(t, p, 2.5, false)
+			wantSpan(t, p, 2.5, true)
 			wantFailures(t, p, 1)
 		}),
 		"the caller gives up": run(hung.Script, 3*time.Second, func(t *testing.T, p *criguardv1.Probe) {
@@ -86,6 +86,10 @@ func TestAuditOfWhatOnlyContainerdLetsRunOn(t *testing.T) {
 			t.Helper()
 			wantSpan(t, p, 0, false)
 			wantFailures(t, p, 0)
+		}),
+		"a child holds a failure": run("/bin/sleep 300 & exit 1", 3*time.Second, func(t *testing.T, p *criguardv1.Probe) {
+			t.Helper()
+			wantFailures(t, p, 1)
 		}),
 	})
 }

@@ -1,12 +1,14 @@
 package operate_test
 
 import (
+	"errors"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/test/e2e/internal/suite"
@@ -107,6 +109,19 @@ func TestBypassSparesAProbeInFlight(t *testing.T) {
 	if r := <-answered; !r.Passed() {
 		t.Error(r)
 	}
+}
+
+func TestBypassWithoutTheAdminSocket(t *testing.T) {
+	guard := suite.Operate(t, "")
+	suite.Must(t, os.Remove(filepath.Join(guard.StateDir, "admin.sock")))
+	guard.Run(t, "bypass", "on")
+	suite.Eventually(t, patience, func() error {
+		if guard.Metric(t, `criguard_state{state="bypassed"}`) != 1 {
+			time.Sleep(100 * time.Millisecond)
+			return errors.New("criguard has not noticed the file")
+		}
+		return nil
+	})
 }
 
 func TestBypassThatCannotBeSaved(t *testing.T) {

@@ -223,6 +223,16 @@ func TestFailAfterErrors(t *testing.T) {
 			want(t, failed, "[false false false]")
 		},
 	})
+	t.Run("pid limit", func(t *testing.T) {
+		guard, ctx := suite.Operate(t, "exec: {failAfterErrors: 2}"), suite.Context(t, time.Minute)
+		full, other := suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})
+		suite.Must(t, full.LimitPIDs(1))
+		if r := period(ctx, guard.Client, full, "true"); r.Err == nil {
+			t.Skipf("this OCI runtime needs no further pid: %s", r)
+		}
+		suite.Exec(ctx, guard.Client, other.ID, 0, "true")
+		period(ctx, guard.Client, full, "true").WantTimeout(t, timeouts.CannotRun)
+	})
 	t.Run("audit", func(t *testing.T) {
 		guard, c, failed := play(t, "exec: {mode: audit, failAfterErrors: 3}", true)
 		want(t, failed, "[false false false]")
