@@ -40,8 +40,8 @@ type control struct {
 
 // configuration is the outcome of the readings so far.
 type configuration struct {
-	policy policy.Policy
-	// loaded is when policy was read, or zero if no reading has succeeded.
+	config.Config
+	// loaded is when Config was read, or zero if no reading has succeeded.
 	loaded time.Time
 	// err is why the latest reading failed.
 	err error
@@ -81,15 +81,15 @@ func (c *control) reload() {
 	c.reloading.Lock()
 	defer c.reloading.Unlock()
 	var (
-		file config.Config
+		file = config.Default()
 		next = *c.current.Load()
 	)
 	if c.file != "" {
 		file, next.err = config.Load(c.file)
 	}
 	if next.err == nil {
-		next.policy, next.loaded = file.Exec, time.Now()
-		next.policy.Defaults = slices.Concat(next.policy.Defaults, c.flags)
+		next.Config, next.loaded = file, time.Now()
+		next.Exec.Defaults = slices.Concat(next.Exec.Defaults, c.flags)
 	}
 	c.current.Store(&next)
 	c.provide(c.inForce)
@@ -101,7 +101,7 @@ func (c *control) reload() {
 		c.log.Error("bad configuration: the previous settings stay in force", zap.Error(next.err))
 	case c.file != "":
 		c.log.Info("configuration loaded", zap.String("file", c.file),
-			zap.String("mode", string(next.policy.Base().Mode)), zap.Int("rules", len(next.policy.Rules)))
+			zap.String("mode", string(next.Exec.Base().Mode)), zap.Int("rules", len(next.Exec.Rules)))
 	}
 }
 
@@ -138,16 +138,23 @@ func (c *control) State() criguardv1.State {
 
 // inForce reports whether the settings of some container satisfy want.
 func (c *control) inForce(want func(policy.Settings) bool) bool {
-	return c.State() == criguardv1.State_STATE_ACTIVE && c.current.Load().policy.Anywhere(want)
+	return c.State() == criguardv1.State_STATE_ACTIVE && c.current.Load().Exec.Anywhere(want)
 }
 
 func (c *control) settings(container *index.Container) policy.Settings {
-	return c.current.Load().policy.Resolve(subject(container))
+	return c.current.Load().Exec.Resolve(subject(container))
+}
+
+func (c *control) stats() policy.Stats {
+	if c.State() != criguardv1.State_STATE_ACTIVE {
+		return policy.Stats{Off: true}
+	}
+	return c.current.Load().Stats
 }
 
 // Explain returns a container's settings, and where each came from.
 func (c *control) Explain(container *index.Container) []policy.Setting {
-	return c.current.Load().policy.Explain(subject(container))
+	return c.current.Load().Exec.Explain(subject(container))
 }
 
 func subject(c *index.Container) policy.Subject {
@@ -163,8 +170,8 @@ func (c *control) Config() *criguardv1.Config {
 	}
 	if !current.loaded.IsZero() {
 		described.Loaded = timestamppb.New(current.loaded)
-		described.Mode = execsync.DescribeMode(current.policy.Base().Mode)
-		described.Rules = uint32(len(current.policy.Rules))
+		described.Mode = execsync.DescribeMode(current.Exec.Base().Mode)
+		described.Rules = uint32(len(current.Exec.Rules))
 	}
 	return described
 }

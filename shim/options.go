@@ -32,6 +32,8 @@ type Options struct {
 	StateDir        state.Dir
 	// ConfigFile is empty if there is none.
 	ConfigFile string
+	// KubeletConfig is kubelet's file, or empty to go by the running kubelet.
+	KubeletConfig string
 	// MetricsAddress is a TCP address, or empty to serve no metrics.
 	MetricsAddress string
 	// StartAllowance is how long past its timeout a command may take to start.

@@ -19,10 +19,12 @@ import (
 	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/kill"
+	"github.com/criguard/criguard/runtime/kubelet"
 	"github.com/criguard/criguard/shim/internal/admin"
 	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/shim/internal/socket"
+	"github.com/criguard/criguard/shim/internal/stats"
 )
 
 const (
@@ -40,6 +42,8 @@ type Shim struct {
 	problems *admin.Problems
 	index    *index.Index
 	execs    *execsync.Handler
+	stats    *stats.Handler
+	signals  *stats.Signals
 	server   *grpc.Server
 	admin    *admin.Server
 	log      *zap.Logger
@@ -68,7 +72,23 @@ func New(ctx context.Context, opts Options) (*Shim, error) {
 	}
 	opts.Log.Info("listening", zap.String("socket", own), zap.String("version", opts.Version))
 
-	s.index = index.New(runtimeapi.NewRuntimeServiceClient(s.runtime.conn), s.prepare(opts, own))
+	client, mounts := runtimeapi.NewRuntimeServiceClient(s.runtime.conn), s.prepare(opts, own)
+	s.index = index.New(client, mounts)
+	s.stats = stats.New(stats.Options{
+		Runtime:     client,
+		RuntimeName: func() string { return s.runtime.identity.Load().GetName() },
+		Index:       s.index,
+		Settings:    s.control.stats,
+		Log:         opts.Log,
+	})
+	s.signals = &stats.Signals{
+		Kubelet: &kubelet.Finder{File: opts.KubeletConfig},
+		Mounts:  mounts,
+		Images:  runtimeapi.NewImageServiceClient(s.runtime.conn),
+		Paused:  s.control.bypass.Load,
+		Problem: func(err error) { s.problems.Set("kubelet's eviction thresholds are unknown", err) },
+		Log:     opts.Log,
+	}
 	s.execs = execsync.New(execsync.Options{
 		Index:    s.index,
 		Watcher:  s.runtime,
@@ -89,6 +109,8 @@ func New(ctx context.Context, opts Options) (*Shim, error) {
 		Runtime:        s.runtime.status,
 		Index:          s.index,
 		Execs:          s.execs,
+		Stats:          s.stats,
+		Signals:        s.signals,
 		Problems:       s.problems,
 	})
 	s.Reload()
@@ -115,7 +137,7 @@ func (s *Shim) handler(method string) proxy.Handler {
 	if method == runtimeapi.RuntimeService_ExecSync_FullMethodName && s.control.State() == criguardv1.State_STATE_ACTIVE {
 		return s.execs.Handle
 	}
-	return nil
+	return s.stats.For(method)
 }
 
 // Reload reads the configuration file again, and logs what came of it.
@@ -140,6 +162,8 @@ func (s *Shim) Run(ctx context.Context) error {
 		return nil
 	})
 	group.Go(func() error { s.admin.Run(stopping); return nil })
+	group.Go(func() error { s.stats.Run(watching); return nil })
+	group.Go(func() error { s.signals.Run(stopping); return nil })
 	group.Go(func() error { s.sweep(stopping); return nil })
 	group.Go(func() error { s.execs.WatchSurvivors(stopping); return nil })
 

@@ -2,6 +2,7 @@ package cgroup
 
 import (
 	"fmt"
+	"iter"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -63,12 +64,7 @@ func cutAfter(path, id string) (string, bool) {
 }
 
 func (m Mounts) folder(controller, path string) (Group, bool) {
-	// A later mount may cover an earlier one.
-	for _, mount := range slices.Backward(m) {
-		if controller == "" && mount.FSType != "cgroup2" ||
-			controller != "" && !slices.Contains(strings.Split(mount.VFSOptions, ","), controller) {
-			continue
-		}
+	for mount := range m.of(controller) {
 		// Both are relative to our cgroup namespace, and may begin with "/..".
 		rest, ok := strings.CutPrefix(path, strings.TrimSuffix(mount.Root, "/")+"/")
 		if !ok || !filepath.IsLocal(rest) {
@@ -77,4 +73,16 @@ func (m Mounts) folder(controller, path string) (Group, bool) {
 		return Group(filepath.Join(mount.Mountpoint, rest)), true
 	}
 	return "", false
+}
+
+// of yields the mounts of a controller. A later one may cover an earlier one, so it comes first.
+func (m Mounts) of(controller string) iter.Seq[*mountinfo.Info] {
+	return func(yield func(*mountinfo.Info) bool) {
+		for _, mount := range slices.Backward(m) {
+			has := controller == "" && mount.FSType == "cgroup2" || controller != "" && slices.Contains(strings.Split(mount.VFSOptions, ","), controller)
+			if has && !yield(mount) {
+				return
+			}
+		}
+	}
 }

@@ -1,11 +1,8 @@
 package cgroup
 
 import (
-	"os"
+	"cmp"
 	"path"
-	"path/filepath"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/prometheus/procfs"
@@ -40,28 +37,14 @@ func (m Mounts) Quotas(id string, of []procfs.Cgroup) Quotas {
 func (q Quotas) Throttled() *time.Duration {
 	var total *time.Duration
 	for _, group := range q {
-		// A group that is gone, or has no cpu controller, adds nothing.
-		data, _ := os.ReadFile(filepath.Join(string(group), "cpu.stat"))
-		if d, ok := parseThrottled(string(data)); ok && total == nil {
-			total = &d
-		} else if ok {
-			*total += d
+		stat := group.keyed("cpu.stat")
+		// The first is cgroup v1's.
+		for key, unit := range map[string]time.Duration{"throttled_time": time.Nanosecond, "throttled_usec": time.Microsecond} {
+			if n := stat.get(key); n != nil {
+				total = cmp.Or(total, new(time.Duration))
+				*total += time.Duration(*n) * unit
+			}
 		}
 	}
 	return total
-}
-
-func parseThrottled(stat string) (time.Duration, bool) {
-	for line := range strings.Lines(stat) {
-		key, value, _ := strings.Cut(strings.TrimSpace(line), " ")
-		n, err := strconv.ParseInt(value, 10, 64)
-		switch {
-		case err != nil:
-		case key == "throttled_time": // cgroup v1
-			return time.Duration(n), true
-		case key == "throttled_usec":
-			return time.Duration(n) * time.Microsecond, true
-		}
-	}
-	return 0, false
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"path"
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
@@ -36,6 +37,8 @@ type Host struct {
 	Cgroup cgroup.Group
 	// Quotas are the groups whose CPU limit can hold the container back.
 	Quotas cgroup.Quotas
+	// Meter reads the container's usage, and PodMeter its pod's.
+	Meter, PodMeter cgroup.Meter
 	// Init is the container's first process.
 	Init int
 	// Monitor is Init's parent: containerd's shim, or conmon.
@@ -47,21 +50,46 @@ type Host struct {
 type verboseInfo struct {
 	SandboxID string `json:"sandboxID"`
 	PID       int    `json:"pid"`
+	Spec      struct {
+		Linux struct {
+			CgroupsPath string `json:"cgroupsPath"`
+		} `json:"linux"`
+	} `json:"runtimeSpec"`
 }
 
-// describe makes no call that reaches the container's shim, which may be stuck.
-func (x *Index) describe(ctx context.Context, id string) (*Container, error) {
+// status makes no call that reaches the container's shim, which may be stuck.
+func (x *Index) status(ctx context.Context, id string) (status *runtimeapi.ContainerStatus, info verboseInfo, err error) {
 	reply, err := x.runtime.ContainerStatus(ctx, &runtimeapi.ContainerStatusRequest{ContainerId: id, Verbose: true})
 	if err != nil {
-		return nil, err
+		return nil, info, err
 	}
-	status := reply.GetStatus()
-	if status.GetState() != runtimeapi.ContainerState_CONTAINER_RUNNING {
+	if err = json.Unmarshal([]byte(reply.GetInfo()["info"]), &info); err != nil {
+		err = fmt.Errorf("the runtime's verbose container status: %w", err)
+	}
+	return reply.GetStatus(), info, err
+}
+
+// PodMeter returns the meter of the pod of a container that need not run, or
+// one that reads nothing. It asks the runtime each time.
+func (x *Index) PodMeter(ctx context.Context, containerID string) cgroup.Meter {
+	// A failure leaves the path empty.
+	_, info, _ := x.status(ctx, containerID)
+	return x.podMeter(info)
+}
+
+func (x *Index) podMeter(info verboseInfo) cgroup.Meter {
+	if parent := path.Dir(cgroup.SpecPath(info.Spec.Linux.CgroupsPath)); parent != "/" {
+		return x.mounts.Meter(parent)
+	}
+	return cgroup.Meter{}
+}
+
+func (x *Index) describe(ctx context.Context, id string) (*Container, error) {
+	status, info, err := x.status(ctx, id)
+	if status != nil && status.GetState() != runtimeapi.ContainerState_CONTAINER_RUNNING {
 		return nil, ErrNotRunning
-	}
-	var info verboseInfo
-	if err := json.Unmarshal([]byte(reply.GetInfo()["info"]), &info); err != nil {
-		return nil, fmt.Errorf("the runtime's verbose container status: %w", err)
+	} else if err != nil {
+		return nil, err
 	}
 
 	c := &Container{ID: status.GetId(), Name: status.GetMetadata().GetName(), PreStop: preStop(status.GetAnnotations())}
@@ -71,6 +99,9 @@ func (x *Index) describe(ctx context.Context, id string) (*Container, error) {
 	c.Host, err = x.host(c.ID, info.PID)
 	if err != nil && !errors.Is(err, errHidden) && !errors.Is(err, proc.ErrGone) {
 		return nil, err
+	}
+	if spec := info.Spec.Linux.CgroupsPath; c.Host != nil && spec != "" {
+		c.Host.Meter, c.Host.PodMeter = x.mounts.Meter(cgroup.SpecPath(spec)), x.podMeter(info)
 	}
 	return c, nil
 }

@@ -21,9 +21,15 @@ import (
 // maxSize is the size of the largest file, in bytes.
 const maxSize = 1 << 20
 
-// Config is the content of a file. Its zero value is that of an empty one.
+// Config is the content of a file.
 type Config struct {
-	Exec policy.Policy
+	Exec  policy.Policy
+	Stats policy.Stats
+}
+
+// Default returns the content of an empty file.
+func Default() Config {
+	return Config{Stats: policy.Stats{Budget: policy.DefaultBudget}}
 }
 
 // Load reads the file at path. It refuses a pipe or a device, which could
@@ -56,7 +62,7 @@ func Read(name string, r io.Reader) (Config, error) {
 	}
 
 	var (
-		config Config
+		config = Default()
 		d      = &document{name: name}
 		found  bool
 	)
@@ -85,13 +91,17 @@ func Read(name string, r io.Reader) (Config, error) {
 var libraryPrefix = regexp.MustCompile(`^yaml: (line \d+: )?`)
 
 func syntaxError(name string, data []byte, err error) error {
-	return fmt.Errorf("%s:%d: %s", name, firstLineWith(data, err), libraryPrefix.ReplaceAllString(err.Error(), ""))
+	lines := bytes.SplitAfter(data, []byte("\n"))
+	i, cause := firstLineWith(lines, err), libraryPrefix.ReplaceAllString(err.Error(), "")
+	if bytes.HasPrefix(bytes.TrimLeft(lines[i], " "), []byte("\t")) {
+		cause += "; YAML is indented with spaces, not tabs"
+	}
+	return fmt.Errorf("%s:%d: %s", name, i+1, cause)
 }
 
-// firstLineWith returns the number of the line that brings err about.
-func firstLineWith(data []byte, err error) int {
-	lines := bytes.SplitAfter(data, []byte("\n"))
-	return 1 + sort.Search(len(lines)-1, func(i int) bool {
+// firstLineWith returns the index of the line that brings err about.
+func firstLineWith(lines [][]byte, err error) int {
+	return sort.Search(len(lines)-1, func(i int) bool {
 		got := yaml.Unmarshal(bytes.Join(lines[:i+1], nil), new(yaml.Node))
 		return got != nil && got.Error() == err.Error()
 	})

@@ -95,6 +95,8 @@ var mistakes = map[string]string{
 	"rules:\n- match: {namespace: shop/web}":                "want an exact name",
 	"rules:\n- match: {podLabels: {app=db: x}}":             `label "app=db": want an exact name`,
 	"rules:\n  - match: {}\n\n  - match: {}\n   exec: {}\n": "f:5: did not find expected",
+	"stats:\n  budget: 0.7":                                 `f:2: budget "0.7": a duration needs a unit`,
+	"stats: {budget: none}":                                 "want a duration such as 700ms, or 0, or off",
 	"exec: &a {<<: *a}":                                     "includes itself",
 	"exec: {mode: x, report: y}":                            "want enforce, audit or off\nf:1: report",
 	strings.Repeat("#", maxSize+1):                          "f: the file is over 1 MiB",

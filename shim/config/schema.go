@@ -10,9 +10,16 @@ import (
 )
 
 func (d *document) config(n *yaml.Node) Config {
-	var c Config
-	for _, f := range d.fields(n, "the file", "exec", "rules") {
+	c := Default()
+	for _, f := range d.fields(n, "the file", "exec", "rules", "stats") {
 		switch f.name {
+		case "stats":
+			for _, f := range d.fields(f.value, "stats", "budget") {
+				d.set(f, func(value string) (err error) {
+					c.Stats, err = policy.ParseBudget(value)
+					return err
+				})
+			}
 		case "exec":
 			c.Exec.Defaults = d.overrides(f.value, "")
 		case "rules":
@@ -28,18 +35,22 @@ func (d *document) config(n *yaml.Node) Config {
 func (d *document) overrides(n *yaml.Node, within string) []policy.Override {
 	var all []policy.Override
 	for _, f := range d.fields(n, "exec", policy.Keys()...) {
-		value, ok := d.text(f.value, f.name)
-		if !ok {
-			continue
-		}
-		o, err := policy.Set(f.name, value, fmt.Sprintf("%s:%d%s", d.name, f.key.Line, within))
-		if err != nil {
-			d.refuse(f.key, fmt.Sprintf("%s %s: %v", f.name, quote(value), err))
-			continue
-		}
-		all = append(all, o)
+		d.set(f, func(value string) error {
+			o, err := policy.Set(f.name, value, fmt.Sprintf("%s:%d%s", d.name, f.key.Line, within))
+			all = append(all, o)
+			return err
+		})
 	}
 	return all
+}
+
+// set hands a field's value to parse, and refuses what that does.
+func (d *document) set(f field, parse func(value string) error) {
+	if value, ok := d.text(f.value, f.name); ok {
+		if err := parse(value); err != nil {
+			d.refuse(f.key, fmt.Sprintf("%s %s: %v", f.name, quote(value), err))
+		}
+	}
 }
 
 func (d *document) rule(n *yaml.Node, number int) policy.Rule {

@@ -89,28 +89,6 @@ func (c *Cluster) Events(ctx context.Context, pod string) ([]corev1.Event, error
 	return list.Items, nil
 }
 
-// Summary is the part of kubelet's /stats/summary that the tests read.
-type Summary struct {
-	Pods []struct {
-		PodRef struct {
-			Name string `json:"name"`
-		} `json:"podRef"`
-		Containers []struct {
-			CPU struct {
-				UsageCoreNanoSeconds uint64 `json:"usageCoreNanoSeconds"`
-			} `json:"cpu"`
-			Memory struct {
-				WorkingSetBytes uint64 `json:"workingSetBytes"`
-			} `json:"memory"`
-		} `json:"containers"`
-	} `json:"pods"`
-}
-
-// Summary returns kubelet's /stats/summary.
-func (c *Cluster) Summary(ctx context.Context) (*Summary, error) {
-	return get[Summary](ctx, c, apiURL+"/api/v1/nodes/"+node.Name+"/proxy/stats/summary")
-}
-
 // Kubectl returns a kubectl command for the cluster.
 func (c *Cluster) Kubectl(ctx context.Context, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, c.programs["kubectl"],

@@ -37,7 +37,7 @@ evictionHard: {memory.available: 1Mi}
 
 // StartKubelet starts kubelet on a CRI socket, and returns once it has
 // reported the node Ready.
-func (c *Cluster) StartKubelet(ctx context.Context, via *node.Client) (*node.Process, error) {
+func (c *Cluster) StartKubelet(ctx context.Context, via *node.Client, flags ...string) (*node.Process, error) {
 	driver := "cgroupfs"
 	if node.Systemd() {
 		driver = "systemd"
@@ -54,8 +54,10 @@ func (c *Cluster) StartKubelet(ctx context.Context, via *node.Client) (*node.Pro
 	// Heartbeat times are in whole seconds, and an earlier kubelet's must not count.
 	time.Sleep(time.Until(time.Now().Truncate(time.Second).Add(time.Second)))
 	since := time.Now().Truncate(time.Second)
-	kubelet, err := node.Start(c.programs["kubelet"], "--container-runtime-endpoint", via.Endpoint(),
-		"--config", c.file("kubelet.yaml"), "--kubeconfig", c.file("kubeconfig"), "--node-ip", node.Address, "--v", "2")
+	kubelet, err := node.Start(c.programs["kubelet"], append([]string{
+		"--container-runtime-endpoint", via.Endpoint(),
+		"--config", c.file("kubelet.yaml"), "--kubeconfig", c.file("kubeconfig"), "--node-ip", node.Address, "--v", "2",
+	}, flags...)...)
 	if err != nil {
 		return nil, err
 	}

@@ -42,6 +42,7 @@ func (c *Container) start(ctx context.Context, pod *runtimeapi.PodSandboxConfig,
 		SandboxConfig: pod,
 		Config: &runtimeapi.ContainerConfig{
 			Metadata:    &runtimeapi.ContainerMetadata{Name: cmp.Or(opts.Container, ContainerName)},
+			Labels:      opts.Labels,
 			Annotations: opts.Annotations,
 			Image:       &runtimeapi.ImageSpec{Image: Image, UserSpecifiedImage: Image},
 			Command:     command,

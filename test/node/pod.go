@@ -10,6 +10,8 @@ import (
 	"path/filepath"
 	"strings"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
@@ -50,7 +52,7 @@ type PodOptions struct {
 	Resources *runtimeapi.LinuxContainerResources
 	// Namespace and Container are [Namespace] and [ContainerName] unless set.
 	Namespace, Container string
-	// Labels are the pod's, and Annotations the container's.
+	// Labels are the pod's and the container's, and Annotations the container's.
 	Labels, Annotations map[string]string
 	// Mounts are paths of the node that the container has too, read-only.
 	Mounts []string
@@ -70,12 +72,12 @@ func (n *Node) RunPod(ctx context.Context, opts PodOptions) (*Container, error) 
 		Labels:       opts.Labels,
 		LogDirectory: c.Shared,
 		Linux: &runtimeapi.LinuxPodSandboxConfig{
-			CgroupParent:    "/pods",
+			CgroupParent:    "/pods/" + uid,
 			SecurityContext: &runtimeapi.LinuxSandboxSecurityContext{NamespaceOptions: opts.PIDs.option()},
 		},
 	}
 	if Systemd() {
-		pod.Linux.CgroupParent = "/pods.slice"
+		pod.Linux.CgroupParent = "/pods.slice/pods-" + uid + ".slice"
 	}
 	request := &runtimeapi.RunPodSandboxRequest{Config: pod}
 	if opts.Slow {
@@ -109,6 +111,9 @@ func (n *Node) removePod(ctx context.Context, id string) error {
 		err = errors.Join(err, stopErr)
 	}
 	_, stopErr := n.Direct.StopPodSandbox(ctx, &runtimeapi.StopPodSandboxRequest{PodSandboxId: id})
+	if status.Code(stopErr) == codes.NotFound {
+		return err
+	}
 	_, removeErr := n.Direct.RemovePodSandbox(ctx, &runtimeapi.RemovePodSandboxRequest{PodSandboxId: id})
 	return errors.Join(err, stopErr, removeErr)
 }

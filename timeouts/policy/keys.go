@@ -15,6 +15,8 @@ const none = "none"
 // StartAllowanceKey is the one key that a flag can set too.
 const StartAllowanceKey = "startAllowance"
 
+var errNoDuration = errors.New("want a duration such as 500ms, 30s or 2m, or none")
+
 // key is one setting as text.
 type key struct {
 	name string
@@ -84,7 +86,7 @@ func parseDuration(text string) (time.Duration, error) {
 	if _, err := time.ParseDuration(text + "s"); err == nil && strings.Trim(text, "0123456789.") == "" {
 		return 0, fmt.Errorf("a duration needs a unit, as in %ss", text)
 	}
-	return 0, errors.New("want a duration such as 500ms, 30s or 2m, or none")
+	return 0, errNoDuration
 }
 
 // parseCeiling refuses zero, which could mean "at once" as well as "never".

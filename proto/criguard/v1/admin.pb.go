@@ -237,8 +237,11 @@ type GetStatusResponse struct {
 	Timeouts        uint64 `protobuf:"varint,8,opt,name=timeouts,proto3" json:"timeouts,omitempty"`
 	AuditedTimeouts uint64 `protobuf:"varint,9,opt,name=audited_timeouts,json=auditedTimeouts,proto3" json:"audited_timeouts,omitempty"`
 	// What does not work as it should, for people.
-	Problems      []string `protobuf:"bytes,10,rep,name=problems,proto3" json:"problems,omitempty"`
-	Kills         *Kills   `protobuf:"bytes,11,opt,name=kills,proto3" json:"kills,omitempty"`
+	Problems []string `protobuf:"bytes,10,rep,name=problems,proto3" json:"problems,omitempty"`
+	Kills    *Kills   `protobuf:"bytes,11,opt,name=kills,proto3" json:"kills,omitempty"`
+	Stats    *Stats   `protobuf:"bytes,12,opt,name=stats,proto3" json:"stats,omitempty"`
+	// Unset while its settings are unknown.
+	Kubelet       *Kubelet `protobuf:"bytes,13,opt,name=kubelet,proto3" json:"kubelet,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -346,6 +349,20 @@ func (x *GetStatusResponse) GetProblems() []string {
 func (x *GetStatusResponse) GetKills() *Kills {
 	if x != nil {
 		return x.Kills
+	}
+	return nil
+}
+
+func (x *GetStatusResponse) GetStats() *Stats {
+	if x != nil {
+		return x.Stats
+	}
+	return nil
+}
+
+func (x *GetStatusResponse) GetKubelet() *Kubelet {
+	if x != nil {
+		return x.Kubelet
 	}
 	return nil
 }
@@ -1372,6 +1389,114 @@ func (x *Span) GetAtLeast() bool {
 	return false
 }
 
+type GetUsageRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetUsageRequest) Reset() {
+	*x = GetUsageRequest{}
+	mi := &file_criguard_v1_admin_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetUsageRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetUsageRequest) ProtoMessage() {}
+
+func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_criguard_v1_admin_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
+func (*GetUsageRequest) Descriptor() ([]byte, []int) {
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{18}
+}
+
+type GetUsageResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Unset while its settings are unknown. The signals then have no thresholds.
+	Kubelet *Kubelet `protobuf:"bytes,1,opt,name=kubelet,proto3" json:"kubelet,omitempty"`
+	// Those that can be read.
+	Signals []*Signal `protobuf:"bytes,2,rep,name=signals,proto3" json:"signals,omitempty"`
+	// The pods with a running container, by namespace and name.
+	Pods []*PodUsage `protobuf:"bytes,3,rep,name=pods,proto3" json:"pods,omitempty"`
+	// Why the runtime could not list them.
+	PodsError     string `protobuf:"bytes,4,opt,name=pods_error,json=podsError,proto3" json:"pods_error,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetUsageResponse) Reset() {
+	*x = GetUsageResponse{}
+	mi := &file_criguard_v1_admin_proto_msgTypes[19]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetUsageResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetUsageResponse) ProtoMessage() {}
+
+func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_criguard_v1_admin_proto_msgTypes[19]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
+func (*GetUsageResponse) Descriptor() ([]byte, []int) {
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{19}
+}
+
+func (x *GetUsageResponse) GetKubelet() *Kubelet {
+	if x != nil {
+		return x.Kubelet
+	}
+	return nil
+}
+
+func (x *GetUsageResponse) GetSignals() []*Signal {
+	if x != nil {
+		return x.Signals
+	}
+	return nil
+}
+
+func (x *GetUsageResponse) GetPods() []*PodUsage {
+	if x != nil {
+		return x.Pods
+	}
+	return nil
+}
+
+func (x *GetUsageResponse) GetPodsError() string {
+	if x != nil {
+		return x.PodsError
+	}
+	return ""
+}
+
 type ExplainConfigRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// An id or its beginning, or NAME, POD/NAME or NAMESPACE/POD/NAME.
@@ -1382,7 +1507,7 @@ type ExplainConfigRequest struct {
 
 func (x *ExplainConfigRequest) Reset() {
 	*x = ExplainConfigRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[18]
+	mi := &file_criguard_v1_admin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1394,7 +1519,7 @@ func (x *ExplainConfigRequest) String() string {
 func (*ExplainConfigRequest) ProtoMessage() {}
 
 func (x *ExplainConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[18]
+	mi := &file_criguard_v1_admin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1407,7 +1532,7 @@ func (x *ExplainConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainConfigRequest.ProtoReflect.Descriptor instead.
 func (*ExplainConfigRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{18}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ExplainConfigRequest) GetContainer() string {
@@ -1430,7 +1555,7 @@ type ExplainConfigResponse struct {
 
 func (x *ExplainConfigResponse) Reset() {
 	*x = ExplainConfigResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[19]
+	mi := &file_criguard_v1_admin_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1442,7 +1567,7 @@ func (x *ExplainConfigResponse) String() string {
 func (*ExplainConfigResponse) ProtoMessage() {}
 
 func (x *ExplainConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[19]
+	mi := &file_criguard_v1_admin_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1455,7 +1580,7 @@ func (x *ExplainConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainConfigResponse.ProtoReflect.Descriptor instead.
 func (*ExplainConfigResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{19}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ExplainConfigResponse) GetContainer() *Container {
@@ -1499,7 +1624,7 @@ type Setting struct {
 
 func (x *Setting) Reset() {
 	*x = Setting{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[20]
+	mi := &file_criguard_v1_admin_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1511,7 +1636,7 @@ func (x *Setting) String() string {
 func (*Setting) ProtoMessage() {}
 
 func (x *Setting) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[20]
+	mi := &file_criguard_v1_admin_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1524,7 +1649,7 @@ func (x *Setting) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Setting.ProtoReflect.Descriptor instead.
 func (*Setting) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{20}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Setting) GetKey() string {
@@ -1557,7 +1682,7 @@ type SetBypassRequest struct {
 
 func (x *SetBypassRequest) Reset() {
 	*x = SetBypassRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[21]
+	mi := &file_criguard_v1_admin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1569,7 +1694,7 @@ func (x *SetBypassRequest) String() string {
 func (*SetBypassRequest) ProtoMessage() {}
 
 func (x *SetBypassRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[21]
+	mi := &file_criguard_v1_admin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1582,7 +1707,7 @@ func (x *SetBypassRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetBypassRequest.ProtoReflect.Descriptor instead.
 func (*SetBypassRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{21}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *SetBypassRequest) GetOn() bool {
@@ -1601,7 +1726,7 @@ type SetBypassResponse struct {
 
 func (x *SetBypassResponse) Reset() {
 	*x = SetBypassResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[22]
+	mi := &file_criguard_v1_admin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1613,7 +1738,7 @@ func (x *SetBypassResponse) String() string {
 func (*SetBypassResponse) ProtoMessage() {}
 
 func (x *SetBypassResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[22]
+	mi := &file_criguard_v1_admin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1626,7 +1751,7 @@ func (x *SetBypassResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetBypassResponse.ProtoReflect.Descriptor instead.
 func (*SetBypassResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{22}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *SetBypassResponse) GetState() State {
@@ -1640,8 +1765,8 @@ var File_criguard_v1_admin_proto protoreflect.FileDescriptor
 
 const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\n" +
-	"\x17criguard/v1/admin.proto\x12\vcriguard.v1\x1a\x19criguard/v1/timeout.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
-	"\x10GetStatusRequest\"\xb7\x03\n" +
+	"\x17criguard/v1/admin.proto\x12\vcriguard.v1\x1a\x19criguard/v1/timeout.proto\x1a\x17criguard/v1/usage.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
+	"\x10GetStatusRequest\"\x91\x04\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x124\n" +
 	"\astarted\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\astarted\x12\x16\n" +
@@ -1654,7 +1779,9 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\x10audited_timeouts\x18\t \x01(\x04R\x0fauditedTimeouts\x12\x1a\n" +
 	"\bproblems\x18\n" +
 	" \x03(\tR\bproblems\x12(\n" +
-	"\x05kills\x18\v \x01(\v2\x12.criguard.v1.KillsR\x05kills\"\xe3\x01\n" +
+	"\x05kills\x18\v \x01(\v2\x12.criguard.v1.KillsR\x05kills\x12(\n" +
+	"\x05stats\x18\f \x01(\v2\x12.criguard.v1.StatsR\x05stats\x12.\n" +
+	"\akubelet\x18\r \x01(\v2\x14.criguard.v1.KubeletR\akubelet\"\xe3\x01\n" +
 	"\x05Kills\x12\x14\n" +
 	"\x05clean\x18\x01 \x01(\bR\x05clean\x12\x18\n" +
 	"\adaemons\x18\x02 \x01(\bR\adaemons\x129\n" +
@@ -1726,7 +1853,14 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\x1aenforced_failures_in_a_row\x18\x0f \x01(\rR\x16enforcedFailuresInARow\"T\n" +
 	"\x04Span\x121\n" +
 	"\x06length\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x06length\x12\x19\n" +
-	"\bat_least\x18\x02 \x01(\bR\aatLeast\"4\n" +
+	"\bat_least\x18\x02 \x01(\bR\aatLeast\"\x11\n" +
+	"\x0fGetUsageRequest\"\xbb\x01\n" +
+	"\x10GetUsageResponse\x12.\n" +
+	"\akubelet\x18\x01 \x01(\v2\x14.criguard.v1.KubeletR\akubelet\x12-\n" +
+	"\asignals\x18\x02 \x03(\v2\x13.criguard.v1.SignalR\asignals\x12)\n" +
+	"\x04pods\x18\x03 \x03(\v2\x15.criguard.v1.PodUsageR\x04pods\x12\x1d\n" +
+	"\n" +
+	"pods_error\x18\x04 \x01(\tR\tpodsError\"4\n" +
 	"\x14ExplainConfigRequest\x12\x1c\n" +
 	"\tcontainer\x18\x01 \x01(\tR\tcontainer\"\xcd\x01\n" +
 	"\x15ExplainConfigResponse\x124\n" +
@@ -1757,14 +1891,15 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\x15EXEC_KIND_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fEXEC_KIND_PROBE\x10\x01\x12\x12\n" +
 	"\x0eEXEC_KIND_HOOK\x10\x02\x12\x16\n" +
-	"\x12EXEC_KIND_PRE_STOP\x10\x032\xc8\x04\n" +
+	"\x12EXEC_KIND_PRE_STOP\x10\x032\x91\x05\n" +
 	"\fAdminService\x12J\n" +
 	"\tGetStatus\x12\x1d.criguard.v1.GetStatusRequest\x1a\x1e.criguard.v1.GetStatusResponse\x12J\n" +
 	"\tListExecs\x12\x1d.criguard.v1.ListExecsRequest\x1a\x1e.criguard.v1.ListExecsResponse\x12S\n" +
 	"\fListTimeouts\x12 .criguard.v1.ListTimeoutsRequest\x1a!.criguard.v1.ListTimeoutsResponse\x12X\n" +
 	"\rWatchTimeouts\x12!.criguard.v1.WatchTimeoutsRequest\x1a\".criguard.v1.WatchTimeoutsResponse0\x01\x12M\n" +
 	"\n" +
-	"ListProbes\x12\x1e.criguard.v1.ListProbesRequest\x1a\x1f.criguard.v1.ListProbesResponse\x12V\n" +
+	"ListProbes\x12\x1e.criguard.v1.ListProbesRequest\x1a\x1f.criguard.v1.ListProbesResponse\x12G\n" +
+	"\bGetUsage\x12\x1c.criguard.v1.GetUsageRequest\x1a\x1d.criguard.v1.GetUsageResponse\x12V\n" +
 	"\rExplainConfig\x12!.criguard.v1.ExplainConfigRequest\x1a\".criguard.v1.ExplainConfigResponse\x12J\n" +
 	"\tSetBypass\x12\x1d.criguard.v1.SetBypassRequest\x1a\x1e.criguard.v1.SetBypassResponseB;Z9github.com/criguard/criguard/proto/criguard/v1;criguardv1b\x06proto3"
 
@@ -1781,7 +1916,7 @@ func file_criguard_v1_admin_proto_rawDescGZIP() []byte {
 }
 
 var file_criguard_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_criguard_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
+var file_criguard_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
 var file_criguard_v1_admin_proto_goTypes = []any{
 	(State)(0),                    // 0: criguard.v1.State
 	(Mode)(0),                     // 1: criguard.v1.Mode
@@ -1804,81 +1939,94 @@ var file_criguard_v1_admin_proto_goTypes = []any{
 	(*ListProbesResponse)(nil),    // 18: criguard.v1.ListProbesResponse
 	(*Probe)(nil),                 // 19: criguard.v1.Probe
 	(*Span)(nil),                  // 20: criguard.v1.Span
-	(*ExplainConfigRequest)(nil),  // 21: criguard.v1.ExplainConfigRequest
-	(*ExplainConfigResponse)(nil), // 22: criguard.v1.ExplainConfigResponse
-	(*Setting)(nil),               // 23: criguard.v1.Setting
-	(*SetBypassRequest)(nil),      // 24: criguard.v1.SetBypassRequest
-	(*SetBypassResponse)(nil),     // 25: criguard.v1.SetBypassResponse
-	nil,                           // 26: criguard.v1.Kills.ZombiesEntry
-	(*timestamppb.Timestamp)(nil), // 27: google.protobuf.Timestamp
-	(*Container)(nil),             // 28: criguard.v1.Container
-	(*Pod)(nil),                   // 29: criguard.v1.Pod
-	(*Process)(nil),               // 30: criguard.v1.Process
-	(*durationpb.Duration)(nil),   // 31: google.protobuf.Duration
-	(*ExecTimeout)(nil),           // 32: criguard.v1.ExecTimeout
+	(*GetUsageRequest)(nil),       // 21: criguard.v1.GetUsageRequest
+	(*GetUsageResponse)(nil),      // 22: criguard.v1.GetUsageResponse
+	(*ExplainConfigRequest)(nil),  // 23: criguard.v1.ExplainConfigRequest
+	(*ExplainConfigResponse)(nil), // 24: criguard.v1.ExplainConfigResponse
+	(*Setting)(nil),               // 25: criguard.v1.Setting
+	(*SetBypassRequest)(nil),      // 26: criguard.v1.SetBypassRequest
+	(*SetBypassResponse)(nil),     // 27: criguard.v1.SetBypassResponse
+	nil,                           // 28: criguard.v1.Kills.ZombiesEntry
+	(*timestamppb.Timestamp)(nil), // 29: google.protobuf.Timestamp
+	(*Stats)(nil),                 // 30: criguard.v1.Stats
+	(*Kubelet)(nil),               // 31: criguard.v1.Kubelet
+	(*Container)(nil),             // 32: criguard.v1.Container
+	(*Pod)(nil),                   // 33: criguard.v1.Pod
+	(*Process)(nil),               // 34: criguard.v1.Process
+	(*durationpb.Duration)(nil),   // 35: google.protobuf.Duration
+	(*ExecTimeout)(nil),           // 36: criguard.v1.ExecTimeout
+	(*Signal)(nil),                // 37: criguard.v1.Signal
+	(*PodUsage)(nil),              // 38: criguard.v1.PodUsage
 }
 var file_criguard_v1_admin_proto_depIdxs = []int32{
-	27, // 0: criguard.v1.GetStatusResponse.started:type_name -> google.protobuf.Timestamp
+	29, // 0: criguard.v1.GetStatusResponse.started:type_name -> google.protobuf.Timestamp
 	0,  // 1: criguard.v1.GetStatusResponse.state:type_name -> criguard.v1.State
 	7,  // 2: criguard.v1.GetStatusResponse.runtime:type_name -> criguard.v1.Runtime
 	8,  // 3: criguard.v1.GetStatusResponse.config:type_name -> criguard.v1.Config
 	5,  // 4: criguard.v1.GetStatusResponse.kills:type_name -> criguard.v1.Kills
-	26, // 5: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
-	6,  // 6: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
-	28, // 7: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
-	29, // 8: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
-	30, // 9: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
-	27, // 10: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
-	27, // 11: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
-	1,  // 12: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
-	11, // 13: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
-	28, // 14: criguard.v1.Exec.container:type_name -> criguard.v1.Container
-	29, // 15: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
-	2,  // 16: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
-	1,  // 17: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
-	31, // 18: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
-	31, // 19: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
-	16, // 20: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
-	16, // 21: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
-	27, // 22: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
-	1,  // 23: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
-	2,  // 24: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
-	32, // 25: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
-	19, // 26: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
-	28, // 27: criguard.v1.Probe.container:type_name -> criguard.v1.Container
-	29, // 28: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
-	1,  // 29: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
-	31, // 30: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
-	31, // 31: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
-	20, // 32: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
-	20, // 33: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
-	20, // 34: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
-	20, // 35: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
-	31, // 36: criguard.v1.Span.length:type_name -> google.protobuf.Duration
-	28, // 37: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
-	29, // 38: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
-	0,  // 39: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
-	23, // 40: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
-	0,  // 41: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
-	3,  // 42: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
-	9,  // 43: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
-	12, // 44: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
-	14, // 45: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
-	17, // 46: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
-	21, // 47: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
-	24, // 48: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
-	4,  // 49: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
-	10, // 50: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
-	13, // 51: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
-	15, // 52: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
-	18, // 53: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
-	22, // 54: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
-	25, // 55: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
-	49, // [49:56] is the sub-list for method output_type
-	42, // [42:49] is the sub-list for method input_type
-	42, // [42:42] is the sub-list for extension type_name
-	42, // [42:42] is the sub-list for extension extendee
-	0,  // [0:42] is the sub-list for field type_name
+	30, // 5: criguard.v1.GetStatusResponse.stats:type_name -> criguard.v1.Stats
+	31, // 6: criguard.v1.GetStatusResponse.kubelet:type_name -> criguard.v1.Kubelet
+	28, // 7: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
+	6,  // 8: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
+	32, // 9: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
+	33, // 10: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
+	34, // 11: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
+	29, // 12: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
+	29, // 13: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
+	1,  // 14: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
+	11, // 15: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
+	32, // 16: criguard.v1.Exec.container:type_name -> criguard.v1.Container
+	33, // 17: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
+	2,  // 18: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
+	1,  // 19: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
+	35, // 20: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
+	35, // 21: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
+	16, // 22: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
+	16, // 23: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
+	29, // 24: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
+	1,  // 25: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
+	2,  // 26: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
+	36, // 27: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
+	19, // 28: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
+	32, // 29: criguard.v1.Probe.container:type_name -> criguard.v1.Container
+	33, // 30: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
+	1,  // 31: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
+	35, // 32: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
+	35, // 33: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
+	20, // 34: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
+	20, // 35: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
+	20, // 36: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
+	20, // 37: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
+	35, // 38: criguard.v1.Span.length:type_name -> google.protobuf.Duration
+	31, // 39: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
+	37, // 40: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
+	38, // 41: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
+	32, // 42: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
+	33, // 43: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
+	0,  // 44: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
+	25, // 45: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
+	0,  // 46: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
+	3,  // 47: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
+	9,  // 48: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
+	12, // 49: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
+	14, // 50: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
+	17, // 51: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
+	21, // 52: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
+	23, // 53: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
+	26, // 54: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
+	4,  // 55: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
+	10, // 56: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
+	13, // 57: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
+	15, // 58: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
+	18, // 59: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
+	22, // 60: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
+	24, // 61: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
+	27, // 62: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
+	55, // [55:63] is the sub-list for method output_type
+	47, // [47:55] is the sub-list for method input_type
+	47, // [47:47] is the sub-list for extension type_name
+	47, // [47:47] is the sub-list for extension extendee
+	0,  // [0:47] is the sub-list for field type_name
 }
 
 func init() { file_criguard_v1_admin_proto_init() }
@@ -1887,13 +2035,14 @@ func file_criguard_v1_admin_proto_init() {
 		return
 	}
 	file_criguard_v1_timeout_proto_init()
+	file_criguard_v1_usage_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_criguard_v1_admin_proto_rawDesc), len(file_criguard_v1_admin_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   24,
+			NumMessages:   26,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -24,6 +24,7 @@ const (
 	AdminService_ListTimeouts_FullMethodName  = "/criguard.v1.AdminService/ListTimeouts"
 	AdminService_WatchTimeouts_FullMethodName = "/criguard.v1.AdminService/WatchTimeouts"
 	AdminService_ListProbes_FullMethodName    = "/criguard.v1.AdminService/ListProbes"
+	AdminService_GetUsage_FullMethodName      = "/criguard.v1.AdminService/GetUsage"
 	AdminService_ExplainConfig_FullMethodName = "/criguard.v1.AdminService/ExplainConfig"
 	AdminService_SetBypass_FullMethodName     = "/criguard.v1.AdminService/SetBypass"
 )
@@ -43,6 +44,8 @@ type AdminServiceClient interface {
 	WatchTimeouts(ctx context.Context, in *WatchTimeoutsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchTimeoutsResponse], error)
 	// ListProbes sums up the probes of the containers that the runtime still has.
 	ListProbes(ctx context.Context, in *ListProbesRequest, opts ...grpc.CallOption) (*ListProbesResponse, error)
+	// GetUsage returns the eviction signals and what each pod uses. It takes half a second.
+	GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*GetUsageResponse, error)
 	// ExplainConfig returns the settings in force for a running container.
 	ExplainConfig(ctx context.Context, in *ExplainConfigRequest, opts ...grpc.CallOption) (*ExplainConfigResponse, error)
 	// SetBypass switches pure forwarding on or off. If the switch cannot be
@@ -117,6 +120,16 @@ func (c *adminServiceClient) ListProbes(ctx context.Context, in *ListProbesReque
 	return out, nil
 }
 
+func (c *adminServiceClient) GetUsage(ctx context.Context, in *GetUsageRequest, opts ...grpc.CallOption) (*GetUsageResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetUsageResponse)
+	err := c.cc.Invoke(ctx, AdminService_GetUsage_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *adminServiceClient) ExplainConfig(ctx context.Context, in *ExplainConfigRequest, opts ...grpc.CallOption) (*ExplainConfigResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(ExplainConfigResponse)
@@ -152,6 +165,8 @@ type AdminServiceServer interface {
 	WatchTimeouts(*WatchTimeoutsRequest, grpc.ServerStreamingServer[WatchTimeoutsResponse]) error
 	// ListProbes sums up the probes of the containers that the runtime still has.
 	ListProbes(context.Context, *ListProbesRequest) (*ListProbesResponse, error)
+	// GetUsage returns the eviction signals and what each pod uses. It takes half a second.
+	GetUsage(context.Context, *GetUsageRequest) (*GetUsageResponse, error)
 	// ExplainConfig returns the settings in force for a running container.
 	ExplainConfig(context.Context, *ExplainConfigRequest) (*ExplainConfigResponse, error)
 	// SetBypass switches pure forwarding on or off. If the switch cannot be
@@ -181,6 +196,9 @@ func (UnimplementedAdminServiceServer) WatchTimeouts(*WatchTimeoutsRequest, grpc
 }
 func (UnimplementedAdminServiceServer) ListProbes(context.Context, *ListProbesRequest) (*ListProbesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ListProbes not implemented")
+}
+func (UnimplementedAdminServiceServer) GetUsage(context.Context, *GetUsageRequest) (*GetUsageResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetUsage not implemented")
 }
 func (UnimplementedAdminServiceServer) ExplainConfig(context.Context, *ExplainConfigRequest) (*ExplainConfigResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ExplainConfig not implemented")
@@ -292,6 +310,24 @@ func _AdminService_ListProbes_Handler(srv interface{}, ctx context.Context, dec 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _AdminService_GetUsage_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetUsageRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(AdminServiceServer).GetUsage(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: AdminService_GetUsage_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(AdminServiceServer).GetUsage(ctx, req.(*GetUsageRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _AdminService_ExplainConfig_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(ExplainConfigRequest)
 	if err := dec(in); err != nil {
@@ -350,6 +386,10 @@ var AdminService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListProbes",
 			Handler:    _AdminService_ListProbes_Handler,
+		},
+		{
+			MethodName: "GetUsage",
+			Handler:    _AdminService_GetUsage_Handler,
 		},
 		{
 			MethodName: "ExplainConfig",

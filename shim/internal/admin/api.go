@@ -34,6 +34,8 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		Config:        a.Control.Config(),
 		ExecsInFlight: uint32(totals.InFlight),
 		Problems:      a.Problems.list(),
+		Stats:         a.Stats.Status(),
+		Kubelet:       a.Signals.Found(),
 		Kills:         &criguardv1.Kills{Zombies: map[string]uint64{}, Survivors: a.Execs.Survivors()},
 	}
 	reply.Kills.Clean, reply.Kills.Daemons = a.Control.Means()

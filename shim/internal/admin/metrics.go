@@ -92,6 +92,7 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 		e.counter(timeoutsTotal, counts.Timeouts, key.Namespace, key.Container, string(key.Mode))
 	}
 	e.probes(c.Execs.Probes())
+	c.collectUsage(e)
 }
 
 type emitter chan<- prometheus.Metric

@@ -18,6 +18,7 @@ import (
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/shim/internal/socket"
+	"github.com/criguard/criguard/shim/internal/stats"
 	"github.com/criguard/criguard/timeouts/policy"
 )
 
@@ -53,6 +54,8 @@ type Options struct {
 	Runtime  func() *criguardv1.Runtime
 	Index    *index.Index
 	Execs    *execsync.Handler
+	Stats    *stats.Handler
+	Signals  *stats.Signals
 	Problems *Problems
 }
 

@@ -54,7 +54,7 @@ func (r *request) fail(f finding) proxy.Reply {
 	if r.settings.Report == policy.AsExitCode {
 		// A message without strings always encodes.
 		body, _ := proto.Marshal(&runtimeapi.ExecSyncResponse{ExitCode: timeoutStatus, Stderr: []byte("criguard: " + err.Error() + "\n")})
-		return proxy.Reply{Body: body}
+		return proxy.Reply{Messages: [][]byte{body}}
 	}
 	return proxy.Reply{Err: err.GRPCStatus().Err()}
 }
@@ -120,7 +120,7 @@ func (r *request) resultOf(reply proxy.Reply) record.Result {
 	}
 	var result runtimeapi.ExecSyncResponse
 	switch {
-	case proto.Unmarshal(reply.Body, &result) != nil:
+	case proto.Unmarshal(reply.Body(), &result) != nil:
 		return record.Abandoned
 	case result.GetExitCode() == 0:
 		return record.Passed

@@ -11,19 +11,29 @@ import (
 	"google.golang.org/grpc/status"
 )
 
-// Reply is all that a unary call returns. Body counts only if Err is nil.
+// Reply is all that a call returns.
 type Reply struct {
-	Header  metadata.MD
-	Body    []byte
-	Trailer metadata.MD
-	Err     error
+	Header metadata.MD
+	// Messages are one for a unary call that succeeds, and any number for a stream.
+	Messages [][]byte
+	Trailer  metadata.MD
+	Err      error
+}
+
+// Body returns the message of a unary call, or nil if there is none.
+func (r Reply) Body() []byte {
+	if len(r.Messages) == 0 {
+		return nil
+	}
+	return r.Messages[0]
 }
 
 // Forward makes the intercepted call on the runtime. ctx must derive from the
 // handler's, which carries the caller's metadata. It may outlive the handler.
 type Forward func(ctx context.Context, request []byte) Reply
 
-// Handler answers an intercepted unary call.
+// Handler answers an intercepted call. That has one request, and its replies
+// are passed on when they are complete.
 type Handler func(ctx context.Context, request []byte, forward Forward) Reply
 
 // Handlers returns the handler for a call, given its full method name, or nil
@@ -35,25 +45,42 @@ func (p *proxy) intercept(ctx context.Context, method string, caller grpc.Server
 	if err != nil {
 		return err
 	}
-	reply := handler(ctx, request, func(ctx context.Context, request []byte) Reply {
-		var (
-			r    Reply
-			body frame
-		)
-		r.Err = p.upstream.Invoke(ctx, method, newFrame(request), &body,
-			grpc.ForceCodecV2(rawCodec{}), grpc.Header(&r.Header), grpc.Trailer(&r.Trailer))
-		r.Body = body.take()
-		return r
-	})
+	reply := handler(ctx, request, func(ctx context.Context, request []byte) Reply { return p.call(ctx, method, request) })
 
 	if err := caller.SetHeader(reply.Header); err != nil {
 		return err
 	}
 	caller.SetTrailer(reply.Trailer)
-	if reply.Err != nil {
-		return reply.Err
+	for _, message := range reply.Messages {
+		if err := caller.SendMsg(newFrame(message)); err != nil {
+			return err
+		}
 	}
-	return caller.SendMsg(newFrame(reply.Body))
+	return reply.Err
+}
+
+func (p *proxy) call(ctx context.Context, method string, request []byte) Reply {
+	runtime, err := p.upstream.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true}, method, grpc.ForceCodecV2(rawCodec{}))
+	if err != nil {
+		return Reply{Err: err}
+	}
+	if err := runtime.SendMsg(newFrame(request)); err != nil {
+		return Reply{Err: err}
+	}
+	var r Reply
+	for {
+		var f frame
+		if err := runtime.RecvMsg(&f); err != nil {
+			if !errors.Is(err, io.EOF) {
+				r.Err = err
+			}
+			break
+		}
+		r.Messages = append(r.Messages, f.take())
+	}
+	r.Header, _ = runtime.Header()
+	r.Trailer = runtime.Trailer()
+	return r
 }
 
 func soleRequest(method string, caller grpc.ServerStream) ([]byte, error) {

@@ -26,7 +26,7 @@ type proxy struct {
 }
 
 // NewServer returns a server that forwards every call to upstream, except for
-// the unary ones that handlers picks.
+// those that handlers picks.
 func NewServer(upstream grpc.ClientConnInterface, handlers Handlers) *grpc.Server {
 	p := &proxy{upstream: upstream, handlers: handlers}
 	return grpc.NewServer(

@@ -80,7 +80,10 @@ func TestCleanAgainstAtOnce(t *testing.T) {
 
 		c = suite.Pod(t, node.PodOptions{})
 		timeOut(t, guard, c, script)
-		suite.WantZombies(t, c, int(want["at_once"]))
+		// A parent that has been sent SIGKILL may still reap a child on its way out.
+		if zombies := c.Zombies(); (len(zombies) > 0) != (config == atOnce) {
+			t.Errorf("%q left the zombies %v", config, zombies)
+		}
 		if clean := guard.Status(t).GetKills().GetClean(); clean != (config == "") {
 			t.Errorf("%q: status says that clean kills are in use: %t", config, clean)
 		}
@@ -179,7 +182,7 @@ func TestPidLimit(t *testing.T) {
 	if probes := suite.Count(15, 500); run(t, fmt.Sprintf("exec: {hookTimeout: %s}", ceiling), probes) != probes {
 		t.Error("the container ran out of pids")
 	}
-	if n := run(t, fmt.Sprintf("exec: {hookTimeout: %s, kill: at-once}", ceiling), 15); n == 0 || n > limit/3 {
+	if n := run(t, fmt.Sprintf("exec: {hookTimeout: %s, kill: at-once}", ceiling), limit); n == 0 || n == limit {
 		t.Error("the control did not run out of pids")
 	}
 }

@@ -54,9 +54,11 @@ func TestKubelet(t *testing.T) {
 		t.Run("liveness, shell", c.unguardedLiveness)
 		c.everydayUse(t)
 	})
+	t.Run("eviction through criguard", func(t *testing.T) { testEviction(t, control) })
+	t.Run("eviction directly", func(t *testing.T) { testNoEviction(t, control) })
 }
 
-func startKubelet(t *testing.T, control *kube.Cluster, via *node.Client) *cluster {
+func startKubelet(t *testing.T, control *kube.Cluster, via *node.Client, flags ...string) *cluster {
 	t.Helper()
 	c := &cluster{Cluster: control, via: via}
 	t.Cleanup(func() {
@@ -68,13 +70,13 @@ func startKubelet(t *testing.T, control *kube.Cluster, via *node.Client) *cluste
 			t.Logf("kubelet's log:\n%s", c.kubelet.Tail())
 		}
 	})
-	c.start(t)
+	c.start(t, flags...)
 	return c
 }
 
-func (c *cluster) start(t *testing.T) {
+func (c *cluster) start(t *testing.T, flags ...string) {
 	t.Helper()
 	var err error
-	c.kubelet, err = c.StartKubelet(suite.Context(t, patience), c.via)
+	c.kubelet, err = c.StartKubelet(suite.Context(t, patience), c.via, flags...)
 	suite.Must(t, err)
 }

@@ -27,6 +27,9 @@ type pod struct {
 	name, shared string
 }
 
+// scratch is the name of each pod's emptyDir.
+const scratch = "scratch"
+
 // poll keeps the tests' own requests from loading the API server.
 const poll = 100 * time.Millisecond
 
@@ -39,7 +42,7 @@ func (c *cluster) run(t *testing.T, container corev1.Container, grace int64) *po
 	t.Helper()
 	p := &pod{cluster: c, name: "pod-" + strings.ToLower(rand.Text()[:8]), shared: t.TempDir()}
 	container.Name, container.Image = cmp.Or(container.Name, node.ContainerName), node.Image
-	container.VolumeMounts = []corev1.VolumeMount{{Name: "shared", MountPath: "/shared"}}
+	container.VolumeMounts = append(container.VolumeMounts, corev1.VolumeMount{Name: "shared", MountPath: "/shared"})
 	if container.Command == nil {
 		container.Command = []string{"sleep", "2147483647"}
 	}
@@ -50,6 +53,8 @@ func (c *cluster) run(t *testing.T, container corev1.Container, grace int64) *po
 			TerminationGracePeriodSeconds: &grace,
 			Volumes: []corev1.Volume{{
 				Name: "shared", VolumeSource: corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: p.shared}},
+			}, {
+				Name: scratch, VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}},
 			}},
 		},
 	}))

@@ -51,6 +51,8 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 	t.row("Execs in flight:", fmt.Sprint(s.GetExecsInFlight()))
 	t.row("Timeouts:", fmt.Sprintf("%d enforced, %d in audit", s.GetTimeouts(), s.GetAuditedTimeouts()))
 	kills(t, s.GetKills())
+	t.row("Stats calls:", stats(s.GetStats()))
+	t.row("Kubelet:", kubelet(s.GetKubelet()))
 	for _, problem := range s.GetProblems() {
 		t.row("Problem:", problem)
 	}
@@ -71,6 +73,17 @@ func kills(t table, k *criguardv1.Kills) {
 		t.row("Cannot be killed:", fmt.Sprintf("%s[%d] of %s, in state %s since %s, waiting on %s", p.GetProgram(), p.GetPid(),
 			place(s.GetPod(), s.GetContainer()), p.GetState(), timestamp(s.GetSince()), waitingOn(p)))
 	}
+}
+
+func stats(s *criguardv1.Stats) string {
+	if s.GetBudget() == nil {
+		return "only forwarded"
+	}
+	described := fmt.Sprintf("%d answered by the runtime, %d from cgroups (budget %s)", s.GetAnsweredByRuntime(), s.GetAnsweredByCgroups(), duration(s.GetBudget()))
+	if s.GetStalled() {
+		return described + "; THE RUNTIME GIVES NONE for the node"
+	}
+	return described
 }
 
 func runtime(r *criguardv1.Runtime) string {

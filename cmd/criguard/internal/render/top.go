@@ -1,0 +1,100 @@
+package render
+
+import (
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+)
+
+// Top writes the reply of GetUsage.
+func Top(w io.Writer, reply *criguardv1.GetUsageResponse) error {
+	t := newTable(w)
+	t.row("SIGNAL", "AVAILABLE", "CAPACITY", "SOFT", "HARD", "STATE")
+	for _, s := range reply.GetSignals() {
+		unit := size
+		if strings.HasSuffix(s.GetName(), ".inodesFree") || s.GetName() == "pid.available" {
+			unit = count
+		}
+		limit := func(t *criguardv1.Threshold) string {
+			if t == nil {
+				return absent
+			}
+			return unit(t.GetValue())
+		}
+		t.row(s.GetName(), unit(s.GetAvailable()), unit(s.GetCapacity()), limit(s.GetSoft()), limit(s.GetHard()), standing(s))
+	}
+	if reply.GetKubelet() == nil {
+		t.row("The thresholds are unknown. Kubelet: " + kubelet(nil))
+	}
+	t.row()
+	if reply.GetPodsError() != "" {
+		t.row("The pods are unknown: " + reply.GetPodsError())
+		return t.Flush()
+	}
+	t.row("POD", "CPU", "MEMORY", "SWAP", "DISK", "INODES", "PIDS")
+	for _, p := range reply.GetPods() {
+		u := p.GetUsage()
+		if u == nil {
+			u = &criguardv1.Usage{}
+		}
+		t.row(p.GetPod().GetNamespace()+"/"+p.GetPod().GetName(), known(u.CpuNanocores, millicores), known(u.WorkingSetBytes, size),
+			known(u.SwapBytes, size), known(u.WritableLayerBytes, size), known(u.WritableLayerInodes, count), known(u.Tasks, count))
+	}
+	return t.Flush()
+}
+
+func standing(s *criguardv1.Signal) string {
+	age := func(t *criguardv1.Threshold) time.Duration {
+		return time.Since(t.GetCrossedSince().AsTime()).Round(time.Second)
+	}
+	switch {
+	case s.GetHard().GetCrossedSince() != nil:
+		return fmt.Sprintf("BELOW HARD for %s", age(s.GetHard()))
+	case s.GetSoft().GetCrossedSince() != nil:
+		return fmt.Sprintf("BELOW SOFT for %s of %s", age(s.GetSoft()), duration(s.GetSoft().GetGracePeriod()))
+	case s.GetHard() == nil && s.GetSoft() == nil:
+		return absent
+	default:
+		return "ok"
+	}
+}
+
+func kubelet(k *criguardv1.Kubelet) string {
+	switch {
+	case k == nil:
+		return "not found, or its settings cannot be read; see --kubelet-config"
+	case k.GetPid() == 0:
+		return strings.Join(k.GetFiles(), ", ")
+	default:
+		return strings.Join(append([]string{fmt.Sprintf("pid %d", k.GetPid())}, k.GetFiles()...), ", ")
+	}
+}
+
+func known(n *uint64, unit func(uint64) string) string {
+	if n == nil {
+		return absent
+	}
+	return unit(*n)
+}
+
+func count(n uint64) string {
+	return fmt.Sprint(n)
+}
+
+func millicores(nanocores uint64) string {
+	return fmt.Sprintf("%dm", nanocores/1e6)
+}
+
+// size uses the suffixes of kubelet's settings.
+func size(bytes uint64) string {
+	value, suffix := float64(bytes), ""
+	for _, next := range []string{"Ki", "Mi", "Gi", "Ti"} {
+		if value >= 1024 {
+			value, suffix = value/1024, next
+		}
+	}
+	return strings.TrimSuffix(fmt.Sprintf("%.1f", value), ".0") + suffix
+}

@@ -1,0 +1,174 @@
+package cgroup
+
+import (
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/moby/sys/mountinfo"
+)
+
+// unlimited is the least limit that means none: cgroup v1 rounds "no limit" down to whole pages.
+const unlimited = 1 << 62
+
+// Usage is a group's at one moment. A reading that the kernel does not give is nil.
+type Usage struct {
+	Time time.Time
+	// CPU is in nanoseconds, summed over CPUs.
+	CPU    *uint64
+	Memory *Memory
+	Swap   *Swap
+	// Tasks counts processes and threads.
+	Tasks *uint64
+
+	CPUPressure, MemoryPressure, IOPressure *Pressure
+}
+
+// Memory is in bytes, but for the counts of page faults.
+type Memory struct {
+	Usage uint64
+	// WorkingSet is Usage less the inactive file pages.
+	WorkingSet uint64
+	// Limit is nil if there is none.
+	Limit                    *uint64
+	RSS, Faults, MajorFaults *uint64
+}
+
+// Swap is in bytes.
+type Swap struct {
+	Usage uint64
+	// Limit is nil if there is none.
+	Limit *uint64
+}
+
+// Meter is where a group's usage is read. Its zero value reads nothing.
+type Meter struct {
+	// These are all the same under cgroup v2.
+	cpu, memory, pids Group
+	v2                bool
+}
+
+// Meter returns the meter of the group at path, from the top of the hierarchies.
+func (m Mounts) Meter(path string) Meter {
+	folder := func(controller string) Group {
+		// A group may be mounted by itself too, as in a container's root.
+		var top *mountinfo.Info
+		for mount := range m.of(controller) {
+			if top == nil || len(mount.Root) < len(top.Root) {
+				top = mount
+			}
+		}
+		if top == nil {
+			return ""
+		}
+		// Without a cgroup namespace, a mount may still begin part of the way down.
+		below := filepath.Join("/", path)
+		if rest, ok := strings.CutPrefix(below, top.Root+"/"); ok {
+			below = rest
+		}
+		return Group(filepath.Join(top.Mountpoint, below))
+	}
+	// On a hybrid system the controllers are with v1, and v2 counts nothing.
+	if memory := folder("memory"); memory != "" {
+		return Meter{cpu: folder("cpuacct"), memory: memory, pids: folder("pids")}
+	}
+	unified := folder("")
+	return Meter{cpu: unified, memory: unified, pids: unified, v2: true}
+}
+
+// Read reads only the few files that it needs.
+func (m Meter) Read() Usage {
+	u := Usage{Time: time.Now(), Memory: m.Memory(), Tasks: m.pids.number("pids.current")}
+	if !m.v2 {
+		u.CPU = m.cpu.number("cpuacct.usage")
+		// Under v1 this counts memory and swap together.
+		if both := m.memory.number("memory.memsw.usage_in_bytes"); both != nil && u.Memory != nil {
+			u.Swap = &Swap{Usage: minus(*both, u.Memory.Usage)}
+			if limit := m.memory.limit("memory.memsw.limit_in_bytes"); limit != nil && u.Memory.Limit != nil {
+				u.Swap.Limit = new(minus(*limit, *u.Memory.Limit))
+			}
+		}
+		return u
+	}
+	if usec := m.cpu.keyed("cpu.stat").get("usage_usec"); usec != nil {
+		u.CPU = new(*usec * uint64(time.Microsecond))
+	}
+	if used := m.memory.number("memory.swap.current"); used != nil {
+		u.Swap = &Swap{Usage: *used, Limit: m.memory.limit("memory.swap.max")}
+	}
+	u.CPUPressure = parsePressure(m.cpu.read("cpu.pressure"))
+	u.MemoryPressure = parsePressure(m.memory.read("memory.pressure"))
+	u.IOPressure = parsePressure(m.memory.read("io.pressure"))
+	return u
+}
+
+// Memory is the part of Read that is about memory.
+func (m Meter) Memory() *Memory {
+	usageFile, limitFile, prefix, rss := "memory.usage_in_bytes", "memory.limit_in_bytes", "total_", "rss"
+	if m.v2 {
+		usageFile, limitFile, prefix, rss = "memory.current", "memory.max", "", "anon"
+	}
+	stat := m.memory.keyed("memory.stat")
+	usage, inactive := m.memory.number(usageFile), stat.get(prefix+"inactive_file")
+	// The top of a v2 hierarchy has no such file.
+	if anon, file := stat.get("anon"), stat.get("file"); usage == nil && anon != nil && file != nil {
+		usage = new(*anon + *file)
+	}
+	if usage == nil || inactive == nil {
+		return nil
+	}
+	return &Memory{
+		Usage: *usage, WorkingSet: minus(*usage, *inactive), Limit: m.memory.limit(limitFile),
+		RSS: stat.get(prefix + rss), Faults: stat.get(prefix + "pgfault"), MajorFaults: stat.get(prefix + "pgmajfault"),
+	}
+}
+
+func minus(a, b uint64) uint64 {
+	return a - min(a, b)
+}
+
+// read returns nothing for a group that is gone, or lacks the controller.
+func (g Group) read(file string) string {
+	if g == "" {
+		return ""
+	}
+	data, _ := os.ReadFile(filepath.Join(string(g), file))
+	return string(data)
+}
+
+func (g Group) number(file string) *uint64 {
+	return parseNumber(g.read(file))
+}
+
+func (g Group) limit(file string) *uint64 {
+	if n := g.number(file); n != nil && *n < unlimited {
+		return n
+	}
+	return nil
+}
+
+func parseNumber(text string) *uint64 {
+	n, err := strconv.ParseUint(strings.TrimSpace(text), 10, 64)
+	if err != nil {
+		return nil
+	}
+	return &n
+}
+
+// keyed is the content of a file with a key and a number on each line.
+type keyed string
+
+func (g Group) keyed(file string) keyed {
+	return keyed(g.read(file))
+}
+
+func (k keyed) get(key string) *uint64 {
+	for line := range strings.Lines(string(k)) {
+		if name, value, _ := strings.Cut(line, " "); name == key {
+			return parseNumber(value)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,128 @@
+package kubelet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/prometheus/procfs"
+
+	"github.com/criguard/criguard/runtime/proc"
+)
+
+const versionTimeout = 10 * time.Second
+
+// ErrNotFound means that no kubelet runs.
+var ErrNotFound = errors.New("no kubelet runs")
+
+// Finder keeps up with the node's kubelet. It is safe for concurrent use.
+type Finder struct {
+	// File, if set, is read in place of the search, and again when it changes.
+	File string
+
+	mu sync.Mutex
+	// settings were read from process, or from the version of File that source names.
+	source   string
+	process  proc.ID
+	settings *Settings
+}
+
+// Settings returns those that kubelet runs with. It reads them once for each
+// start of kubelet, and searches the node's processes only while it knows none.
+func (f *Finder) Settings(ctx context.Context) (*Settings, error) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.File != "" {
+		return f.fromFile()
+	}
+	if p, err := proc.Read(f.process.PID); err == nil && p.ID == f.process && !p.Exited {
+		return f.settings, nil
+	}
+	p, err := find()
+	if err != nil {
+		return nil, err
+	}
+	s, err := fromProcess(ctx, p.PID)
+	if err != nil {
+		return nil, fmt.Errorf("kubelet (pid %d): %w", p.PID, err)
+	}
+	f.process, f.settings = p.ID, s
+	return s, nil
+}
+
+func (f *Finder) fromFile() (*Settings, error) {
+	var source string
+	if info, err := os.Stat(f.File); err == nil {
+		if source = fmt.Sprint(info.ModTime(), info.Size()); source == f.source {
+			return f.settings, nil
+		}
+	}
+	s, err := ReadFile(f.File)
+	if err != nil {
+		return nil, err
+	}
+	f.source, f.settings = source, s
+	return s, nil
+}
+
+// find returns the oldest kubelet of the node's own. A pod can run one too, or pose as one.
+func find() (proc.Process, error) {
+	var found proc.Process
+	named, err := proc.Named("kubelet")
+	for _, p := range named {
+		if !p.Exited && isNodes(p.PID) && (found.PID == 0 || p.Start < found.Start) {
+			found = p
+		}
+	}
+	if err == nil && found.PID == 0 {
+		err = ErrNotFound
+	}
+	return found, err
+}
+
+func isNodes(pid int) bool {
+	groups, err := proc.Cgroups(pid)
+	inPod := slices.ContainsFunc(groups, func(g procfs.Cgroup) bool { return strings.Contains(g.Path, "kubepods") })
+	return err == nil && !inPod && proc.IsPeer(pid)
+}
+
+func fromProcess(ctx context.Context, pid int) (*Settings, error) {
+	args, err := proc.Args(pid)
+	if err != nil || len(args) == 0 {
+		return nil, errors.Join(err, errors.New("it has no arguments yet"))
+	}
+	dir := fmt.Sprintf("/proc/%d/", pid)
+	s, err := read(view{root: dir + "root", cwd: dir + "cwd"}, args[1:])
+	if err != nil {
+		return nil, err
+	}
+	s.PID = pid
+	// A program from another mount namespace is a container's, and is not ours to run.
+	if proc.SameMounts(pid, 1) || proc.SameMounts(pid, os.Getpid()) {
+		s.Minor = minorVersion(ctx, dir+"exe")
+	}
+	return s, nil
+}
+
+var versionPattern = regexp.MustCompile(`\bv1\.(\d+)\.`)
+
+// minorVersion returns zero if the program does not tell.
+func minorVersion(ctx context.Context, program string) int {
+	ctx, cancel := context.WithTimeout(ctx, versionTimeout)
+	defer cancel()
+	out, _ := exec.CommandContext(ctx, program, "--version").Output()
+	match := versionPattern.FindSubmatch(out)
+	if match == nil {
+		return 0
+	}
+	minor, _ := strconv.Atoi(string(match[1]))
+	return minor
+}

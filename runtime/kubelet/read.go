@@ -1,0 +1,106 @@
+package kubelet
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"sigs.k8s.io/json"
+	"sigs.k8s.io/yaml"
+)
+
+const maxFileSize = 1 << 20
+
+// view is the file system as a process sees it.
+type view struct {
+	root, cwd string
+}
+
+func (v view) path(name string) string {
+	if filepath.IsAbs(name) {
+		return v.root + name
+	}
+	return v.cwd + "/" + name
+}
+
+// ReadFile returns the settings of a kubelet whose only flag is --config path.
+func ReadFile(path string) (*Settings, error) {
+	return read(view{cwd: "."}, []string{"--config", path})
+}
+
+// read returns the settings of a kubelet with the given arguments.
+func read(v view, args []string) (*Settings, error) {
+	f, err := parseFlags(args)
+	if err != nil {
+		return nil, fmt.Errorf("its flags: %w", err)
+	}
+	var (
+		c     config
+		files []string
+	)
+	if f.file != "" {
+		if err := c.merge(v.path(f.file)); err != nil {
+			return nil, fmt.Errorf("%s: %w", f.file, err)
+		}
+		c.addDefaultThresholds()
+		files = append(files, f.file)
+	}
+	if f.dropIns != "" {
+		if err := fs.WalkDir(os.DirFS(v.path(f.dropIns)), ".", func(name string, entry fs.DirEntry, err error) error {
+			name = filepath.Join(f.dropIns, name)
+			if err == nil && !entry.IsDir() && filepath.Ext(name) == ".conf" {
+				files, err = append(files, name), c.merge(v.path(name))
+			}
+			if err != nil {
+				return fmt.Errorf("%s: %w", name, err)
+			}
+			return nil
+		}); err != nil {
+			return nil, err
+		}
+	}
+	if err := f.apply(&c); err != nil {
+		return nil, fmt.Errorf("its flags: %w", err)
+	}
+	s, err := c.settings()
+	if err != nil {
+		return nil, err
+	}
+	s.Files, s.RootDir = files, f.rootDir
+	return s, nil
+}
+
+// merge reads a YAML or JSON file over c. Unknown fields are ignored.
+func (c *config) merge(path string) error {
+	info, err := os.Stat(path)
+	switch {
+	case err != nil:
+		return errors.Unwrap(err)
+	case !info.Mode().IsRegular():
+		return errors.New("not a regular file")
+	case info.Size() > maxFileSize:
+		return errors.New("the file is over 1 MiB")
+	}
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	return c.decode(data)
+}
+
+func (c *config) decode(data []byte) error {
+	data, err := yaml.YAMLToJSON(data)
+	if err != nil {
+		return err
+	}
+	var header struct {
+		Kind string `json:"kind"`
+	}
+	// The wrong file would otherwise pass for one that sets nothing.
+	if json.UnmarshalCaseSensitivePreserveInts(data, &header) != nil || header.Kind != "KubeletConfiguration" {
+		return errors.New(`it lacks "kind: KubeletConfiguration"`)
+	}
+	return json.UnmarshalCaseSensitivePreserveInts(data, c)
+}

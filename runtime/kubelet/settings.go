@@ -1,0 +1,125 @@
+// Package kubelet finds the node's kubelet and works out its settings, as it
+// does itself: from its file, then its drop-ins, then its flags.
+package kubelet
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"time"
+)
+
+// DefaultRootDir is kubelet's folder unless a flag says otherwise.
+const DefaultRootDir = "/var/lib/kubelet"
+
+// Settings are the part of kubelet's that criguard needs.
+type Settings struct {
+	// PID is zero if the settings come from a file alone.
+	PID int
+	// Files are those that were read, in order.
+	Files []string
+	// Minor is the 34 of v1.34, or zero if that is unknown.
+	Minor int
+
+	RootDir         string
+	RuntimeEndpoint string
+	// FeatureGates holds only those that are set.
+	FeatureGates map[string]bool
+
+	CgroupRoot    string
+	SystemdDriver bool
+
+	// Hard and Soft are the eviction thresholds by signal, those that kubelet derives included.
+	Hard, Soft map[string]Threshold
+	// MaxPodGrace bounds the grace period of a soft eviction. If it is negative, the pod's own holds.
+	MaxPodGrace time.Duration
+
+	LeaseDuration, StatusFrequency time.Duration
+}
+
+// Enabled reports whether a feature gate is on, that is on by default from the given minor version.
+func (s *Settings) Enabled(gate string, since int) bool {
+	if on, set := s.FeatureGates[gate]; set {
+		return on
+	}
+	return s.Minor >= since
+}
+
+// config is a KubeletConfiguration. Decoding one document over another merges
+// them as kubelet merges its drop-ins: maps key by key, with null for "unset".
+type config struct {
+	EvictionHard            map[string]*string `json:"evictionHard"`
+	EvictionSoft            map[string]*string `json:"evictionSoft"`
+	EvictionSoftGracePeriod map[string]*string `json:"evictionSoftGracePeriod"`
+	MergeDefaults           *bool              `json:"mergeDefaultEvictionSettings"`
+	MaxPodGracePeriod       *int32             `json:"evictionMaxPodGracePeriod"`
+	EnforceNodeAllocatable  []string           `json:"enforceNodeAllocatable"`
+	FeatureGates            map[string]*bool   `json:"featureGates"`
+	CgroupDriver            *string            `json:"cgroupDriver"`
+	CgroupRoot              *string            `json:"cgroupRoot"`
+	RuntimeEndpoint         *string            `json:"containerRuntimeEndpoint"`
+	LeaseDurationSeconds    *int32             `json:"nodeLeaseDurationSeconds"`
+	StatusUpdateFrequency   *string            `json:"nodeStatusUpdateFrequency"`
+}
+
+// defaultHard gets to a kubelet only by way of its main file.
+var defaultHard = map[string]string{
+	"memory.available": "100Mi", "nodefs.available": "10%", "nodefs.inodesFree": "5%", "imagefs.available": "15%", "imagefs.inodesFree": "5%",
+}
+
+func (c *config) addDefaultThresholds() {
+	if c.EvictionHard != nil && !value(c.MergeDefaults) {
+		return
+	}
+	if c.EvictionHard == nil {
+		c.EvictionHard = map[string]*string{}
+	}
+	for signal, threshold := range defaultHard {
+		c.EvictionHard[signal] = cmp.Or(c.EvictionHard[signal], &threshold)
+	}
+}
+
+func (c *config) settings() (*Settings, error) {
+	s := &Settings{
+		RuntimeEndpoint: cmp.Or(value(c.RuntimeEndpoint), "unix:///run/containerd/containerd.sock"),
+		FeatureGates:    values(c.FeatureGates),
+		CgroupRoot:      cmp.Or(value(c.CgroupRoot), "/"),
+		SystemdDriver:   value(c.CgroupDriver) == "systemd",
+		MaxPodGrace:     time.Duration(value(c.MaxPodGracePeriod)) * time.Second,
+		LeaseDuration:   time.Duration(cmp.Or(value(c.LeaseDurationSeconds), 40)) * time.Second,
+	}
+	var err error
+	if s.StatusFrequency, err = time.ParseDuration(cmp.Or(value(c.StatusUpdateFrequency), "0s")); err != nil {
+		return nil, fmt.Errorf("nodeStatusUpdateFrequency: %w", err)
+	}
+	// kubeadm writes every duration that it does not set as 0s.
+	s.StatusFrequency = cmp.Or(s.StatusFrequency, 10*time.Second)
+
+	if s.Hard, err = parseThresholds(values(c.EvictionHard), nil); err != nil {
+		return nil, fmt.Errorf("evictionHard: %w", err)
+	}
+	if s.Soft, err = parseThresholds(values(c.EvictionSoft), values(c.EvictionSoftGracePeriod)); err != nil {
+		return nil, fmt.Errorf("evictionSoft: %w", err)
+	}
+	if memory, set := s.Hard["memory.available"]; set && (c.EnforceNodeAllocatable == nil || slices.Contains(c.EnforceNodeAllocatable, "pods")) {
+		s.Hard["allocatableMemory.available"] = memory
+	}
+	return s, nil
+}
+
+func value[T any](p *T) (v T) {
+	if p != nil {
+		v = *p
+	}
+	return v
+}
+
+func values[T any](m map[string]*T) map[string]T {
+	set := map[string]T{}
+	for key, p := range m {
+		if p != nil {
+			set[key] = *p
+		}
+	}
+	return set
+}

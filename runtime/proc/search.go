@@ -1,0 +1,39 @@
+package proc
+
+import (
+	"fmt"
+	"os"
+
+	"github.com/prometheus/procfs"
+)
+
+// Named returns the processes with the given name. It searches the whole node.
+func Named(name string) ([]Process, error) {
+	all, err := procfs.AllProcs()
+	var pids []int
+	for _, p := range all {
+		// One that cannot be read has exited.
+		if comm, _ := p.Comm(); comm == name {
+			pids = append(pids, p.PID)
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	return ReadAll(pids)
+}
+
+// IsPeer reports whether a process has our user, in our user and PID namespaces.
+func IsPeer(pid int) bool {
+	for _, kind := range []string{"pid", "user"} {
+		ours, ourErr := os.Readlink("/proc/self/ns/" + kind)
+		theirs, _ := os.Readlink(fmt.Sprintf("/proc/%d/ns/%s", pid, kind))
+		// A kernel may lack a kind of namespace.
+		if ourErr == nil && theirs != ours {
+			return false
+		}
+	}
+	status, err := read(pid, procfs.Proc.NewStatus)
+	user := uint64(os.Geteuid())
+	return err == nil && status.UIDs[0] == user && status.UIDs[1] == user
+}

@@ -1,0 +1,160 @@
+package stats
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criguard/criguard/runtime/cgroup"
+	"github.com/criguard/criguard/runtime/containerd"
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/shim/internal/proxy"
+)
+
+// lookupPatience is how long an answer waits to learn where one container's cgroup is.
+const lookupPatience = 250 * time.Millisecond
+
+// errNoShim means that a call is about nothing that runs, or that the runtime
+// lacks its method. The runtime answers it without a shim, in its own words.
+var errNoShim = errors.New("the call is the runtime's to answer")
+
+var running = &runtimeapi.ContainerStateValue{State: runtimeapi.ContainerState_CONTAINER_RUNNING}
+
+// answer makes the reply that the runtime would. Which containers and pods it
+// holds, the runtime's listings say. They take the same filters, and ask no shim.
+func (h *Handler) answer(ctx context.Context, q query, forward proxy.Forward) (proxy.Reply, error) {
+	// A request that cannot be decoded tells whether the method exists, and runs nothing.
+	if q.stream && status.Code(forward(ctx, []byte{0}).Err) == codes.Unimplemented {
+		return proxy.Reply{}, errNoShim
+	}
+	var (
+		r   result
+		err error
+	)
+	if q.pods {
+		r.pods, err = h.podStats(ctx, q)
+	} else {
+		r.containers, err = h.containerStats(ctx, q)
+	}
+	if err != nil {
+		return proxy.Reply{}, err
+	}
+	return q.encode(r)
+}
+
+// onContainerd tells the two runtimes' habits apart. CRI-O leaves out the
+// containers that have exited, and containerd the pods that are not ready.
+func (h *Handler) onContainerd() bool {
+	return h.opts.RuntimeName() == containerd.RuntimeName
+}
+
+func (h *Handler) containers(ctx context.Context, filter *runtimeapi.ContainerFilter) ([]*runtimeapi.Container, error) {
+	reply, err := h.opts.Runtime.ListContainers(ctx, &runtimeapi.ListContainersRequest{Filter: filter})
+	return slices.DeleteFunc(reply.GetContainers(), func(c *runtimeapi.Container) bool {
+		return c.GetState() == runtimeapi.ContainerState_CONTAINER_EXITED && !h.onContainerd()
+	}), err
+}
+
+func (h *Handler) containerStats(ctx context.Context, q query) ([]*runtimeapi.ContainerStats, error) {
+	containers, err := h.containers(ctx, &runtimeapi.ContainerFilter{Id: q.id, PodSandboxId: q.podID, LabelSelector: q.labels})
+	if err == nil && q.one && (len(containers) != 1 || containers[0].GetState() != running.GetState()) {
+		return nil, errNoShim
+	}
+	all := make([]*runtimeapi.ContainerStats, len(containers))
+	for i, c := range containers {
+		all[i] = h.statsOf(c, usageOf(h.host(ctx, c)))
+		if cpu := all[i].GetCpu(); q.one && cpu != nil && h.onContainerd() {
+			cpu.UsageNanoCores = nil
+		}
+	}
+	return all, err
+}
+
+func (h *Handler) podStats(ctx context.Context, q query) ([]*runtimeapi.PodSandboxStats, error) {
+	listed, err := h.opts.Runtime.ListPodSandbox(ctx, &runtimeapi.ListPodSandboxRequest{Filter: &runtimeapi.PodSandboxFilter{Id: q.id, LabelSelector: q.labels}})
+	if err != nil {
+		return nil, err
+	}
+	pods := slices.DeleteFunc(listed.GetItems(), func(p *runtimeapi.PodSandbox) bool {
+		return p.GetState() != runtimeapi.PodSandboxState_SANDBOX_READY && (q.one || h.onContainerd())
+	})
+	if q.one && len(pods) != 1 {
+		return nil, errNoShim
+	}
+	containers, err := h.containers(ctx, &runtimeapi.ContainerFilter{PodSandboxId: q.id})
+	if err != nil {
+		return nil, err
+	}
+	members := map[string][]*runtimeapi.Container{}
+	for _, c := range containers {
+		members[c.GetPodSandboxId()] = append(members[c.GetPodSandboxId()], c)
+	}
+	all := make([]*runtimeapi.PodSandboxStats, len(pods))
+	for i, p := range pods {
+		all[i] = h.statsOfPod(ctx, p, members[p.GetId()])
+	}
+	return all, nil
+}
+
+func (h *Handler) statsOf(c *runtimeapi.Container, now cgroup.Usage) *runtimeapi.ContainerStats {
+	return overlayContainer(c, h.memory.recall(c.GetId(), now), now)
+}
+
+func (h *Handler) statsOfPod(ctx context.Context, p *runtimeapi.PodSandbox, members []*runtimeapi.Container) *runtimeapi.PodSandboxStats {
+	var (
+		meter      cgroup.Meter
+		containers []*runtimeapi.ContainerStats
+		tasks      uint64
+	)
+	for _, c := range members {
+		host := h.host(ctx, c)
+		now := usageOf(host)
+		if host != nil {
+			meter = host.PodMeter
+		}
+		if now.Tasks != nil {
+			tasks += *now.Tasks
+		}
+		containers = append(containers, h.statsOf(c, now))
+	}
+	if meter == (cgroup.Meter{}) && len(members) > 0 {
+		ctx, cancel := context.WithTimeout(ctx, lookupPatience)
+		defer cancel()
+		meter = h.opts.Index.PodMeter(ctx, members[0].GetId())
+	}
+	now := meter.Read()
+	// containerd does not count the pause container.
+	if now.Tasks != nil && h.onContainerd() {
+		now.Tasks = &tasks
+	}
+	return overlayPod(p, h.memory.recall(p.GetId(), now), now, containers)
+}
+
+// host returns nil unless the container runs, and its cgroup holds its usage.
+func (h *Handler) host(ctx context.Context, c *runtimeapi.Container) *index.Host {
+	if c.GetState() != running.GetState() {
+		return nil
+	}
+	known := h.opts.Index.Cached(c.GetId())
+	if known == nil {
+		ctx, cancel := context.WithTimeout(ctx, lookupPatience)
+		defer cancel()
+		// It has just exited, or the next answer will have it.
+		if known, _ = h.opts.Index.Lookup(ctx, c.GetId()); known == nil {
+			return nil
+		}
+	}
+	return known.Host
+}
+
+func usageOf(host *index.Host) cgroup.Usage {
+	if host == nil {
+		return cgroup.Usage{}
+	}
+	return host.Meter.Read()
+}

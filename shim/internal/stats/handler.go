@@ -1,0 +1,183 @@
+// Package stats sees to it that stats calls are answered, from cgroups if the
+// runtime does not.
+package stats
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/shim/internal/proxy"
+	"github.com/criguard/criguard/timeouts/policy"
+)
+
+// Options configure a Handler.
+type Options struct {
+	Runtime runtimeapi.RuntimeServiceClient
+	// RuntimeName returns the runtime's, or nothing while that is unknown.
+	RuntimeName func() string
+	Index       *index.Index
+	// Settings returns those in force.
+	Settings func() policy.Stats
+	Log      *zap.Logger
+}
+
+// Handler answers the stats calls.
+type Handler struct {
+	opts    Options
+	memory  *memory
+	calls   *calls
+	refresh chan struct{}
+
+	// stopped ends the calls to the runtime, which outlive their callers.
+	stopped    context.Context
+	stop       context.CancelFunc
+	background sync.WaitGroup
+
+	// byRuntime and byCgroups count the answers.
+	byRuntime, byCgroups atomic.Uint64
+	// wanted and podsWanted are when stats, and those of pods, were last asked of us.
+	wanted, podsWanted moment
+}
+
+// New returns a handler. Run must follow.
+func New(opts Options) *Handler {
+	h := &Handler{opts: opts, memory: newMemory(), calls: newCalls(), refresh: make(chan struct{}, 1)}
+	h.stopped, h.stop = context.WithCancel(context.Background())
+	return h
+}
+
+// For returns the handler of a method, or nil if that is only to be forwarded.
+func (h *Handler) For(name string) proxy.Handler {
+	for _, m := range methods {
+		if m.name != name {
+			continue
+		}
+		if settings := h.opts.Settings(); !settings.Off {
+			return func(ctx context.Context, raw []byte, forward proxy.Forward) proxy.Reply {
+				return h.handle(ctx, m, settings.Budget, raw, forward)
+			}
+		}
+	}
+	return nil
+}
+
+func (h *Handler) handle(ctx context.Context, m method, budget time.Duration, raw []byte, forward proxy.Forward) proxy.Reply {
+	q, ok := m.parse(raw)
+	if !ok {
+		return forward(ctx, raw)
+	}
+	if h.wanted.set(); q.pods {
+		h.podsWanted.set()
+	}
+	if budget > 0 && !h.calls.stalled() {
+		return h.race(ctx, q, budget, raw, forward)
+	}
+
+	if budget == 0 {
+		h.askNowAndThen(ctx)
+	}
+	reply, err := h.answer(ctx, q, forward)
+	switch {
+	case errors.Is(err, errNoShim):
+		h.byRuntime.Add(1)
+		return forward(ctx, raw)
+	case err != nil:
+		return proxy.Reply{Err: err}
+	default:
+		h.byCgroups.Add(1)
+		return reply
+	}
+}
+
+// race gives the runtime its budget. The call is never cancelled: a stuck shim
+// would keep every such request in its queue, and while it is open we send no other.
+func (h *Handler) race(ctx context.Context, q query, budget time.Duration, raw []byte, forward proxy.Forward) proxy.Reply {
+	theirs := make(chan proxy.Reply, 1)
+	done := h.calls.begin(budget)
+	h.detach(ctx, func(ctx context.Context) {
+		reply := forward(ctx, raw)
+		done(!q.one && failsNode(reply.Err), q.whole())
+		theirs <- reply
+		if r, err := q.decode(reply); err == nil {
+			h.memory.store(r, q.whole())
+		}
+	})
+
+	// What our answer needs is gathered while there is still time.
+	prepare := time.AfterFunc(budget/2, h.wake)
+	defer prepare.Stop()
+	overdue := time.NewTimer(budget)
+	defer overdue.Stop()
+	var failure *proxy.Reply
+	select {
+	case reply := <-theirs:
+		if q.one || !failsNode(reply.Err) {
+			h.byRuntime.Add(1)
+			return reply
+		}
+		failure = &reply
+	case <-overdue.C:
+	case <-ctx.Done():
+		return proxy.Reply{Err: status.FromContextError(ctx.Err()).Err()}
+	}
+
+	if reply, err := h.answer(ctx, q, forward); err == nil {
+		h.byCgroups.Add(1)
+		return reply
+	}
+	h.byRuntime.Add(1)
+	if failure != nil {
+		return *failure
+	}
+	select {
+	case reply := <-theirs:
+		return reply
+	case <-ctx.Done():
+		return proxy.Reply{Err: status.FromContextError(ctx.Err()).Err()}
+	}
+}
+
+// failsNode reports whether an error of a list call may be the fault of one
+// container. The others are about the request or the connection.
+func failsNode(err error) bool {
+	switch status.Code(err) {
+	case codes.OK, codes.Unimplemented, codes.InvalidArgument, codes.PermissionDenied, codes.Unauthenticated, codes.Canceled:
+		return false
+	default:
+		return true
+	}
+}
+
+// detach runs f in the background. Its context has the values of ctx, but ends
+// only at shutdown.
+func (h *Handler) detach(ctx context.Context, f func(context.Context)) {
+	h.background.Go(func() {
+		ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
+		defer cancel()
+		defer context.AfterFunc(h.stopped, cancel)()
+		f(ctx)
+	})
+}
+
+// moment is a time that is safe for concurrent use. Its zero value is long ago.
+type moment struct {
+	at atomic.Pointer[time.Time]
+}
+
+func (m *moment) set() {
+	m.at.Store(new(time.Now()))
+}
+
+func (m *moment) within(d time.Duration) bool {
+	at := m.at.Load()
+	return at != nil && time.Since(*at) < d
+}

@@ -1,0 +1,162 @@
+package stats
+
+import (
+	"context"
+	"time"
+
+	"go.uber.org/zap"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criguard/criguard/timeouts/policy"
+)
+
+const (
+	// askInterval is how often the runtime is asked when it gets no budget.
+	askInterval = 10 * time.Second
+	// refreshInterval is how often each container is asked about while the
+	// whole node cannot be. It is half of kubelet's eviction period.
+	refreshInterval = 5 * time.Second
+	// refreshPatience is how long one container holds up the next.
+	refreshPatience = 50 * time.Millisecond
+	// interest is how long after the last caller the stats are kept fresh.
+	interest = time.Minute
+
+	tick = time.Second
+)
+
+// Run refreshes the last answers while that is needed. When ctx ends, it ends
+// the calls that are still open. No call may be in a handler by then.
+func (h *Handler) Run(ctx context.Context) {
+	defer h.background.Wait()
+	defer h.stop()
+	for troubled, swept := false, (time.Time{}); ; {
+		woken := false
+		select {
+		case <-ctx.Done():
+			return
+		case <-h.refresh:
+			woken = true
+		case <-time.After(tick):
+		}
+		if now := h.calls.troubled(); now != troubled {
+			if troubled, swept = now, (time.Time{}); troubled {
+				h.opts.Log.Warn("the runtime gives no stats for the node in time: they are read from cgroups")
+			} else {
+				h.opts.Log.Info("the runtime gives stats again")
+			}
+		}
+		if due := troubled && time.Since(swept) >= refreshInterval/2; (woken || due) && h.wanted.within(interest) && !h.opts.Settings().Off {
+			swept = time.Now()
+			if err := h.sweep(ctx, troubled); err != nil {
+				h.opts.Log.Debug("cannot refresh the stats", zap.Error(err))
+			}
+		}
+		h.calls.forget(askInterval)
+		h.memory.forget()
+	}
+}
+
+func (h *Handler) wake() {
+	select {
+	case h.refresh <- struct{}{}:
+	default:
+	}
+}
+
+// sweep asks about the running containers one by one: all of them, or only
+// those that the runtime has never answered for.
+func (h *Handler) sweep(ctx context.Context, all bool) error {
+	ctx, cancel := context.WithTimeout(ctx, interest)
+	defer cancel()
+	containers, err := h.containers(ctx, &runtimeapi.ContainerFilter{State: running})
+	if err != nil {
+		return err
+	}
+	// This fills the index, which every answer needs.
+	for _, c := range containers {
+		h.host(ctx, c)
+	}
+	interval := refreshInterval
+	if h.opts.Settings().Budget == 0 {
+		interval = askInterval
+	}
+	pods := h.podsWanted.within(interest)
+	for _, c := range containers {
+		if age, known := h.memory.age(c.GetId(), pods); known && (!all || age < interval) {
+			continue
+		}
+		id := c.GetId()
+		if pods {
+			id = c.GetPodSandboxId()
+		}
+		if done := h.calls.claim(id, interval); done != nil {
+			h.await(ctx, refreshPatience, func(ctx context.Context) {
+				defer done()
+				h.askAbout(ctx, id, pods)
+			})
+		}
+	}
+	return nil
+}
+
+// askAbout does without a list call: with a filter that matches nothing,
+// containerd asks every shim. A failure leaves the last answer as it is.
+func (h *Handler) askAbout(ctx context.Context, id string, pod bool) {
+	if pod {
+		if reply, err := h.opts.Runtime.PodSandboxStats(ctx, &runtimeapi.PodSandboxStatsRequest{PodSandboxId: id}); err == nil {
+			h.memory.store(result{pods: []*runtimeapi.PodSandboxStats{reply.GetStats()}}, false)
+		}
+	} else if reply, err := h.opts.Runtime.ContainerStats(ctx, &runtimeapi.ContainerStatsRequest{ContainerId: id}); err == nil {
+		h.memory.store(result{containers: []*runtimeapi.ContainerStats{reply.GetStats()}}, false)
+	}
+}
+
+// askNowAndThen asks the runtime about the whole node, unless that has just
+// been done. It waits for the answer only if there has never been one.
+func (h *Handler) askNowAndThen(ctx context.Context) {
+	if h.calls.stalled() {
+		return
+	}
+	claimed := h.calls.claim("", askInterval)
+	if claimed == nil {
+		return
+	}
+	var patience time.Duration
+	if h.memory.empty() {
+		patience = policy.DefaultBudget
+	}
+	done := h.calls.begin(policy.DefaultBudget)
+	h.await(ctx, patience, func(ctx context.Context) {
+		defer claimed()
+		r, err := h.askWhole(ctx)
+		if done(failsNode(err), true); err == nil {
+			h.memory.store(r, true)
+		}
+	})
+}
+
+// askWhole makes one call, as the stats of a pod hold those of its containers.
+func (h *Handler) askWhole(ctx context.Context) (result, error) {
+	if h.podsWanted.within(interest) {
+		reply, err := h.opts.Runtime.ListPodSandboxStats(ctx, &runtimeapi.ListPodSandboxStatsRequest{})
+		return result{pods: reply.GetStats()}, err
+	}
+	reply, err := h.opts.Runtime.ListContainerStats(ctx, &runtimeapi.ListContainerStatsRequest{})
+	return result{containers: reply.GetStats()}, err
+}
+
+// await runs f in the background, and waits for it for at most patience.
+func (h *Handler) await(ctx context.Context, patience time.Duration, f func(context.Context)) {
+	finished := make(chan struct{})
+	h.detach(ctx, func(ctx context.Context) {
+		defer close(finished)
+		f(ctx)
+	})
+	timer := time.NewTimer(patience)
+	defer timer.Stop()
+	select {
+	case <-finished:
+	case <-timer.C:
+	case <-ctx.Done():
+	}
+}

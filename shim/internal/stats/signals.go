@@ -1,0 +1,147 @@
+package stats
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+	"google.golang.org/protobuf/types/known/durationpb"
+	"google.golang.org/protobuf/types/known/timestamppb"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/cgroup"
+	"github.com/criguard/criguard/runtime/kubelet"
+	"github.com/criguard/criguard/runtime/pressure"
+)
+
+const (
+	// signalInterval is how often kubelet and the signals are looked at.
+	signalInterval = 5 * time.Second
+	imageFSTimeout = 5 * time.Second
+)
+
+// Signals watches kubelet's eviction signals against its thresholds.
+type Signals struct {
+	Kubelet *kubelet.Finder
+	Mounts  cgroup.Mounts
+	Images  runtimeapi.ImageServiceClient
+	// Paused reports whether the watch is to leave the runtime and the node alone.
+	Paused func() bool
+	// Problem is told why kubelet's settings cannot be read, or nil.
+	Problem func(error)
+	Log     *zap.Logger
+
+	mu sync.Mutex
+	// settings is nil while kubelet's are unknown.
+	settings *kubelet.Settings
+	imageFS  string
+	// crossed holds since when each threshold has stood.
+	crossed map[threshold]time.Time
+}
+
+type threshold struct {
+	signal string
+	hard   bool
+}
+
+// Run logs each crossing of a threshold, until ctx ends.
+func (s *Signals) Run(ctx context.Context) {
+	for {
+		if !s.Paused() {
+			s.Update(ctx)
+			s.Read()
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(signalInterval):
+		}
+	}
+}
+
+// Update looks for kubelet and for the images' file system now.
+func (s *Signals) Update(ctx context.Context) {
+	settings, err := s.Kubelet.Settings(ctx)
+	if errors.Is(err, kubelet.ErrNotFound) {
+		err = nil
+	}
+	s.Problem(err)
+
+	s.mu.Lock()
+	if settings != s.settings && settings != nil {
+		s.Log.Info("read kubelet's settings", zap.Int("pid", settings.PID), zap.Strings("files", settings.Files))
+	}
+	s.settings = settings
+	known := s.imageFS != ""
+	s.mu.Unlock()
+	if known {
+		return
+	}
+
+	ctx, cancel := context.WithTimeout(ctx, imageFSTimeout)
+	defer cancel()
+	// Like kubelet, take the first. A runtime that is away is asked again.
+	if reply, _ := s.Images.ImageFsInfo(ctx, &runtimeapi.ImageFsInfoRequest{}); len(reply.GetImageFilesystems()) > 0 {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.imageFS = reply.GetImageFilesystems()[0].GetFsId().GetMountpoint()
+	}
+}
+
+// Found describes kubelet as the last update found it. It is nil if there was none.
+func (s *Signals) Found() *criguardv1.Kubelet {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.settings == nil {
+		return nil
+	}
+	return &criguardv1.Kubelet{Pid: int32(s.settings.PID), Files: s.settings.Files}
+}
+
+// Read returns the signals as they are now. Without a kubelet they have no thresholds.
+func (s *Signals) Read() []*criguardv1.Signal {
+	s.mu.Lock()
+	node := pressure.Node{Mounts: s.Mounts, Kubelet: s.settings, ImageFS: s.imageFS}
+	s.mu.Unlock()
+	if node.Kubelet == nil {
+		node.Kubelet = &kubelet.Settings{RootDir: kubelet.DefaultRootDir}
+	}
+	readings := node.Signals()
+
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	crossed := map[threshold]time.Time{}
+	judge := func(reading pressure.Signal, thresholds map[string]kubelet.Threshold, hard bool) *criguardv1.Threshold {
+		set, ok := thresholds[reading.Name]
+		if !ok {
+			return nil
+		}
+		t, key := &criguardv1.Threshold{Value: set.Of(reading.Capacity)}, threshold{reading.Name, hard}
+		if !hard {
+			t.GracePeriod = durationpb.New(set.Grace)
+		}
+		since, stood := s.crossed[key]
+		stands := reading.Available < t.GetValue()
+		if stands != stood {
+			since = time.Now()
+			s.Log.Warn("an eviction signal has passed its threshold", zap.String("signal", reading.Name), zap.Bool("hard", hard),
+				zap.Bool("below", stands), zap.Uint64("available", reading.Available), zap.Uint64("threshold", t.GetValue()))
+		}
+		if stands {
+			crossed[key], t.CrossedSince = since, timestamppb.New(since)
+		}
+		return t
+	}
+	signals := make([]*criguardv1.Signal, len(readings))
+	for i, reading := range readings {
+		signals[i] = &criguardv1.Signal{
+			Name: reading.Name, Available: reading.Available, Capacity: reading.Capacity,
+			Hard: judge(reading, node.Kubelet.Hard, true), Soft: judge(reading, node.Kubelet.Soft, false),
+		}
+	}
+	s.crossed = crossed
+	return signals
+}

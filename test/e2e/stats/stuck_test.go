@@ -1,0 +1,253 @@
+package stats_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/emptypb"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criguard/criguard/test/e2e/internal/suite"
+	"github.com/criguard/criguard/test/node"
+)
+
+// tap stands between criguard and the real runtime, and counts the stats calls.
+type tap struct {
+	socket     string
+	sent, open atomic.Int64
+	// broken makes the list calls fail, as one container's bad metrics do.
+	broken atomic.Bool
+}
+
+func startTap(t *testing.T) *tap {
+	t.Helper()
+	dir, err := os.MkdirTemp(node.Dir, "tap-")
+	suite.Must(t, err)
+	p := &tap{socket: filepath.Join(dir, "cri.sock")}
+	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", p.socket)
+	suite.Must(t, err)
+	server := grpc.NewServer(grpc.UnknownServiceHandler(func(_ any, caller grpc.ServerStream) error { return p.pass(caller) }))
+	go func() { _ = server.Serve(listener) }()
+	t.Cleanup(server.Stop)
+	return p
+}
+
+// pass keeps every field, as those of an Empty are all unknown.
+func (p *tap) pass(caller grpc.ServerStream) error {
+	method, _ := grpc.MethodFromServerStream(caller)
+	var message emptypb.Empty
+	if err := caller.RecvMsg(&message); err != nil {
+		return err
+	}
+	if strings.HasSuffix(method, "Stats") {
+		p.sent.Add(1)
+		p.open.Add(1)
+		defer p.open.Add(-1)
+		if p.broken.Load() && strings.Contains(method, "/List") {
+			return status.Error(codes.Unknown, "failed to decode container metrics")
+		}
+	}
+	runtime, err := suite.Node.Direct.Conn.NewStream(caller.Context(), &grpc.StreamDesc{ServerStreams: true}, method)
+	if err == nil {
+		err = runtime.SendMsg(&message)
+	}
+	for err == nil {
+		if err = runtime.RecvMsg(&message); err == nil {
+			err = caller.SendMsg(&message)
+		}
+	}
+	if errors.Is(err, io.EOF) {
+		return nil
+	}
+	return err
+}
+
+func budget() string {
+	return fmt.Sprintf("stats: {budget: %s}", node.Scale(700*time.Millisecond))
+}
+
+func fivePods(t *testing.T) []*node.Container {
+	t.Helper()
+	var all []*node.Container
+	for range 5 {
+		all = append(all, suite.Pod(t, node.PodOptions{}))
+	}
+	return all
+}
+
+func stopShim(t *testing.T, c *node.Container) (resume func()) {
+	t.Helper()
+	if !suite.OnContainerd() {
+		t.Skip("CRI-O reads cgroups itself, and has no shim to get stuck")
+	}
+	shim, err := c.Monitor()
+	suite.Must(t, errors.Join(err, syscall.Kill(shim, syscall.SIGSTOP)))
+	resume = func() { _ = syscall.Kill(shim, syscall.SIGCONT) }
+	t.Cleanup(resume)
+	return resume
+}
+
+// wantWhole fails the test unless the call is answered within a second, with
+// fresh usage for each of containers.
+func wantWhole(t *testing.T, via *node.Client, name string, send call, containers ...*node.Container) answer {
+	t.Helper()
+	sent := time.Now()
+	a, err := send(suite.Context(t, time.Second), via)
+	if status.Code(err) == codes.Unimplemented && suite.Node.Runtime() == node.SystemContainerd {
+		return nil
+	} else if err != nil {
+		t.Fatalf("%s: %v", name, err)
+	}
+	for _, c := range containers {
+		if s := a.container(c.ID); s.GetCpu().GetTimestamp() < sent.UnixNano() || s.GetMemory().GetWorkingSetBytes().GetValue() == 0 {
+			t.Errorf("%s: want fresh usage of %s, got %v", name, c.ID, s)
+		}
+	}
+	return a
+}
+
+func TestOneShimOfFiveIsStuck(t *testing.T) {
+	pods := fivePods(t)
+	stuck, healthy := pods[0], pods[1:]
+	earlier := suite.Operate(t, budget())
+	known := wantWhole(t, earlier.Client, "before", listContainers(nil), pods...).container(stuck.ID)
+	stopShim(t, stuck)
+	if _, err := listContainers(nil)(suite.Context(t, 1500*time.Millisecond), suite.Node.Direct); status.Code(err) != codes.DeadlineExceeded {
+		t.Errorf("the control: want no answer, got %v", err)
+	}
+
+	got := wantWhole(t, earlier.Client, "after", listContainers(nil), pods...).container(stuck.ID).GetWritableLayer()
+	if got == nil || got.String() != known.GetWritableLayer().String() {
+		t.Errorf("want the last writable layer, %v, got %v", known.GetWritableLayer(), got)
+	}
+	// Each call is the first that its criguard gets, and that started after the shim stuck.
+	for name, test := range map[string]struct {
+		send call
+		has  []*node.Container
+	}{
+		"ContainerStats":        {containerStats(stuck.ID), pods[:1]},
+		"ListContainerStats":    {listContainers(&runtimeapi.ContainerStatsFilter{}), pods},
+		"StreamContainerStats":  {streamContainers(nil), pods},
+		"PodSandboxStats":       {podStats(stuck.PodID), pods[:1]},
+		"ListPodSandboxStats":   {listPods(nil), pods},
+		"StreamPodSandboxStats": {streamPods(nil), pods},
+	} {
+		guard, sent := suite.Guard(t, "--config", earlier.File), time.Now()
+		a := wantWhole(t, guard.Client, name, test.send, test.has...)
+		t.Logf("%s took %s", name, time.Since(sent).Round(time.Millisecond))
+		if len(test.has) == 1 || a == nil {
+			continue
+		}
+		if layer := a.container(stuck.ID).GetWritableLayer(); layer != nil {
+			t.Errorf("%s: nothing has told the stuck container's writable layer, but got %v", name, layer)
+		}
+		suite.Eventually(t, 2*time.Second, func() error {
+			a := wantWhole(t, guard.Client, name, test.send, pods...)
+			for _, c := range healthy {
+				if a.container(c.ID).GetWritableLayer() == nil {
+					return fmt.Errorf("%s: a healthy container has no writable layer", name)
+				}
+			}
+			return nil
+		})
+	}
+}
+
+// hammer makes every kind of call from several callers for d.
+func hammer(t *testing.T, via *node.Client, d time.Duration, pods []*node.Container) {
+	t.Helper()
+	var callers sync.WaitGroup
+	end := time.Now().Add(d)
+	for _, send := range []call{listContainers(nil), listPods(nil), containerStats(pods[0].ID), listContainers(&runtimeapi.ContainerStatsFilter{Id: pods[1].ID})} {
+		callers.Go(func() {
+			for ; time.Now().Before(end); time.Sleep(node.Scale(50 * time.Millisecond)) {
+				ctx, cancel := context.WithTimeout(t.Context(), node.Scale(2*time.Second))
+				if _, err := send(ctx, via); err != nil {
+					t.Error(err)
+				}
+				cancel()
+			}
+		})
+	}
+	callers.Wait()
+}
+
+func TestCallsDoNotPileUp(t *testing.T) {
+	pods, tap := fivePods(t), startTap(t)
+	guard := suite.Operate(t, budget(), "--runtime-endpoint", tap.socket)
+	resume := stopShim(t, pods[0])
+	wantWhole(t, guard.Client, "the first", listContainers(nil), pods...)
+	hammer(t, guard.Client, 8*time.Second, pods)
+	// The first call, and one each about the container and its pod.
+	t.Logf("%d calls answered; %d sent to the runtime, of which %d are open", guard.Status(t).GetStats().GetAnsweredByCgroups(), tap.sent.Load(), tap.open.Load())
+	if tap.open.Load() > 3 || tap.sent.Load() < 1+2*4 || tap.sent.Load() > 25 {
+		t.Error("want at most three calls open, and each healthy container refreshed a few times")
+	}
+	suite.WantText(t, guard.Run(t, "status"), "THE RUNTIME GIVES NONE")
+	guard.WantMetrics(t, map[string]float64{"criguard_stats_stalled": 1, `criguard_stats_answers_total{source="runtime"}`: 0})
+
+	resume()
+	suite.Eventually(t, patience, func() error {
+		wantWhole(t, guard.Client, "after", listContainers(nil), pods...)
+		if s := guard.Status(t).GetStats(); s.GetStalled() || s.GetAnsweredByRuntime() == 0 || tap.open.Load() > 0 {
+			return fmt.Errorf("the runtime should answer again: %v", s)
+		}
+		return nil
+	})
+}
+
+func TestNoBudgetAsksOnceInTenSeconds(t *testing.T) {
+	pods, tap := fivePods(t)[:2], startTap(t)
+	guard := suite.Operate(t, noBudget, "--runtime-endpoint", tap.socket)
+	start := time.Now()
+	wantWhole(t, guard.Client, "the first", listContainers(nil), pods...)
+	hammer(t, guard.Client, time.Duration(suite.Count(2, 25))*time.Second, pods)
+	if sent, most := tap.sent.Load(), 1+int64(time.Since(start)/(10*time.Second)); sent != most {
+		t.Errorf("the runtime was asked %d times in %s", sent, time.Since(start))
+	}
+}
+
+func TestRuntimeFailsForTheNode(t *testing.T) {
+	pods, tap := fivePods(t), startTap(t)
+	tap.broken.Store(true)
+	guard := suite.Operate(t, "", "--runtime-endpoint", tap.socket)
+	wantWhole(t, guard.Client, "containers", listContainers(nil), pods...)
+	wantWhole(t, guard.Client, "pods", listPods(nil), pods...)
+
+	for _, off := range []func(){func() { guard.Run(t, "bypass", "on") }, func() { guard.Run(t, "bypass", "off"); guard.Reload(t, "stats: {budget: off}") }} {
+		off()
+		if _, err := listContainers(nil)(suite.Context(t, patience), guard.Client); !strings.Contains(fmt.Sprint(err), "failed to decode") {
+			t.Errorf("want the runtime's error, got %v", err)
+		}
+	}
+}
+
+func TestRuntimeIsAway(t *testing.T) {
+	c := suite.Pod(t, node.PodOptions{})
+	guards := []*suite.Operated{suite.Operate(t, ""), suite.Operate(t, noBudget)}
+	for _, guard := range guards {
+		wantWhole(t, guard.Client, "before", listContainers(nil), c)
+	}
+	suite.Node.KillRuntime()
+	defer func() { suite.Must(t, suite.Node.StartRuntime(suite.Context(t, time.Minute))) }()
+	for _, guard := range guards {
+		if _, err := listContainers(nil)(suite.Context(t, patience), guard.Client); status.Code(err) != codes.Unavailable {
+			t.Errorf("want Unavailable, got %v", err)
+		}
+		suite.WantText(t, guard.Run(t, "top"), "memory.available", "The pods are unknown")
+	}
+}
