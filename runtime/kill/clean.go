@@ -1,7 +1,6 @@
 package kill
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,8 +13,10 @@ import (
 )
 
 const (
-	// gentleness is how long the gentle way gets before SIGKILL.
-	gentleness = 4 * time.Second
+	// gentleness is how long the gentle way may go without ending a process,
+	// and maxGentleness how long in all, before SIGKILL.
+	gentleness    = 4 * time.Second
+	maxGentleness = 20 * time.Second
 	// lateness is how long past that the tracer is waited for. A call that it
 	// makes can block behind a process that hangs in the kernel.
 	lateness = 250 * time.Millisecond
@@ -31,9 +32,10 @@ const (
 // It stops them all with ptrace. Then, children first, each is made to reap its
 // children and to exit with status 1. Whatever resists gets [AtOnce].
 func Cleanly(ctx context.Context, find Find) (Result, error) {
-	gentle, cancel := context.WithTimeout(ctx, gentleness)
+	gentle, cancel := context.WithTimeout(ctx, maxGentleness)
 	defer cancel()
-	d := &dismantler{reaped: map[proc.ID]bool{}}
+	d := &dismantler{reaped: map[proc.ID]bool{}, stalled: time.AfterFunc(gentleness, cancel)}
+	defer d.stalled.Stop()
 	var finding sync.Mutex
 	d.search = newSearch(func() ([]proc.Process, error) {
 		finding.Lock()
@@ -46,7 +48,11 @@ func Cleanly(ctx context.Context, find Find) (Result, error) {
 	done := onOwnThread(func() { d.run(gentle) })
 	select {
 	case <-done:
-	case <-time.After(gentleness + lateness):
+	case <-gentle.Done():
+	}
+	select {
+	case <-done:
+	case <-time.After(lateness):
 		// It may be the search that blocks, so this must do without one.
 		d.fallBack(errors.New("tracing blocked"))
 		for _, h := range d.found() {
@@ -84,6 +90,8 @@ type dismantler struct {
 	*search
 	// victims are in the order of their finding, so parents first.
 	victims []*victim
+	// stalled ends the gentle way, unless it is reset.
+	stalled *time.Timer
 	// misled is set once a stranger has been seized.
 	misled bool
 
@@ -112,7 +120,7 @@ func (d *dismantler) run(ctx context.Context) {
 	defer func() {
 		for _, v := range d.victims {
 			if v.doomed.IsZero() && !v.dead() {
-				d.kill(v, cmp.Or(ctx.Err(), errStranger))
+				d.kill(v, errors.New("the gentle way was given up"))
 			}
 		}
 		for _, v := range d.victims {
@@ -121,12 +129,13 @@ func (d *dismantler) run(ctx context.Context) {
 	}()
 	var pause backoff
 	for stale := true; ctx.Err() == nil && !d.misled; {
+		// A process that has just stopped may have been forking.
+		stale = d.poll() || stale
 		switch {
+		case d.stopping():
+			pause.sleep()
 		case stale:
 			stale = d.seizeNew()
-		case d.poll():
-			// A process that has just stopped may have been forking.
-			stale = true
 		case !slices.ContainsFunc(d.victims, func(v *victim) bool { return !v.settled() }):
 			return
 		case d.endLeaves(ctx):
@@ -185,16 +194,18 @@ func (d *dismantler) poll() (stopped bool) {
 	return stopped
 }
 
+// stopping reports whether a process is still being given time to stop.
+func (d *dismantler) stopping() bool {
+	return slices.ContainsFunc(d.victims, func(v *victim) bool {
+		return v.doomed.IsZero() && v.running() && time.Since(v.seized) < stopping
+	})
+}
+
 // endLeaves ends the processes that have no child left, and reports whether
 // there were any.
 func (d *dismantler) endLeaves(ctx context.Context) (progress bool) {
 	// Only a process that has stopped can be made to die with criguard. If some
 	// died with it and others were let go, those would run their next statement.
-	if slices.ContainsFunc(d.victims, func(v *victim) bool {
-		return v.doomed.IsZero() && v.running() && time.Since(v.seized) < stopping
-	}) {
-		return false
-	}
 	for _, v := range d.victims {
 		v.arm()
 	}
@@ -211,6 +222,7 @@ func (d *dismantler) endLeaves(ctx context.Context) (progress bool) {
 			continue
 		}
 		progress = true
+		d.stalled.Reset(gentleness)
 	}
 	return progress
 }

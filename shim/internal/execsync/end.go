@@ -24,7 +24,7 @@ const (
 	// slow, it is worth an eighth of the timeout.
 	maxSurvey = time.Second
 	// killPatience bounds the identifying of an exec, and then its kill.
-	killPatience = 10 * time.Second
+	killPatience = 30 * time.Second
 	// replyPatience is how long the runtime gets to close a killed exec in order.
 	replyPatience = time.Second
 )
