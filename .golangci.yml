@@ -49,7 +49,7 @@ linters:
             - {pkg: os, desc: decisions do no I/O}
         handlers:
           list-mode: lax
-          files: ["${base-path}/shim/internal/execsync/**", "${base-path}/shim/internal/stats/**"]
+          files: ["${base-path}/shim/internal/execsync/**", "${base-path}/shim/internal/stats/**", "${base-path}/shim/internal/stops/**"]
           allow: [github.com/criguard/criguard/shim/internal/proxy]
           deny:
             - {pkg: github.com/criguard/criguard/shim, desc: "a handler imports no other handler, nor config or admin"}

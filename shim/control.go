@@ -152,6 +152,13 @@ func (c *control) stats() policy.Stats {
 	return c.current.Load().Stats
 }
 
+func (c *control) eviction() policy.Eviction {
+	if c.State() != criguardv1.State_STATE_ACTIVE {
+		return policy.Eviction{Mode: policy.Off}
+	}
+	return c.current.Load().Eviction
+}
+
 // Explain returns a container's settings, and where each came from.
 func (c *control) Explain(container *index.Container) []policy.Setting {
 	return c.current.Load().Exec.Explain(subject(container))

@@ -25,6 +25,7 @@ import (
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/shim/internal/socket"
 	"github.com/criguard/criguard/shim/internal/stats"
+	"github.com/criguard/criguard/shim/internal/stops"
 )
 
 const (
@@ -44,6 +45,7 @@ type Shim struct {
 	execs    *execsync.Handler
 	stats    *stats.Handler
 	signals  *stats.Signals
+	stops    *stops.Handler
 	server   *grpc.Server
 	admin    *admin.Server
 	log      *zap.Logger
@@ -89,6 +91,16 @@ func New(ctx context.Context, opts Options) (*Shim, error) {
 		Problem: func(err error) { s.problems.Set("kubelet's eviction thresholds are unknown", err) },
 		Log:     opts.Log,
 	}
+	s.stops = stops.New(stops.Options{
+		Runtime:  client,
+		Index:    s.index,
+		Settings: s.control.eviction,
+		Node:     s.signals.Node,
+		Signals:  s.signals.Read,
+		Usage:    s.stats.Usage,
+		Problem:  func(err error) { s.problems.Set("kubelet's eviction passes cannot be seen, so no pod is cut", err) },
+		Log:      opts.Log,
+	})
 	s.execs = execsync.New(execsync.Options{
 		Index:    s.index,
 		Watcher:  s.runtime,
@@ -111,6 +123,7 @@ func New(ctx context.Context, opts Options) (*Shim, error) {
 		Execs:          s.execs,
 		Stats:          s.stats,
 		Signals:        s.signals,
+		Stops:          s.stops,
 		Problems:       s.problems,
 	})
 	s.Reload()
@@ -134,10 +147,14 @@ func (s *Shim) prepare(opts Options, own string) cgroup.Mounts {
 
 // handler is the table of intercepted methods.
 func (s *Shim) handler(method string) proxy.Handler {
-	if method == runtimeapi.RuntimeService_ExecSync_FullMethodName && s.control.State() == criguardv1.State_STATE_ACTIVE {
-		return s.execs.Handle
+	switch {
+	case s.control.State() != criguardv1.State_STATE_ACTIVE:
+		return nil
+	case method == runtimeapi.RuntimeService_ExecSync_FullMethodName:
+		return s.stops.Around(method, s.execs.Handle)
+	default:
+		return s.stops.Around(method, s.stats.For(method))
 	}
-	return s.stats.For(method)
 }
 
 // Reload reads the configuration file again, and logs what came of it.
@@ -164,6 +181,7 @@ func (s *Shim) Run(ctx context.Context) error {
 	group.Go(func() error { s.admin.Run(stopping); return nil })
 	group.Go(func() error { s.stats.Run(watching); return nil })
 	group.Go(func() error { s.signals.Run(stopping); return nil })
+	group.Go(func() error { s.stops.Run(stopping); return nil })
 	group.Go(func() error { s.sweep(stopping); return nil })
 	group.Go(func() error { s.execs.WatchSurvivors(stopping); return nil })
 

@@ -104,6 +104,14 @@ func (m Meter) Read() Usage {
 	return u
 }
 
+// CPUFile is the file that any reader of the group's CPU usage opens.
+func (m Meter) CPUFile() string {
+	if m.v2 {
+		return filepath.Join(string(m.cpu), "cpu.stat")
+	}
+	return filepath.Join(string(m.cpu), "cpuacct.usage")
+}
+
 // Memory is the part of Read that is about memory.
 func (m Meter) Memory() *Memory {
 	usageFile, limitFile, prefix, rss := "memory.usage_in_bytes", "memory.limit_in_bytes", "total_", "rss"

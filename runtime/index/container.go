@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"path"
+	"time"
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
@@ -15,11 +16,12 @@ import (
 
 // Container is what never changes about a running container.
 type Container struct {
-	ID   string
-	Name string
-	Pod  Pod
-	// PreStop is the command of its preStop hook, if that is an exec.
-	PreStop []string
+	ID      string
+	Name    string
+	Pod     Pod
+	Started time.Time
+	// preStop is the command of its preStop hook, if that is an exec.
+	preStop []string
 	// Host is nil if the container's processes cannot be seen from here: it
 	// runs in a sandbox, or the runtime is in another PID namespace.
 	Host *Host
@@ -30,6 +32,8 @@ type Pod struct {
 	Namespace, Name, UID string
 	// Labels are those that the pod had when its sandbox was made.
 	Labels map[string]string
+	// Grace is its terminationGracePeriodSeconds, or zero if that is unknown.
+	Grace time.Duration
 }
 
 // Host is where a container's processes are.
@@ -92,10 +96,11 @@ func (x *Index) describe(ctx context.Context, id string) (*Container, error) {
 		return nil, err
 	}
 
-	c := &Container{ID: status.GetId(), Name: status.GetMetadata().GetName(), PreStop: preStop(status.GetAnnotations())}
+	c := &Container{ID: status.GetId(), Name: status.GetMetadata().GetName(), Started: time.Unix(0, status.GetStartedAt())}
 	if c.Pod, err = x.pod(ctx, info.SandboxID); err != nil {
 		return nil, err
 	}
+	c.preStop, c.Pod.Grace = preStopCommand(status.GetAnnotations()), grace(status.GetAnnotations())
 	c.Host, err = x.host(c.ID, info.PID)
 	if err != nil && !errors.Is(err, errHidden) && !errors.Is(err, proc.ErrGone) {
 		return nil, err
@@ -104,19 +109,6 @@ func (x *Index) describe(ctx context.Context, id string) (*Container, error) {
 		c.Host.Meter, c.Host.PodMeter = x.mounts.Meter(cgroup.SpecPath(spec)), x.podMeter(info)
 	}
 	return c, nil
-}
-
-// preStop reads the handler that kubelet saves with the container.
-func preStop(annotations map[string]string) []string {
-	var handler struct {
-		Exec struct {
-			Command []string `json:"command"`
-		} `json:"exec"`
-	}
-	if json.Unmarshal([]byte(annotations["io.kubernetes.container.preStopHandler"]), &handler) != nil {
-		return nil
-	}
-	return handler.Exec.Command
 }
 
 func (x *Index) pod(ctx context.Context, id string) (Pod, error) {

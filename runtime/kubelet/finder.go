@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
@@ -88,10 +89,15 @@ func find() (proc.Process, error) {
 	return found, err
 }
 
-func isNodes(pid int) bool {
+func inPod(pid int) bool {
 	groups, err := proc.Cgroups(pid)
-	inPod := slices.ContainsFunc(groups, func(g procfs.Cgroup) bool { return strings.Contains(g.Path, "kubepods") })
-	return err == nil && !inPod && proc.IsPeer(pid)
+	return err != nil || slices.ContainsFunc(groups, func(g procfs.Cgroup) bool { return strings.Contains(g.Path, "kubepods") })
+}
+
+func isNodes(pid int) bool {
+	// A link can give any program the name, a setuid one too.
+	program, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", pid))
+	return !inPod(pid) && proc.IsPeer(pid) && strings.HasPrefix(filepath.Base(program), "kubelet")
 }
 
 func fromProcess(ctx context.Context, pid int) (*Settings, error) {

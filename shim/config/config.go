@@ -23,13 +23,14 @@ const maxSize = 1 << 20
 
 // Config is the content of a file.
 type Config struct {
-	Exec  policy.Policy
-	Stats policy.Stats
+	Exec     policy.Policy
+	Stats    policy.Stats
+	Eviction policy.Eviction
 }
 
 // Default returns the content of an empty file.
 func Default() Config {
-	return Config{Stats: policy.Stats{Budget: policy.DefaultBudget}}
+	return Config{Stats: policy.Stats{Budget: policy.DefaultBudget}, Eviction: policy.DefaultEviction()}
 }
 
 // Load reads the file at path. It refuses a pipe or a device, which could

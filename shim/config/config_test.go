@@ -97,6 +97,10 @@ var mistakes = map[string]string{
 	"rules:\n  - match: {}\n\n  - match: {}\n   exec: {}\n": "f:5: did not find expected",
 	"stats:\n  budget: 0.7":                                 `f:2: budget "0.7": a duration needs a unit`,
 	"stats: {budget: none}":                                 "want a duration such as 700ms, or 0, or off",
+	"eviction: {patience: 15}":                              "needs a unit",
+	"eviction:\n  exempt:\n  # - namespace: a":              "f:2: exempt has no value",
+	"eviction: {exempt: [kube-system]}":                     `exempt must consist of "key: value"`,
+	"eviction: {exempt: [{}]}":                              "needs a namespace or podLabels",
 	"exec: &a {<<: *a}":                                     "includes itself",
 	"exec: {mode: x, report: y}":                            "want enforce, audit or off\nf:1: report",
 	strings.Repeat("#", maxSize+1):                          "f: the file is over 1 MiB",
@@ -111,6 +115,19 @@ func TestMistakesAreNamed(t *testing.T) {
 	}
 }
 
+func TestExempt(t *testing.T) {
+	system := policy.Subject{Namespace: "kube-system"}
+	for file, want := range map[string][2]bool{
+		"eviction: {mode: enforce}": {true, false},
+		"eviction: {exempt: []}":    {false, false},
+		"eviction: {exempt: [{namespace: a}, {podLabels: {version: '1.10'}}]}": {false, true},
+	} {
+		if c, err := Read("f", strings.NewReader(file)); err != nil || [2]bool{c.Eviction.Exempts(system), c.Eviction.Exempts(web)} != want {
+			t.Errorf("%s: got %+v, %v", file, c.Eviction, err)
+		}
+	}
+}
+
 func TestOrigins(t *testing.T) {
 	c, err := Read("f", strings.NewReader(sample))
 	got := fmt.Sprint(c.Exec.Explain(web)[:4])
@@ -120,7 +137,7 @@ func TestOrigins(t *testing.T) {
 }
 
 func TestTheManual(t *testing.T) {
-	for _, page := range []string{"configuration", "rollout"} {
+	for _, page := range []string{"configuration", "rollout", "eviction"} {
 		text, err := os.ReadFile("../../docs/" + page + ".md")
 		examples := regexp.MustCompile("(?s)```yaml\n(.*?)```").FindAllSubmatch(text, -1)
 		if len(examples) == 0 {

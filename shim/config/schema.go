@@ -11,8 +11,10 @@ import (
 
 func (d *document) config(n *yaml.Node) Config {
 	c := Default()
-	for _, f := range d.fields(n, "the file", "exec", "rules", "stats") {
+	for _, f := range d.fields(n, "the file", "exec", "rules", "stats", "eviction") {
 		switch f.name {
+		case "eviction":
+			c.Eviction = d.eviction(f.value)
 		case "stats":
 			for _, f := range d.fields(f.value, "stats", "budget") {
 				d.set(f, func(value string) (err error) {
@@ -29,6 +31,39 @@ func (d *document) config(n *yaml.Node) Config {
 		}
 	}
 	return c
+}
+
+func (d *document) eviction(n *yaml.Node) policy.Eviction {
+	e := policy.DefaultEviction()
+	for _, f := range d.fields(n, "eviction", "mode", "patience", "exempt") {
+		switch f.name {
+		case "mode":
+			d.set(f, func(value string) (err error) {
+				e.Mode, err = policy.ParseMode(value)
+				return err
+			})
+		case "patience":
+			d.set(f, func(value string) (err error) {
+				e.Patience, err = policy.ParsePatience(value)
+				return err
+			})
+		case "exempt":
+			// A list that is commented out must not take the default with it.
+			if isNull(f.value) {
+				d.refuse(f.key, "exempt has no value; [] exempts no pod")
+			}
+			e.Exempt = nil
+			for _, item := range d.items(f.value, "exempt") {
+				before := len(d.mistakes)
+				s := d.selector(item, "exempt", "namespace", "podLabels")
+				if len(d.mistakes) == before && len(s.Namespaces)+len(s.PodLabels) == 0 {
+					d.refuse(item, "an item of exempt needs a namespace or podLabels")
+				}
+				e.Exempt = append(e.Exempt, s)
+			}
+		}
+	}
+	return e
 }
 
 // overrides reads an exec section. within is added to the origin of each.
@@ -59,7 +94,7 @@ func (d *document) rule(n *yaml.Node, number int) policy.Rule {
 	for _, f := range d.fields(n, "a rule", "match", "exec") {
 		switch f.name {
 		case "match":
-			r.Match = d.selector(f.value)
+			r.Match = d.selector(f.value, "match", "namespace", "podLabels", "container")
 		case "exec":
 			r.Overrides, hasExec = d.overrides(f.value, fmt.Sprintf(" (rule %d)", number)), true
 		}
@@ -74,9 +109,9 @@ func (d *document) rule(n *yaml.Node, number int) policy.Rule {
 	return r
 }
 
-func (d *document) selector(n *yaml.Node) policy.Selector {
+func (d *document) selector(n *yaml.Node, what string, parts ...string) policy.Selector {
 	var s policy.Selector
-	for _, f := range d.fields(n, "match", "namespace", "podLabels", "container") {
+	for _, f := range d.fields(n, what, parts...) {
 		switch f.name {
 		case "namespace":
 			s.Namespaces = d.names(f)

@@ -80,6 +80,12 @@ func (c *Cluster) DeletePod(ctx context.Context, name string) error {
 	return err
 }
 
+// ForgetPod deletes a pod at once, whatever kubelet does.
+func (c *Cluster) ForgetPod(ctx context.Context, name string) error {
+	_, err := c.do(ctx, http.MethodDelete, podsURL+"/"+name+"?gracePeriodSeconds=0", nil)
+	return err
+}
+
 // Events returns the events of a pod.
 func (c *Cluster) Events(ctx context.Context, pod string) ([]corev1.Event, error) {
 	list, err := get[corev1.EventList](ctx, c, apiURL+"/api/v1/namespaces/default/events?fieldSelector=involvedObject.name="+pod)

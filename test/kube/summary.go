@@ -23,22 +23,28 @@ type Summary struct {
 			Processes uint64 `json:"curproc"`
 		} `json:"rlimit"`
 	} `json:"node"`
-	Pods []struct {
-		PodRef struct {
-			Name string `json:"name"`
-		} `json:"podRef"`
-		Storage struct {
+	Pods []PodStats `json:"pods"`
+}
+
+// PodStats is one pod of a Summary.
+type PodStats struct {
+	PodRef struct {
+		Name string `json:"name"`
+	} `json:"podRef"`
+	Storage struct {
+		UsedBytes uint64 `json:"usedBytes"`
+	} `json:"ephemeral-storage"`
+	Containers []struct {
+		Rootfs struct {
 			UsedBytes uint64 `json:"usedBytes"`
-		} `json:"ephemeral-storage"`
-		Containers []struct {
-			CPU struct {
-				UsageCoreNanoSeconds uint64 `json:"usageCoreNanoSeconds"`
-			} `json:"cpu"`
-			Memory struct {
-				WorkingSetBytes uint64 `json:"workingSetBytes"`
-			} `json:"memory"`
-		} `json:"containers"`
-	} `json:"pods"`
+		} `json:"rootfs"`
+		CPU struct {
+			UsageCoreNanoSeconds uint64 `json:"usageCoreNanoSeconds"`
+		} `json:"cpu"`
+		Memory struct {
+			WorkingSetBytes uint64 `json:"workingSetBytes"`
+		} `json:"memory"`
+	} `json:"containers"`
 }
 
 // Summary returns kubelet's /stats/summary.

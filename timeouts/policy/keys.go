@@ -58,7 +58,11 @@ func newKey[T any](name string, field func(*Settings) *T, parse func(string) (T,
 }
 
 func choice[T ~string](name string, field func(*Settings) *T, values ...T) key {
-	parse := func(text string) (T, error) {
+	return newKey(name, field, oneOf(values...), func(v T) string { return string(v) })
+}
+
+func oneOf[T ~string](values ...T) func(string) (T, error) {
+	return func(text string) (T, error) {
 		if slices.Contains(values, T(text)) {
 			return T(text), nil
 		}
@@ -69,7 +73,15 @@ func choice[T ~string](name string, field func(*Settings) *T, values ...T) key {
 		last := len(names) - 1
 		return "", fmt.Errorf("want %s or %s", strings.Join(names[:last], ", "), names[last])
 	}
-	return newKey(name, field, parse, func(v T) string { return string(v) })
+}
+
+// parseRequired is parseDuration for a setting that cannot be none.
+func parseRequired(text, want string) (time.Duration, error) {
+	d, err := parseDuration(text)
+	if text == none || errors.Is(err, errNoDuration) {
+		return 0, errors.New(want)
+	}
+	return d, err
 }
 
 func parseDuration(text string) (time.Duration, error) {

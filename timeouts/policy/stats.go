@@ -1,9 +1,6 @@
 package policy
 
-import (
-	"errors"
-	"time"
-)
+import "time"
 
 // DefaultBudget leaves a stats call time to be answered within a second.
 const DefaultBudget = 700 * time.Millisecond
@@ -21,9 +18,6 @@ func ParseBudget(text string) (Stats, error) {
 	if text == "off" {
 		return Stats{Off: true}, nil
 	}
-	budget, err := parseDuration(text)
-	if text == none || errors.Is(err, errNoDuration) {
-		err = errors.New("want a duration such as 700ms, or 0, or off")
-	}
+	budget, err := parseRequired(text, "want a duration such as 700ms, or 0, or off")
 	return Stats{Budget: budget}, err
 }

@@ -241,7 +241,8 @@ type GetStatusResponse struct {
 	Kills    *Kills   `protobuf:"bytes,11,opt,name=kills,proto3" json:"kills,omitempty"`
 	Stats    *Stats   `protobuf:"bytes,12,opt,name=stats,proto3" json:"stats,omitempty"`
 	// Unset while its settings are unknown.
-	Kubelet       *Kubelet `protobuf:"bytes,13,opt,name=kubelet,proto3" json:"kubelet,omitempty"`
+	Kubelet       *Kubelet  `protobuf:"bytes,13,opt,name=kubelet,proto3" json:"kubelet,omitempty"`
+	Eviction      *Eviction `protobuf:"bytes,14,opt,name=eviction,proto3" json:"eviction,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -367,6 +368,191 @@ func (x *GetStatusResponse) GetKubelet() *Kubelet {
 	return nil
 }
 
+func (x *GetStatusResponse) GetEviction() *Eviction {
+	if x != nil {
+		return x.Eviction
+	}
+	return nil
+}
+
+// Eviction is the watch for a soft eviction that keeps kubelet from a hard one.
+type Eviction struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Mode  Mode                   `protobuf:"varint,1,opt,name=mode,proto3,enum=criguard.v1.Mode" json:"mode,omitempty"`
+	// When kubelet last looked at its thresholds. Unset if that has not been
+	// seen. It is watched for only if kubelet has a soft threshold.
+	LastPass *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=last_pass,json=lastPass,proto3" json:"last_pass,omitempty"`
+	// The pods that kubelet is stopping.
+	StopsInFlight uint32 `protobuf:"varint,3,opt,name=stops_in_flight,json=stopsInFlight,proto3" json:"stops_in_flight,omitempty"`
+	// What kubelet waits for while a hard threshold stands, for people. Empty if
+	// it is not blocked, or is being freed.
+	BlockedBy string `protobuf:"bytes,4,opt,name=blocked_by,json=blockedBy,proto3" json:"blocked_by,omitempty"`
+	// The latest 16, oldest first.
+	Cuts          []*Cut `protobuf:"bytes,5,rep,name=cuts,proto3" json:"cuts,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Eviction) Reset() {
+	*x = Eviction{}
+	mi := &file_criguard_v1_admin_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Eviction) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Eviction) ProtoMessage() {}
+
+func (x *Eviction) ProtoReflect() protoreflect.Message {
+	mi := &file_criguard_v1_admin_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Eviction.ProtoReflect.Descriptor instead.
+func (*Eviction) Descriptor() ([]byte, []int) {
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Eviction) GetMode() Mode {
+	if x != nil {
+		return x.Mode
+	}
+	return Mode_MODE_UNSPECIFIED
+}
+
+func (x *Eviction) GetLastPass() *timestamppb.Timestamp {
+	if x != nil {
+		return x.LastPass
+	}
+	return nil
+}
+
+func (x *Eviction) GetStopsInFlight() uint32 {
+	if x != nil {
+		return x.StopsInFlight
+	}
+	return 0
+}
+
+func (x *Eviction) GetBlockedBy() string {
+	if x != nil {
+		return x.BlockedBy
+	}
+	return ""
+}
+
+func (x *Eviction) GetCuts() []*Cut {
+	if x != nil {
+		return x.Cuts
+	}
+	return nil
+}
+
+// Cut is the end of a pod's grace period.
+type Cut struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Time  *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=time,proto3" json:"time,omitempty"`
+	// With MODE_AUDIT criguard did nothing, but would have.
+	Mode Mode `protobuf:"varint,2,opt,name=mode,proto3,enum=criguard.v1.Mode" json:"mode,omitempty"`
+	Pod  *Pod `protobuf:"bytes,3,opt,name=pod,proto3" json:"pod,omitempty"`
+	// The eviction signal, its reading and its hard threshold.
+	Signal        string               `protobuf:"bytes,4,opt,name=signal,proto3" json:"signal,omitempty"`
+	Available     uint64               `protobuf:"varint,5,opt,name=available,proto3" json:"available,omitempty"`
+	Threshold     uint64               `protobuf:"varint,6,opt,name=threshold,proto3" json:"threshold,omitempty"`
+	GraceLeft     *durationpb.Duration `protobuf:"bytes,7,opt,name=grace_left,json=graceLeft,proto3" json:"grace_left,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Cut) Reset() {
+	*x = Cut{}
+	mi := &file_criguard_v1_admin_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Cut) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Cut) ProtoMessage() {}
+
+func (x *Cut) ProtoReflect() protoreflect.Message {
+	mi := &file_criguard_v1_admin_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Cut.ProtoReflect.Descriptor instead.
+func (*Cut) Descriptor() ([]byte, []int) {
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Cut) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *Cut) GetMode() Mode {
+	if x != nil {
+		return x.Mode
+	}
+	return Mode_MODE_UNSPECIFIED
+}
+
+func (x *Cut) GetPod() *Pod {
+	if x != nil {
+		return x.Pod
+	}
+	return nil
+}
+
+func (x *Cut) GetSignal() string {
+	if x != nil {
+		return x.Signal
+	}
+	return ""
+}
+
+func (x *Cut) GetAvailable() uint64 {
+	if x != nil {
+		return x.Available
+	}
+	return 0
+}
+
+func (x *Cut) GetThreshold() uint64 {
+	if x != nil {
+		return x.Threshold
+	}
+	return 0
+}
+
+func (x *Cut) GetGraceLeft() *durationpb.Duration {
+	if x != nil {
+		return x.GraceLeft
+	}
+	return nil
+}
+
 // Kills is how criguard ends processes, and what that has left behind.
 type Kills struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -385,7 +571,7 @@ type Kills struct {
 
 func (x *Kills) Reset() {
 	*x = Kills{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[2]
+	mi := &file_criguard_v1_admin_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -397,7 +583,7 @@ func (x *Kills) String() string {
 func (*Kills) ProtoMessage() {}
 
 func (x *Kills) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[2]
+	mi := &file_criguard_v1_admin_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -410,7 +596,7 @@ func (x *Kills) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Kills.ProtoReflect.Descriptor instead.
 func (*Kills) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{2}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Kills) GetClean() bool {
@@ -454,7 +640,7 @@ type Survivor struct {
 
 func (x *Survivor) Reset() {
 	*x = Survivor{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[3]
+	mi := &file_criguard_v1_admin_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -466,7 +652,7 @@ func (x *Survivor) String() string {
 func (*Survivor) ProtoMessage() {}
 
 func (x *Survivor) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[3]
+	mi := &file_criguard_v1_admin_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -479,7 +665,7 @@ func (x *Survivor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Survivor.ProtoReflect.Descriptor instead.
 func (*Survivor) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{3}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Survivor) GetContainer() *Container {
@@ -523,7 +709,7 @@ type Runtime struct {
 
 func (x *Runtime) Reset() {
 	*x = Runtime{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[4]
+	mi := &file_criguard_v1_admin_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -535,7 +721,7 @@ func (x *Runtime) String() string {
 func (*Runtime) ProtoMessage() {}
 
 func (x *Runtime) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[4]
+	mi := &file_criguard_v1_admin_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -548,7 +734,7 @@ func (x *Runtime) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Runtime.ProtoReflect.Descriptor instead.
 func (*Runtime) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{4}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Runtime) GetSocket() string {
@@ -596,7 +782,7 @@ type Config struct {
 
 func (x *Config) Reset() {
 	*x = Config{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[5]
+	mi := &file_criguard_v1_admin_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -608,7 +794,7 @@ func (x *Config) String() string {
 func (*Config) ProtoMessage() {}
 
 func (x *Config) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[5]
+	mi := &file_criguard_v1_admin_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -621,7 +807,7 @@ func (x *Config) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Config.ProtoReflect.Descriptor instead.
 func (*Config) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{5}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Config) GetPath() string {
@@ -667,7 +853,7 @@ type ListExecsRequest struct {
 
 func (x *ListExecsRequest) Reset() {
 	*x = ListExecsRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[6]
+	mi := &file_criguard_v1_admin_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -679,7 +865,7 @@ func (x *ListExecsRequest) String() string {
 func (*ListExecsRequest) ProtoMessage() {}
 
 func (x *ListExecsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[6]
+	mi := &file_criguard_v1_admin_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -692,7 +878,7 @@ func (x *ListExecsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListExecsRequest.ProtoReflect.Descriptor instead.
 func (*ListExecsRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{6}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{8}
 }
 
 type ListExecsResponse struct {
@@ -704,7 +890,7 @@ type ListExecsResponse struct {
 
 func (x *ListExecsResponse) Reset() {
 	*x = ListExecsResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[7]
+	mi := &file_criguard_v1_admin_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -716,7 +902,7 @@ func (x *ListExecsResponse) String() string {
 func (*ListExecsResponse) ProtoMessage() {}
 
 func (x *ListExecsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[7]
+	mi := &file_criguard_v1_admin_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -729,7 +915,7 @@ func (x *ListExecsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListExecsResponse.ProtoReflect.Descriptor instead.
 func (*ListExecsResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{7}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ListExecsResponse) GetExecs() []*Exec {
@@ -758,7 +944,7 @@ type Exec struct {
 
 func (x *Exec) Reset() {
 	*x = Exec{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[8]
+	mi := &file_criguard_v1_admin_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -770,7 +956,7 @@ func (x *Exec) String() string {
 func (*Exec) ProtoMessage() {}
 
 func (x *Exec) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[8]
+	mi := &file_criguard_v1_admin_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -783,7 +969,7 @@ func (x *Exec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exec.ProtoReflect.Descriptor instead.
 func (*Exec) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{8}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Exec) GetContainer() *Container {
@@ -850,7 +1036,7 @@ type ListTimeoutsRequest struct {
 
 func (x *ListTimeoutsRequest) Reset() {
 	*x = ListTimeoutsRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[9]
+	mi := &file_criguard_v1_admin_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -862,7 +1048,7 @@ func (x *ListTimeoutsRequest) String() string {
 func (*ListTimeoutsRequest) ProtoMessage() {}
 
 func (x *ListTimeoutsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[9]
+	mi := &file_criguard_v1_admin_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -875,7 +1061,7 @@ func (x *ListTimeoutsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTimeoutsRequest.ProtoReflect.Descriptor instead.
 func (*ListTimeoutsRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{9}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{11}
 }
 
 type ListTimeoutsResponse struct {
@@ -887,7 +1073,7 @@ type ListTimeoutsResponse struct {
 
 func (x *ListTimeoutsResponse) Reset() {
 	*x = ListTimeoutsResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[10]
+	mi := &file_criguard_v1_admin_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -899,7 +1085,7 @@ func (x *ListTimeoutsResponse) String() string {
 func (*ListTimeoutsResponse) ProtoMessage() {}
 
 func (x *ListTimeoutsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[10]
+	mi := &file_criguard_v1_admin_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -912,7 +1098,7 @@ func (x *ListTimeoutsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTimeoutsResponse.ProtoReflect.Descriptor instead.
 func (*ListTimeoutsResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{10}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ListTimeoutsResponse) GetTimeouts() []*Timeout {
@@ -930,7 +1116,7 @@ type WatchTimeoutsRequest struct {
 
 func (x *WatchTimeoutsRequest) Reset() {
 	*x = WatchTimeoutsRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[11]
+	mi := &file_criguard_v1_admin_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -942,7 +1128,7 @@ func (x *WatchTimeoutsRequest) String() string {
 func (*WatchTimeoutsRequest) ProtoMessage() {}
 
 func (x *WatchTimeoutsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[11]
+	mi := &file_criguard_v1_admin_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -955,7 +1141,7 @@ func (x *WatchTimeoutsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchTimeoutsRequest.ProtoReflect.Descriptor instead.
 func (*WatchTimeoutsRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{11}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{13}
 }
 
 type WatchTimeoutsResponse struct {
@@ -967,7 +1153,7 @@ type WatchTimeoutsResponse struct {
 
 func (x *WatchTimeoutsResponse) Reset() {
 	*x = WatchTimeoutsResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[12]
+	mi := &file_criguard_v1_admin_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -979,7 +1165,7 @@ func (x *WatchTimeoutsResponse) String() string {
 func (*WatchTimeoutsResponse) ProtoMessage() {}
 
 func (x *WatchTimeoutsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[12]
+	mi := &file_criguard_v1_admin_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -992,7 +1178,7 @@ func (x *WatchTimeoutsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchTimeoutsResponse.ProtoReflect.Descriptor instead.
 func (*WatchTimeoutsResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{12}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *WatchTimeoutsResponse) GetTimeout() *Timeout {
@@ -1020,7 +1206,7 @@ type Timeout struct {
 
 func (x *Timeout) Reset() {
 	*x = Timeout{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[13]
+	mi := &file_criguard_v1_admin_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1032,7 +1218,7 @@ func (x *Timeout) String() string {
 func (*Timeout) ProtoMessage() {}
 
 func (x *Timeout) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[13]
+	mi := &file_criguard_v1_admin_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1045,7 +1231,7 @@ func (x *Timeout) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Timeout.ProtoReflect.Descriptor instead.
 func (*Timeout) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{13}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Timeout) GetSequence() uint64 {
@@ -1098,7 +1284,7 @@ type ListProbesRequest struct {
 
 func (x *ListProbesRequest) Reset() {
 	*x = ListProbesRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[14]
+	mi := &file_criguard_v1_admin_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1110,7 +1296,7 @@ func (x *ListProbesRequest) String() string {
 func (*ListProbesRequest) ProtoMessage() {}
 
 func (x *ListProbesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[14]
+	mi := &file_criguard_v1_admin_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1123,7 +1309,7 @@ func (x *ListProbesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListProbesRequest.ProtoReflect.Descriptor instead.
 func (*ListProbesRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{14}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{16}
 }
 
 type ListProbesResponse struct {
@@ -1135,7 +1321,7 @@ type ListProbesResponse struct {
 
 func (x *ListProbesResponse) Reset() {
 	*x = ListProbesResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[15]
+	mi := &file_criguard_v1_admin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1147,7 +1333,7 @@ func (x *ListProbesResponse) String() string {
 func (*ListProbesResponse) ProtoMessage() {}
 
 func (x *ListProbesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[15]
+	mi := &file_criguard_v1_admin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1160,7 +1346,7 @@ func (x *ListProbesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListProbesResponse.ProtoReflect.Descriptor instead.
 func (*ListProbesResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{15}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ListProbesResponse) GetProbes() []*Probe {
@@ -1203,7 +1389,7 @@ type Probe struct {
 
 func (x *Probe) Reset() {
 	*x = Probe{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[16]
+	mi := &file_criguard_v1_admin_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1215,7 +1401,7 @@ func (x *Probe) String() string {
 func (*Probe) ProtoMessage() {}
 
 func (x *Probe) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[16]
+	mi := &file_criguard_v1_admin_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1228,7 +1414,7 @@ func (x *Probe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Probe.ProtoReflect.Descriptor instead.
 func (*Probe) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{16}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Probe) GetContainer() *Container {
@@ -1347,7 +1533,7 @@ type Span struct {
 
 func (x *Span) Reset() {
 	*x = Span{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[17]
+	mi := &file_criguard_v1_admin_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1359,7 +1545,7 @@ func (x *Span) String() string {
 func (*Span) ProtoMessage() {}
 
 func (x *Span) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[17]
+	mi := &file_criguard_v1_admin_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1372,7 +1558,7 @@ func (x *Span) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Span.ProtoReflect.Descriptor instead.
 func (*Span) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{17}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Span) GetLength() *durationpb.Duration {
@@ -1397,7 +1583,7 @@ type GetUsageRequest struct {
 
 func (x *GetUsageRequest) Reset() {
 	*x = GetUsageRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[18]
+	mi := &file_criguard_v1_admin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1409,7 +1595,7 @@ func (x *GetUsageRequest) String() string {
 func (*GetUsageRequest) ProtoMessage() {}
 
 func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[18]
+	mi := &file_criguard_v1_admin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1422,7 +1608,7 @@ func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
 func (*GetUsageRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{18}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{20}
 }
 
 type GetUsageResponse struct {
@@ -1441,7 +1627,7 @@ type GetUsageResponse struct {
 
 func (x *GetUsageResponse) Reset() {
 	*x = GetUsageResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[19]
+	mi := &file_criguard_v1_admin_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1453,7 +1639,7 @@ func (x *GetUsageResponse) String() string {
 func (*GetUsageResponse) ProtoMessage() {}
 
 func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[19]
+	mi := &file_criguard_v1_admin_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1466,7 +1652,7 @@ func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
 func (*GetUsageResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{19}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *GetUsageResponse) GetKubelet() *Kubelet {
@@ -1507,7 +1693,7 @@ type ExplainConfigRequest struct {
 
 func (x *ExplainConfigRequest) Reset() {
 	*x = ExplainConfigRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[20]
+	mi := &file_criguard_v1_admin_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1519,7 +1705,7 @@ func (x *ExplainConfigRequest) String() string {
 func (*ExplainConfigRequest) ProtoMessage() {}
 
 func (x *ExplainConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[20]
+	mi := &file_criguard_v1_admin_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1532,7 +1718,7 @@ func (x *ExplainConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainConfigRequest.ProtoReflect.Descriptor instead.
 func (*ExplainConfigRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{20}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ExplainConfigRequest) GetContainer() string {
@@ -1555,7 +1741,7 @@ type ExplainConfigResponse struct {
 
 func (x *ExplainConfigResponse) Reset() {
 	*x = ExplainConfigResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[21]
+	mi := &file_criguard_v1_admin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1567,7 +1753,7 @@ func (x *ExplainConfigResponse) String() string {
 func (*ExplainConfigResponse) ProtoMessage() {}
 
 func (x *ExplainConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[21]
+	mi := &file_criguard_v1_admin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1580,7 +1766,7 @@ func (x *ExplainConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainConfigResponse.ProtoReflect.Descriptor instead.
 func (*ExplainConfigResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{21}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ExplainConfigResponse) GetContainer() *Container {
@@ -1624,7 +1810,7 @@ type Setting struct {
 
 func (x *Setting) Reset() {
 	*x = Setting{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[22]
+	mi := &file_criguard_v1_admin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1636,7 +1822,7 @@ func (x *Setting) String() string {
 func (*Setting) ProtoMessage() {}
 
 func (x *Setting) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[22]
+	mi := &file_criguard_v1_admin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1649,7 +1835,7 @@ func (x *Setting) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Setting.ProtoReflect.Descriptor instead.
 func (*Setting) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{22}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Setting) GetKey() string {
@@ -1682,7 +1868,7 @@ type SetBypassRequest struct {
 
 func (x *SetBypassRequest) Reset() {
 	*x = SetBypassRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[23]
+	mi := &file_criguard_v1_admin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1694,7 +1880,7 @@ func (x *SetBypassRequest) String() string {
 func (*SetBypassRequest) ProtoMessage() {}
 
 func (x *SetBypassRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[23]
+	mi := &file_criguard_v1_admin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1707,7 +1893,7 @@ func (x *SetBypassRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetBypassRequest.ProtoReflect.Descriptor instead.
 func (*SetBypassRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{23}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *SetBypassRequest) GetOn() bool {
@@ -1726,7 +1912,7 @@ type SetBypassResponse struct {
 
 func (x *SetBypassResponse) Reset() {
 	*x = SetBypassResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[24]
+	mi := &file_criguard_v1_admin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1738,7 +1924,7 @@ func (x *SetBypassResponse) String() string {
 func (*SetBypassResponse) ProtoMessage() {}
 
 func (x *SetBypassResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[24]
+	mi := &file_criguard_v1_admin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1751,7 +1937,7 @@ func (x *SetBypassResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetBypassResponse.ProtoReflect.Descriptor instead.
 func (*SetBypassResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{24}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *SetBypassResponse) GetState() State {
@@ -1766,7 +1952,7 @@ var File_criguard_v1_admin_proto protoreflect.FileDescriptor
 const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"\x17criguard/v1/admin.proto\x12\vcriguard.v1\x1a\x19criguard/v1/timeout.proto\x1a\x17criguard/v1/usage.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
-	"\x10GetStatusRequest\"\x91\x04\n" +
+	"\x10GetStatusRequest\"\xc4\x04\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x124\n" +
 	"\astarted\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\astarted\x12\x16\n" +
@@ -1781,7 +1967,24 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	" \x03(\tR\bproblems\x12(\n" +
 	"\x05kills\x18\v \x01(\v2\x12.criguard.v1.KillsR\x05kills\x12(\n" +
 	"\x05stats\x18\f \x01(\v2\x12.criguard.v1.StatsR\x05stats\x12.\n" +
-	"\akubelet\x18\r \x01(\v2\x14.criguard.v1.KubeletR\akubelet\"\xe3\x01\n" +
+	"\akubelet\x18\r \x01(\v2\x14.criguard.v1.KubeletR\akubelet\x121\n" +
+	"\beviction\x18\x0e \x01(\v2\x15.criguard.v1.EvictionR\beviction\"\xd7\x01\n" +
+	"\bEviction\x12%\n" +
+	"\x04mode\x18\x01 \x01(\x0e2\x11.criguard.v1.ModeR\x04mode\x127\n" +
+	"\tlast_pass\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\blastPass\x12&\n" +
+	"\x0fstops_in_flight\x18\x03 \x01(\rR\rstopsInFlight\x12\x1d\n" +
+	"\n" +
+	"blocked_by\x18\x04 \x01(\tR\tblockedBy\x12$\n" +
+	"\x04cuts\x18\x05 \x03(\v2\x10.criguard.v1.CutR\x04cuts\"\x8e\x02\n" +
+	"\x03Cut\x12.\n" +
+	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12%\n" +
+	"\x04mode\x18\x02 \x01(\x0e2\x11.criguard.v1.ModeR\x04mode\x12\"\n" +
+	"\x03pod\x18\x03 \x01(\v2\x10.criguard.v1.PodR\x03pod\x12\x16\n" +
+	"\x06signal\x18\x04 \x01(\tR\x06signal\x12\x1c\n" +
+	"\tavailable\x18\x05 \x01(\x04R\tavailable\x12\x1c\n" +
+	"\tthreshold\x18\x06 \x01(\x04R\tthreshold\x128\n" +
+	"\n" +
+	"grace_left\x18\a \x01(\v2\x19.google.protobuf.DurationR\tgraceLeft\"\xe3\x01\n" +
 	"\x05Kills\x12\x14\n" +
 	"\x05clean\x18\x01 \x01(\bR\x05clean\x12\x18\n" +
 	"\adaemons\x18\x02 \x01(\bR\adaemons\x129\n" +
@@ -1916,117 +2119,127 @@ func file_criguard_v1_admin_proto_rawDescGZIP() []byte {
 }
 
 var file_criguard_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_criguard_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
+var file_criguard_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_criguard_v1_admin_proto_goTypes = []any{
 	(State)(0),                    // 0: criguard.v1.State
 	(Mode)(0),                     // 1: criguard.v1.Mode
 	(ExecKind)(0),                 // 2: criguard.v1.ExecKind
 	(*GetStatusRequest)(nil),      // 3: criguard.v1.GetStatusRequest
 	(*GetStatusResponse)(nil),     // 4: criguard.v1.GetStatusResponse
-	(*Kills)(nil),                 // 5: criguard.v1.Kills
-	(*Survivor)(nil),              // 6: criguard.v1.Survivor
-	(*Runtime)(nil),               // 7: criguard.v1.Runtime
-	(*Config)(nil),                // 8: criguard.v1.Config
-	(*ListExecsRequest)(nil),      // 9: criguard.v1.ListExecsRequest
-	(*ListExecsResponse)(nil),     // 10: criguard.v1.ListExecsResponse
-	(*Exec)(nil),                  // 11: criguard.v1.Exec
-	(*ListTimeoutsRequest)(nil),   // 12: criguard.v1.ListTimeoutsRequest
-	(*ListTimeoutsResponse)(nil),  // 13: criguard.v1.ListTimeoutsResponse
-	(*WatchTimeoutsRequest)(nil),  // 14: criguard.v1.WatchTimeoutsRequest
-	(*WatchTimeoutsResponse)(nil), // 15: criguard.v1.WatchTimeoutsResponse
-	(*Timeout)(nil),               // 16: criguard.v1.Timeout
-	(*ListProbesRequest)(nil),     // 17: criguard.v1.ListProbesRequest
-	(*ListProbesResponse)(nil),    // 18: criguard.v1.ListProbesResponse
-	(*Probe)(nil),                 // 19: criguard.v1.Probe
-	(*Span)(nil),                  // 20: criguard.v1.Span
-	(*GetUsageRequest)(nil),       // 21: criguard.v1.GetUsageRequest
-	(*GetUsageResponse)(nil),      // 22: criguard.v1.GetUsageResponse
-	(*ExplainConfigRequest)(nil),  // 23: criguard.v1.ExplainConfigRequest
-	(*ExplainConfigResponse)(nil), // 24: criguard.v1.ExplainConfigResponse
-	(*Setting)(nil),               // 25: criguard.v1.Setting
-	(*SetBypassRequest)(nil),      // 26: criguard.v1.SetBypassRequest
-	(*SetBypassResponse)(nil),     // 27: criguard.v1.SetBypassResponse
-	nil,                           // 28: criguard.v1.Kills.ZombiesEntry
-	(*timestamppb.Timestamp)(nil), // 29: google.protobuf.Timestamp
-	(*Stats)(nil),                 // 30: criguard.v1.Stats
-	(*Kubelet)(nil),               // 31: criguard.v1.Kubelet
-	(*Container)(nil),             // 32: criguard.v1.Container
-	(*Pod)(nil),                   // 33: criguard.v1.Pod
-	(*Process)(nil),               // 34: criguard.v1.Process
+	(*Eviction)(nil),              // 5: criguard.v1.Eviction
+	(*Cut)(nil),                   // 6: criguard.v1.Cut
+	(*Kills)(nil),                 // 7: criguard.v1.Kills
+	(*Survivor)(nil),              // 8: criguard.v1.Survivor
+	(*Runtime)(nil),               // 9: criguard.v1.Runtime
+	(*Config)(nil),                // 10: criguard.v1.Config
+	(*ListExecsRequest)(nil),      // 11: criguard.v1.ListExecsRequest
+	(*ListExecsResponse)(nil),     // 12: criguard.v1.ListExecsResponse
+	(*Exec)(nil),                  // 13: criguard.v1.Exec
+	(*ListTimeoutsRequest)(nil),   // 14: criguard.v1.ListTimeoutsRequest
+	(*ListTimeoutsResponse)(nil),  // 15: criguard.v1.ListTimeoutsResponse
+	(*WatchTimeoutsRequest)(nil),  // 16: criguard.v1.WatchTimeoutsRequest
+	(*WatchTimeoutsResponse)(nil), // 17: criguard.v1.WatchTimeoutsResponse
+	(*Timeout)(nil),               // 18: criguard.v1.Timeout
+	(*ListProbesRequest)(nil),     // 19: criguard.v1.ListProbesRequest
+	(*ListProbesResponse)(nil),    // 20: criguard.v1.ListProbesResponse
+	(*Probe)(nil),                 // 21: criguard.v1.Probe
+	(*Span)(nil),                  // 22: criguard.v1.Span
+	(*GetUsageRequest)(nil),       // 23: criguard.v1.GetUsageRequest
+	(*GetUsageResponse)(nil),      // 24: criguard.v1.GetUsageResponse
+	(*ExplainConfigRequest)(nil),  // 25: criguard.v1.ExplainConfigRequest
+	(*ExplainConfigResponse)(nil), // 26: criguard.v1.ExplainConfigResponse
+	(*Setting)(nil),               // 27: criguard.v1.Setting
+	(*SetBypassRequest)(nil),      // 28: criguard.v1.SetBypassRequest
+	(*SetBypassResponse)(nil),     // 29: criguard.v1.SetBypassResponse
+	nil,                           // 30: criguard.v1.Kills.ZombiesEntry
+	(*timestamppb.Timestamp)(nil), // 31: google.protobuf.Timestamp
+	(*Stats)(nil),                 // 32: criguard.v1.Stats
+	(*Kubelet)(nil),               // 33: criguard.v1.Kubelet
+	(*Pod)(nil),                   // 34: criguard.v1.Pod
 	(*durationpb.Duration)(nil),   // 35: google.protobuf.Duration
-	(*ExecTimeout)(nil),           // 36: criguard.v1.ExecTimeout
-	(*Signal)(nil),                // 37: criguard.v1.Signal
-	(*PodUsage)(nil),              // 38: criguard.v1.PodUsage
+	(*Container)(nil),             // 36: criguard.v1.Container
+	(*Process)(nil),               // 37: criguard.v1.Process
+	(*ExecTimeout)(nil),           // 38: criguard.v1.ExecTimeout
+	(*Signal)(nil),                // 39: criguard.v1.Signal
+	(*PodUsage)(nil),              // 40: criguard.v1.PodUsage
 }
 var file_criguard_v1_admin_proto_depIdxs = []int32{
-	29, // 0: criguard.v1.GetStatusResponse.started:type_name -> google.protobuf.Timestamp
+	31, // 0: criguard.v1.GetStatusResponse.started:type_name -> google.protobuf.Timestamp
 	0,  // 1: criguard.v1.GetStatusResponse.state:type_name -> criguard.v1.State
-	7,  // 2: criguard.v1.GetStatusResponse.runtime:type_name -> criguard.v1.Runtime
-	8,  // 3: criguard.v1.GetStatusResponse.config:type_name -> criguard.v1.Config
-	5,  // 4: criguard.v1.GetStatusResponse.kills:type_name -> criguard.v1.Kills
-	30, // 5: criguard.v1.GetStatusResponse.stats:type_name -> criguard.v1.Stats
-	31, // 6: criguard.v1.GetStatusResponse.kubelet:type_name -> criguard.v1.Kubelet
-	28, // 7: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
-	6,  // 8: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
-	32, // 9: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
-	33, // 10: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
-	34, // 11: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
-	29, // 12: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
-	29, // 13: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
-	1,  // 14: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
-	11, // 15: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
-	32, // 16: criguard.v1.Exec.container:type_name -> criguard.v1.Container
-	33, // 17: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
-	2,  // 18: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
-	1,  // 19: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
-	35, // 20: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
-	35, // 21: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
-	16, // 22: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
-	16, // 23: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
-	29, // 24: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
-	1,  // 25: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
-	2,  // 26: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
-	36, // 27: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
-	19, // 28: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
-	32, // 29: criguard.v1.Probe.container:type_name -> criguard.v1.Container
-	33, // 30: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
-	1,  // 31: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
-	35, // 32: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
-	35, // 33: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
-	20, // 34: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
-	20, // 35: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
-	20, // 36: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
-	20, // 37: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
-	35, // 38: criguard.v1.Span.length:type_name -> google.protobuf.Duration
-	31, // 39: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
-	37, // 40: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
-	38, // 41: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
-	32, // 42: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
-	33, // 43: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
-	0,  // 44: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
-	25, // 45: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
-	0,  // 46: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
-	3,  // 47: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
-	9,  // 48: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
-	12, // 49: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
-	14, // 50: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
-	17, // 51: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
-	21, // 52: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
-	23, // 53: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
-	26, // 54: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
-	4,  // 55: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
-	10, // 56: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
-	13, // 57: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
-	15, // 58: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
-	18, // 59: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
-	22, // 60: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
-	24, // 61: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
-	27, // 62: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
-	55, // [55:63] is the sub-list for method output_type
-	47, // [47:55] is the sub-list for method input_type
-	47, // [47:47] is the sub-list for extension type_name
-	47, // [47:47] is the sub-list for extension extendee
-	0,  // [0:47] is the sub-list for field type_name
+	9,  // 2: criguard.v1.GetStatusResponse.runtime:type_name -> criguard.v1.Runtime
+	10, // 3: criguard.v1.GetStatusResponse.config:type_name -> criguard.v1.Config
+	7,  // 4: criguard.v1.GetStatusResponse.kills:type_name -> criguard.v1.Kills
+	32, // 5: criguard.v1.GetStatusResponse.stats:type_name -> criguard.v1.Stats
+	33, // 6: criguard.v1.GetStatusResponse.kubelet:type_name -> criguard.v1.Kubelet
+	5,  // 7: criguard.v1.GetStatusResponse.eviction:type_name -> criguard.v1.Eviction
+	1,  // 8: criguard.v1.Eviction.mode:type_name -> criguard.v1.Mode
+	31, // 9: criguard.v1.Eviction.last_pass:type_name -> google.protobuf.Timestamp
+	6,  // 10: criguard.v1.Eviction.cuts:type_name -> criguard.v1.Cut
+	31, // 11: criguard.v1.Cut.time:type_name -> google.protobuf.Timestamp
+	1,  // 12: criguard.v1.Cut.mode:type_name -> criguard.v1.Mode
+	34, // 13: criguard.v1.Cut.pod:type_name -> criguard.v1.Pod
+	35, // 14: criguard.v1.Cut.grace_left:type_name -> google.protobuf.Duration
+	30, // 15: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
+	8,  // 16: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
+	36, // 17: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
+	34, // 18: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
+	37, // 19: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
+	31, // 20: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
+	31, // 21: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
+	1,  // 22: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
+	13, // 23: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
+	36, // 24: criguard.v1.Exec.container:type_name -> criguard.v1.Container
+	34, // 25: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
+	2,  // 26: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
+	1,  // 27: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
+	35, // 28: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
+	35, // 29: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
+	18, // 30: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
+	18, // 31: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
+	31, // 32: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
+	1,  // 33: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
+	2,  // 34: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
+	38, // 35: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
+	21, // 36: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
+	36, // 37: criguard.v1.Probe.container:type_name -> criguard.v1.Container
+	34, // 38: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
+	1,  // 39: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
+	35, // 40: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
+	35, // 41: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
+	22, // 42: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
+	22, // 43: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
+	22, // 44: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
+	22, // 45: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
+	35, // 46: criguard.v1.Span.length:type_name -> google.protobuf.Duration
+	33, // 47: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
+	39, // 48: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
+	40, // 49: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
+	36, // 50: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
+	34, // 51: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
+	0,  // 52: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
+	27, // 53: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
+	0,  // 54: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
+	3,  // 55: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
+	11, // 56: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
+	14, // 57: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
+	16, // 58: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
+	19, // 59: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
+	23, // 60: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
+	25, // 61: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
+	28, // 62: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
+	4,  // 63: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
+	12, // 64: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
+	15, // 65: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
+	17, // 66: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
+	20, // 67: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
+	24, // 68: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
+	26, // 69: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
+	29, // 70: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
+	63, // [63:71] is the sub-list for method output_type
+	55, // [55:63] is the sub-list for method input_type
+	55, // [55:55] is the sub-list for extension type_name
+	55, // [55:55] is the sub-list for extension extendee
+	0,  // [0:55] is the sub-list for field type_name
 }
 
 func init() { file_criguard_v1_admin_proto_init() }
@@ -2042,7 +2255,7 @@ func file_criguard_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_criguard_v1_admin_proto_rawDesc), len(file_criguard_v1_admin_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   26,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -38,6 +38,8 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		Kubelet:       a.Signals.Found(),
 		Kills:         &criguardv1.Kills{Zombies: map[string]uint64{}, Survivors: a.Execs.Survivors()},
 	}
+	reply.Eviction, _ = a.Stops.Status()
+	reply.Eviction.Mode = execsync.DescribeMode(a.Stops.Mode())
 	reply.Kills.Clean, reply.Kills.Daemons = a.Control.Means()
 	for cause, n := range totals.Orphans {
 		reply.Kills.Zombies[string(cause)] = n

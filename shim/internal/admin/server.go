@@ -19,6 +19,7 @@ import (
 	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/shim/internal/socket"
 	"github.com/criguard/criguard/shim/internal/stats"
+	"github.com/criguard/criguard/shim/internal/stops"
 	"github.com/criguard/criguard/timeouts/policy"
 )
 
@@ -56,6 +57,7 @@ type Options struct {
 	Execs    *execsync.Handler
 	Stats    *stats.Handler
 	Signals  *stats.Signals
+	Stops    *stops.Handler
 	Problems *Problems
 }
 

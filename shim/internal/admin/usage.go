@@ -8,6 +8,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/shim/internal/stops"
+	"github.com/criguard/criguard/timeouts/policy"
 )
 
 // listTimeout is how long the runtime's listings are waited for. The signals
@@ -36,6 +38,9 @@ var (
 	signalAvailable = describe("eviction_signal_available", "What is left of an eviction signal's resource, in bytes, inodes or pids.", "signal")
 	signalCapacity  = describe("eviction_signal_capacity", "How much of that resource there is.", "signal")
 	signalThreshold = describe("eviction_signal_threshold", "kubelet's threshold for the signal.", "signal", "type")
+
+	evictionCuts    = describe("eviction_cuts_total", "Pods whose grace period was cut, or in audit mode would have been.", "mode", "signal")
+	evictionBlocked = describe("eviction_blocked", "Whether kubelet cannot act on a hard threshold, and is not being freed.")
 )
 
 func describeUsage(name, help string) *prometheus.Desc {
@@ -61,11 +66,20 @@ func (c collector) collectUsage(e emitter) {
 	e.counter(statsAnswers, stats.GetAnsweredByRuntime(), "runtime")
 	e.counter(statsAnswers, stats.GetAnsweredByCgroups(), "cgroups")
 	e.gauge(statsStalled, oneIf(stats.GetStalled()))
+	eviction, cuts := c.Stops.Status()
+	e.gauge(evictionBlocked, oneIf(eviction.GetBlockedBy() != ""))
+	for kind, n := range cuts {
+		e.counter(evictionCuts, n, string(kind.Mode), kind.Signal)
+	}
 	if c.Control.State() == criguardv1.State_STATE_BYPASSED {
 		return
 	}
 
 	for _, s := range c.Signals.Read() {
+		// A counter must be seen at zero for its first step to count.
+		if kind := (stops.CutKind{Mode: c.Stops.Mode(), Signal: s.GetName()}); s.GetHard() != nil && kind.Mode != policy.Off && cuts[kind] == 0 {
+			e.counter(evictionCuts, 0, string(kind.Mode), kind.Signal)
+		}
 		e.gauge(signalAvailable, float64(s.GetAvailable()), s.GetName())
 		e.gauge(signalCapacity, float64(s.GetCapacity()), s.GetName())
 		for kind, t := range map[string]*criguardv1.Threshold{"hard": s.GetHard(), "soft": s.GetSoft()} {

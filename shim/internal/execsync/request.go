@@ -1,7 +1,6 @@
 package execsync
 
 import (
-	"slices"
 	"time"
 
 	"go.uber.org/zap"
@@ -43,7 +42,7 @@ func (r *request) classify() {
 		return
 	case seconds > 0:
 		r.asked = time.Duration(seconds) * time.Second
-	case len(r.container.PreStop) > 0 && slices.Equal(r.container.PreStop, r.message.GetCmd()):
+	case r.container.IsPreStop(r.message.GetCmd()):
 		r.kind = policy.PreStop
 	default:
 		r.kind = policy.Hook

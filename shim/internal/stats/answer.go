@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -14,10 +13,8 @@ import (
 	"github.com/criguard/criguard/runtime/containerd"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/shim/internal/proxy"
+	"github.com/criguard/criguard/timeouts/policy"
 )
-
-// lookupPatience is how long an answer waits to learn where one container's cgroup is.
-const lookupPatience = 250 * time.Millisecond
 
 // errNoShim means that a call is about nothing that runs, or that the runtime
 // lacks its method. The runtime answers it without a shim, in its own words.
@@ -65,9 +62,10 @@ func (h *Handler) containerStats(ctx context.Context, q query) ([]*runtimeapi.Co
 	if err == nil && q.one && (len(containers) != 1 || containers[0].GetState() != running.GetState()) {
 		return nil, errNoShim
 	}
+	h.prepare(ctx, containers, false)
 	all := make([]*runtimeapi.ContainerStats, len(containers))
 	for i, c := range containers {
-		all[i] = h.statsOf(c, usageOf(h.host(ctx, c)))
+		all[i] = h.statsOf(c, usageOf(h.host(c)))
 		if cpu := all[i].GetCpu(); q.one && cpu != nil && h.onContainerd() {
 			cpu.UsageNanoCores = nil
 		}
@@ -90,6 +88,7 @@ func (h *Handler) podStats(ctx context.Context, q query) ([]*runtimeapi.PodSandb
 	if err != nil {
 		return nil, err
 	}
+	h.prepare(ctx, containers, true)
 	members := map[string][]*runtimeapi.Container{}
 	for _, c := range containers {
 		members[c.GetPodSandboxId()] = append(members[c.GetPodSandboxId()], c)
@@ -107,23 +106,27 @@ func (h *Handler) statsOf(c *runtimeapi.Container, now cgroup.Usage) *runtimeapi
 
 func (h *Handler) statsOfPod(ctx context.Context, p *runtimeapi.PodSandbox, members []*runtimeapi.Container) *runtimeapi.PodSandboxStats {
 	var (
-		meter      cgroup.Meter
-		containers []*runtimeapi.ContainerStats
-		tasks      uint64
+		meter           cgroup.Meter
+		containers      []*runtimeapi.ContainerStats
+		tasks           uint64
+		runs, uncounted bool
 	)
 	for _, c := range members {
-		host := h.host(ctx, c)
+		host := h.host(c)
 		now := usageOf(host)
 		if host != nil {
 			meter = host.PodMeter
+		}
+		if c.GetState() == running.GetState() {
+			runs, uncounted = true, uncounted || now.Tasks == nil
 		}
 		if now.Tasks != nil {
 			tasks += *now.Tasks
 		}
 		containers = append(containers, h.statsOf(c, now))
 	}
-	if meter == (cgroup.Meter{}) && len(members) > 0 {
-		ctx, cancel := context.WithTimeout(ctx, lookupPatience)
+	if !runs && len(members) > 0 {
+		ctx, cancel := context.WithTimeout(ctx, gatherPatience)
 		defer cancel()
 		meter = h.opts.Index.PodMeter(ctx, members[0].GetId())
 	}
@@ -132,24 +135,29 @@ func (h *Handler) statsOfPod(ctx context.Context, p *runtimeapi.PodSandbox, memb
 	if now.Tasks != nil && h.onContainerd() {
 		now.Tasks = &tasks
 	}
+	if uncounted {
+		now.Tasks = nil
+	}
 	return overlayPod(p, h.memory.recall(p.GetId(), now), now, containers)
 }
 
-// host returns nil unless the container runs, and its cgroup holds its usage.
-func (h *Handler) host(ctx context.Context, c *runtimeapi.Container) *index.Host {
-	if c.GetState() != running.GetState() {
-		return nil
+// prepare waits a moment for what an answer still lacks.
+func (h *Handler) prepare(ctx context.Context, containers []*runtimeapi.Container, pods bool) {
+	patience, troubled := policy.DefaultBudget, h.calls.troubled()
+	if troubled {
+		patience = gatherPatience
 	}
-	known := h.opts.Index.Cached(c.GetId())
-	if known == nil {
-		ctx, cancel := context.WithTimeout(ctx, lookupPatience)
-		defer cancel()
-		// It has just exited, or the next answer will have it.
-		if known, _ = h.opts.Index.Lookup(ctx, c.GetId()); known == nil {
-			return nil
-		}
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	h.gather(ctx, containers, pods, troubled && !h.opts.Settings().Off)
+}
+
+// host returns nil unless the container runs, and its cgroup is known and holds its usage.
+func (h *Handler) host(c *runtimeapi.Container) *index.Host {
+	if known := h.opts.Index.Cached(c.GetId()); known != nil && c.GetState() == running.GetState() {
+		return known.Host
 	}
-	return known.Host
+	return nil
 }
 
 func usageOf(host *index.Host) cgroup.Usage {

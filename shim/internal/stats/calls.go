@@ -11,8 +11,8 @@ type calls struct {
 	mu sync.Mutex
 	// due holds when each open call is overdue.
 	due map[*time.Time]struct{}
-	// failing is set from a failed list until a whole one succeeds.
-	failing bool
+	// failed is when a list last failed, or zero if a whole one has succeeded since.
+	failed time.Time
 	// asked is when we last sent a call of our own, by the id that it was about.
 	// That of the whole node is empty. It is zero while the call is open.
 	asked map[string]time.Time
@@ -32,7 +32,11 @@ func (c *calls) begin(budget time.Duration) (done func(failed, whole bool)) {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		delete(c.due, due)
-		c.failing = failed || c.failing && !whole
+		if failed {
+			c.failed = time.Now()
+		} else if whole {
+			c.failed = time.Time{}
+		}
 	}
 }
 
@@ -53,7 +57,7 @@ func (c *calls) troubled() bool {
 	stalled := c.stalled()
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return stalled || c.failing
+	return stalled || time.Since(c.failed) < interest
 }
 
 // claim returns nil if a call of ours about id is open, or began less than

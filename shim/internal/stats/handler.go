@@ -14,6 +14,8 @@ import (
 	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criguard/criguard/runtime/containerd"
+	"github.com/criguard/criguard/runtime/crio"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/timeouts/policy"
@@ -57,6 +59,9 @@ func New(opts Options) *Handler {
 
 // For returns the handler of a method, or nil if that is only to be forwarded.
 func (h *Handler) For(name string) proxy.Handler {
+	if runtime := h.opts.RuntimeName(); runtime != "" && runtime != containerd.RuntimeName && runtime != crio.RuntimeName {
+		return nil
+	}
 	for _, m := range methods {
 		if m.name != name {
 			continue
@@ -150,7 +155,7 @@ func (h *Handler) race(ctx context.Context, q query, budget time.Duration, raw [
 // container. The others are about the request or the connection.
 func failsNode(err error) bool {
 	switch status.Code(err) {
-	case codes.OK, codes.Unimplemented, codes.InvalidArgument, codes.PermissionDenied, codes.Unauthenticated, codes.Canceled:
+	case codes.OK, codes.Unimplemented, codes.InvalidArgument, codes.PermissionDenied, codes.Unauthenticated, codes.Canceled, codes.Unavailable:
 		return false
 	default:
 		return true
@@ -175,6 +180,10 @@ type moment struct {
 
 func (m *moment) set() {
 	m.at.Store(new(time.Now()))
+}
+
+func (m *moment) ever() bool {
+	return m.at.Load() != nil
 }
 
 func (m *moment) within(d time.Duration) bool {

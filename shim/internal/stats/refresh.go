@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+	"golang.org/x/sync/errgroup"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/timeouts/policy"
@@ -18,6 +19,9 @@ const (
 	refreshInterval = 5 * time.Second
 	// refreshPatience is how long one container holds up the next.
 	refreshPatience = 50 * time.Millisecond
+	// An answer waits gatherPatience for what is missing, of that many containers at a time.
+	gatherPatience = 200 * time.Millisecond
+	gatherers      = 8
 	// interest is how long after the last caller the stats are kept fresh.
 	interest = time.Minute
 
@@ -37,6 +41,11 @@ func (h *Handler) Run(ctx context.Context) {
 		case <-h.refresh:
 			woken = true
 		case <-time.After(tick):
+		}
+		// A shim may be stuck already, and kubelet's next pass seconds away.
+		if !h.wanted.ever() && h.onContainerd() && !h.opts.Settings().Off {
+			h.wanted.set()
+			h.askNowAndThen(ctx)
 		}
 		if now := h.calls.troubled(); now != troubled {
 			if troubled, swept = now, (time.Time{}); troubled {
@@ -63,8 +72,8 @@ func (h *Handler) wake() {
 	}
 }
 
-// sweep asks about the running containers one by one: all of them, or only
-// those that the runtime has never answered for.
+// sweep gathers what is missing, and with all, then asks about each running
+// container in turn.
 func (h *Handler) sweep(ctx context.Context, all bool) error {
 	ctx, cancel := context.WithTimeout(ctx, interest)
 	defer cancel()
@@ -72,31 +81,58 @@ func (h *Handler) sweep(ctx context.Context, all bool) error {
 	if err != nil {
 		return err
 	}
-	// This fills the index, which every answer needs.
-	for _, c := range containers {
-		h.host(ctx, c)
-	}
-	interval := refreshInterval
-	if h.opts.Settings().Budget == 0 {
-		interval = askInterval
-	}
 	pods := h.podsWanted.within(interest)
+	h.gather(ctx, containers, pods, true)
 	for _, c := range containers {
-		if age, known := h.memory.age(c.GetId(), pods); known && (!all || age < interval) {
-			continue
-		}
-		id := c.GetId()
-		if pods {
-			id = c.GetPodSandboxId()
-		}
-		if done := h.calls.claim(id, interval); done != nil {
-			h.await(ctx, refreshPatience, func(ctx context.Context) {
-				defer done()
-				h.askAbout(ctx, id, pods)
-			})
+		if age, _ := h.memory.age(c.GetId(), pods); all && age >= h.interval() {
+			h.refreshOne(ctx, c, pods, refreshPatience)
 		}
 	}
 	return nil
+}
+
+func (h *Handler) interval() time.Duration {
+	if h.opts.Settings().Budget == 0 {
+		return askInterval
+	}
+	return refreshInterval
+}
+
+// gather learns where the containers' cgroups are and, with ask, gets a first
+// answer for each that has none. Without its writable layer kubelet would evict
+// another pod in its place. It returns when ctx ends, at the latest.
+func (h *Handler) gather(ctx context.Context, containers []*runtimeapi.Container, pods, ask bool) {
+	var group errgroup.Group
+	group.SetLimit(gatherers)
+	for _, c := range containers {
+		_, answered := h.memory.age(c.GetId(), pods)
+		if c.GetState() != running.GetState() || ctx.Err() != nil || (answered || !ask) && h.opts.Index.Cached(c.GetId()) != nil {
+			continue
+		}
+		group.Go(func() error {
+			// If this fails the container has just exited, or the next answer will have it.
+			_, _ = h.opts.Index.Lookup(ctx, c.GetId())
+			if ask && !answered {
+				h.refreshOne(ctx, c, pods, gatherPatience)
+			}
+			return nil
+		})
+	}
+	_ = group.Wait()
+}
+
+// refreshOne asks about a container or its pod, unless that is being done or has just been.
+func (h *Handler) refreshOne(ctx context.Context, c *runtimeapi.Container, pod bool, patience time.Duration) {
+	id := c.GetId()
+	if pod {
+		id = c.GetPodSandboxId()
+	}
+	if done := h.calls.claim(id, h.interval()); done != nil {
+		h.await(ctx, patience, func(ctx context.Context) {
+			defer done()
+			h.askAbout(ctx, id, pod)
+		})
+	}
 }
 
 // askAbout does without a list call: with a filter that matches nothing,
@@ -121,11 +157,11 @@ func (h *Handler) askNowAndThen(ctx context.Context) {
 	if claimed == nil {
 		return
 	}
-	var patience time.Duration
+	patience, budget := time.Duration(0), refreshInterval
 	if h.memory.empty() {
-		patience = policy.DefaultBudget
+		patience, budget = policy.DefaultBudget, policy.DefaultBudget
 	}
-	done := h.calls.begin(policy.DefaultBudget)
+	done := h.calls.begin(budget)
 	h.await(ctx, patience, func(ctx context.Context) {
 		defer claimed()
 		r, err := h.askWhole(ctx)

@@ -1,6 +1,7 @@
 package stats
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync"
@@ -101,14 +102,16 @@ func (s *Signals) Found() *criguardv1.Kubelet {
 	return &criguardv1.Kubelet{Pid: int32(s.settings.PID), Files: s.settings.Files}
 }
 
-// Read returns the signals as they are now. Without a kubelet they have no thresholds.
-func (s *Signals) Read() []*criguardv1.Signal {
+// Node returns where the signals are read. Without a kubelet it has no thresholds.
+func (s *Signals) Node() pressure.Node {
 	s.mu.Lock()
-	node := pressure.Node{Mounts: s.Mounts, Kubelet: s.settings, ImageFS: s.imageFS}
-	s.mu.Unlock()
-	if node.Kubelet == nil {
-		node.Kubelet = &kubelet.Settings{RootDir: kubelet.DefaultRootDir}
-	}
+	defer s.mu.Unlock()
+	return pressure.Node{Mounts: s.Mounts, Kubelet: cmp.Or(s.settings, &kubelet.Settings{RootDir: kubelet.DefaultRootDir}), ImageFS: s.imageFS}
+}
+
+// Read returns the signals as they are now, those of memory first.
+func (s *Signals) Read() []*criguardv1.Signal {
+	node := s.Node()
 	readings := node.Signals()
 
 	s.mu.Lock()

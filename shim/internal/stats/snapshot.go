@@ -55,12 +55,18 @@ func (h *Handler) Usage(ctx context.Context) ([]*criguardv1.PodUsage, error) {
 	if err != nil {
 		return nil, err
 	}
+	h.prepare(ctx, containers, false)
 	members := map[string][]*criguardv1.ContainerUsage{}
 	for _, c := range containers {
-		now := usageOf(h.host(ctx, c))
+		now := usageOf(h.host(c))
+		known := h.memory.recall(c.GetId(), now)
+		// These figures have no timestamp to tell their age by.
+		if age, _ := h.memory.age(c.GetId(), false); age > interest {
+			known.container = nil
+		}
 		members[c.GetPodSandboxId()] = append(members[c.GetPodSandboxId()], &criguardv1.ContainerUsage{
 			Container: &criguardv1.Container{Id: c.GetId(), Name: c.GetMetadata().GetName()},
-			Usage:     figures(h.statsOf(c, now), now),
+			Usage:     figures(overlayContainer(c, known, now), now),
 		})
 	}
 

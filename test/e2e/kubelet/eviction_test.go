@@ -7,6 +7,7 @@ import (
 	"math"
 	"os"
 	"path/filepath"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -20,21 +21,22 @@ import (
 )
 
 const (
-	diskSize = 200 << 20
-	// The threshold comes from a drop-in, and kubelet's folder from a flag.
-	diskDropIn = `{"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
-		"evictionHard": {"nodefs.available": "50%"}, "volumeStatsAggPeriod": "3s", "evictionPressureTransitionPeriod": "1s"}`
+	diskSize    = 200 << 20
+	halfTheDisk = `"evictionHard": {"nodefs.available": "50%"}`
 )
 
-// smallDisk returns the flags of a kubelet whose folder is a small file system of its own.
-func smallDisk(t *testing.T) []string {
+// smallDisk returns a small file system, and the flags of a kubelet that has it
+// for its folder, with the given JSON fields in a drop-in.
+func smallDisk(t *testing.T, fields string) (root string, flags []string) {
 	t.Helper()
 	root, err := os.MkdirTemp("/var/lib", "kubelet-")
 	suite.Must(t, err)
 	suite.Must(t, syscall.Mount("small", root, "tmpfs", 0, fmt.Sprint("size=", diskSize)))
+	t.Cleanup(func() { suite.Must(t, syscall.Unmount(root, syscall.MNT_DETACH)) })
 	dropIns := t.TempDir()
-	suite.Must(t, os.WriteFile(filepath.Join(dropIns, "10-disk.conf"), []byte(diskDropIn), 0o600))
-	return []string{"--root-dir", root, "--config-dir=" + dropIns}
+	suite.Must(t, os.WriteFile(filepath.Join(dropIns, "10-disk.conf"), []byte(`{"apiVersion": "kubelet.config.k8s.io/v1beta1",
+		"kind": "KubeletConfiguration", "volumeStatsAggPeriod": "3s", "evictionPressureTransitionPeriod": "1s", `+fields+`}`), 0o600))
+	return root, []string{"--root-dir", root, "--config-dir=" + dropIns}
 }
 
 // wantSameSignals compares criguard's signals with what kubelet reports.
@@ -81,18 +83,27 @@ func (c *cluster) wantSameSignals(t *testing.T, guard *suite.Operated) {
 // knows that the pod has written to its own.
 func (c *cluster) awaitDiskUse(t *testing.T, p *pod) {
 	t.Helper()
+	c.awaitStats(t, p, "its volume", func(stats kube.PodStats) bool { return stats.Storage.UsedBytes > 10<<20 })
+}
+
+func (c *cluster) awaitStats(t *testing.T, p *pod, what string, has func(kube.PodStats) bool) {
+	t.Helper()
 	suite.Eventually(t, patience, func() error {
-		time.Sleep(node.Scale(poll))
+		time.Sleep(node.Scale(5 * poll))
 		summary, err := c.Summary(t.Context())
-		if err != nil {
-			return err
+		if err == nil && !slices.ContainsFunc(summary.Pods, func(s kube.PodStats) bool { return s.PodRef.Name == p.name && has(s) }) {
+			return errors.New("kubelet has not measured " + what)
 		}
-		for _, stats := range summary.Pods {
-			if stats.PodRef.Name == p.name && stats.Storage.UsedBytes > 10<<20 {
-				return nil
-			}
-		}
-		return errors.New("kubelet has not measured the volume")
+		return err
+	})
+}
+
+// wantLayer fails the test unless kubelet learns, beside the stuck shim, what the
+// pod has written outside its volumes. That it can have only from CRI.
+func (c *cluster) wantLayer(t *testing.T, p *pod) {
+	t.Helper()
+	c.awaitStats(t, p, "its writable layer", func(stats kube.PodStats) bool {
+		return len(stats.Containers) == 1 && stats.Containers[0].Rootfs.UsedBytes >= 3e6
 	})
 }
 
@@ -103,24 +114,22 @@ func (c *cluster) fillDiskBesideAStuckShim(t *testing.T, wait time.Duration) tim
 	bystander := c.run(t, corev1.Container{}, 1)
 	filler := c.run(t, corev1.Container{
 		Command: []string{"sh", "-c", "fill() { head -c 65000000 /dev/zero >>/scratch/fill; }; " +
-			"fill; mkfifo /shared/go; read line </shared/go; fill; : >/shared/full; exec sleep 3000"},
+			"head -c 3000000 /dev/zero >/layer; fill; mkfifo /shared/go; read line </shared/go; fill; : >/shared/full; exec sleep 3000"},
 		VolumeMounts: []corev1.VolumeMount{{Name: scratch, MountPath: "/scratch"}},
 	}, 1)
 	first := node.Processes(containerID(bystander.await(t, "ready", ready)))[0]
 	id := containerID(filler.await(t, "ready", ready))
 	c.awaitDiskUse(t, filler)
 	suite.Must(t, syscall.Kill(first.Parent, syscall.SIGSTOP))
-	defer func() { suite.Must(t, syscall.Kill(first.Parent, syscall.SIGCONT)) }()
+	resume := func() { _ = syscall.Kill(first.Parent, syscall.SIGCONT) }
+	defer resume()
 
-	exists := func(name string) func() error {
-		return func() error {
-			_, err := os.Stat(filler.file(name))
-			return err
-		}
+	if c.via != suite.Node.Direct {
+		c.wantLayer(t, filler)
 	}
-	suite.Eventually(t, patience, exists("go"))
+	filler.awaitFile(t, "go")
 	suite.Must(t, os.WriteFile(filler.file("go"), []byte("\n"), 0))
-	suite.Eventually(t, patience, exists("full"))
+	filler.awaitFile(t, "full")
 	full := time.Now()
 	ctx, cancel := context.WithTimeout(t.Context(), node.Scale(wait))
 	defer cancel()
@@ -130,6 +139,9 @@ func (c *cluster) fillDiskBesideAStuckShim(t *testing.T, wait time.Duration) tim
 		}
 		return nil
 	}) != nil {
+		// It must have been the shim that held kubelet up.
+		resume()
+		filler.awaitEvent(t, "Evicted", "ephemeral-storage")
 		return 0
 	}
 	took := time.Since(full)
@@ -144,6 +156,7 @@ func testEviction(t *testing.T, control *kube.Cluster) {
 	t.Helper()
 	// criguard is there first, and then kubelet restarts with other settings.
 	guard := suite.Operate(t, "")
+	_, flags := smallDisk(t, halfTheDisk)
 	c := startKubelet(t, control, guard.Client)
 	suite.Eventually(t, patience, func() error {
 		if time.Sleep(poll); int(guard.Status(t).GetKubelet().GetPid()) != c.kubelet.PID() {
@@ -152,7 +165,7 @@ func testEviction(t *testing.T, control *kube.Cluster) {
 		return nil
 	})
 	c.kubelet.Stop(syscall.SIGKILL)
-	c.start(t, smallDisk(t)...)
+	c.start(t, flags...)
 	c.wantSameSignals(t, guard)
 	if !suite.OnContainerd() {
 		t.Log("on CRI-O kubelet takes its stats from cAdvisor, and no shim can hold them up")
@@ -171,8 +184,15 @@ func testNoEviction(t *testing.T, control *kube.Cluster) {
 	if !suite.OnContainerd() {
 		t.Skip("CRI-O has no shim to get stuck")
 	}
-	c := startKubelet(t, control, suite.Node.Direct, smallDisk(t)...)
+	_, flags := smallDisk(t, halfTheDisk)
+	c := startKubelet(t, control, suite.Node.Direct, flags...)
 	if took := c.fillDiskBesideAStuckShim(t, 22*time.Second); took != 0 {
 		t.Errorf("kubelet evicted after %s without criguard too", took)
 	}
+}
+
+func TestEvictionBesideAStuckShim(t *testing.T) {
+	control := startCluster(t)
+	t.Run("through criguard", func(t *testing.T) { testEviction(t, control) })
+	t.Run("directly", func(t *testing.T) { testNoEviction(t, control) })
 }

@@ -1,6 +1,7 @@
 package kubelet_test
 
 import (
+	"context"
 	"errors"
 	"syscall"
 	"testing"
@@ -18,9 +19,14 @@ type cluster struct {
 	*kube.Cluster
 	via     *node.Client
 	kubelet *node.Process
+	// impatient ends a test's pods by force, as they would take hours.
+	impatient bool
+	// critical makes the pods that are run next ones that kubelet never evicts.
+	critical bool
 }
 
-func TestKubelet(t *testing.T) {
+func startCluster(t *testing.T) *kube.Cluster {
+	t.Helper()
 	suite.NeedSeccomp(t, "kubelet")
 	control, err := kube.Start(suite.Context(t, 2*patience), suite.Node)
 	if errors.Is(err, kube.ErrNotInstalled) {
@@ -28,7 +34,11 @@ func TestKubelet(t *testing.T) {
 	}
 	suite.Must(t, err)
 	t.Cleanup(control.Stop)
+	return control
+}
 
+func TestKubelet(t *testing.T) {
+	control := startCluster(t)
 	t.Run("through criguard", func(t *testing.T) {
 		c := startKubelet(t, control, suite.Guard(t).Client)
 		suite.Together(t, map[string]func(*testing.T){
@@ -54,8 +64,6 @@ func TestKubelet(t *testing.T) {
 		t.Run("liveness, shell", c.unguardedLiveness)
 		c.everydayUse(t)
 	})
-	t.Run("eviction through criguard", func(t *testing.T) { testEviction(t, control) })
-	t.Run("eviction directly", func(t *testing.T) { testNoEviction(t, control) })
 }
 
 func startKubelet(t *testing.T, control *kube.Cluster, via *node.Client, flags ...string) *cluster {
@@ -66,6 +74,9 @@ func startKubelet(t *testing.T, control *kube.Cluster, via *node.Client, flags .
 			return
 		}
 		c.kubelet.Stop(syscall.SIGKILL)
+		if c.impatient {
+			suite.Must(t, suite.Node.RemovePods(context.Background()))
+		}
 		if t.Failed() {
 			t.Logf("kubelet's log:\n%s", c.kubelet.Tail())
 		}

@@ -27,8 +27,8 @@ type pod struct {
 	name, shared string
 }
 
-// scratch is the name of each pod's emptyDir.
-const scratch = "scratch"
+// These are the names of each pod's emptyDir volumes.
+const scratch, inMemory = "scratch", "memory"
 
 // poll keeps the tests' own requests from loading the API server.
 const poll = 100 * time.Millisecond
@@ -50,11 +50,14 @@ func (c *cluster) run(t *testing.T, container corev1.Container, grace int64) *po
 		ObjectMeta: metav1.ObjectMeta{Name: p.name, Labels: map[string]string{"app": container.Name}},
 		Spec: corev1.PodSpec{
 			Containers:                    []corev1.Container{container},
+			PriorityClassName:             map[bool]string{true: "system-node-critical"}[c.critical],
 			TerminationGracePeriodSeconds: &grace,
 			Volumes: []corev1.Volume{{
 				Name: "shared", VolumeSource: corev1.VolumeSource{HostPath: &corev1.HostPathVolumeSource{Path: p.shared}},
 			}, {
 				Name: scratch, VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{}},
+			}, {
+				Name: inMemory, VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{Medium: corev1.StorageMediumMemory}},
 			}},
 		},
 	}))
@@ -65,7 +68,9 @@ func (c *cluster) run(t *testing.T, container corev1.Container, grace int64) *po
 				t.Logf("event: %s x%d: %s", e.Reason, e.Count, e.Message)
 			}
 		}
-		if err := p.remove(); err != nil {
+		if c.impatient {
+			suite.Must(t, c.ForgetPod(context.Background(), p.name))
+		} else if err := p.remove(); err != nil {
 			t.Error(err)
 		}
 	})
@@ -150,4 +155,15 @@ func (p *pod) touch(t *testing.T, name string) {
 func (p *pod) read(name string) string {
 	data, _ := os.ReadFile(p.file(name))
 	return string(data)
+}
+
+// awaitFile returns when the pod made the file.
+func (p *pod) awaitFile(t *testing.T, name string) time.Time {
+	t.Helper()
+	var info os.FileInfo
+	suite.Eventually(t, patience, func() (err error) {
+		info, err = os.Stat(p.file(name))
+		return err
+	})
+	return info.ModTime()
 }

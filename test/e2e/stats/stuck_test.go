@@ -155,15 +155,16 @@ func TestOneShimOfFiveIsStuck(t *testing.T) {
 		if layer := a.container(stuck.ID).GetWritableLayer(); layer != nil {
 			t.Errorf("%s: nothing has told the stuck container's writable layer, but got %v", name, layer)
 		}
-		suite.Eventually(t, 2*time.Second, func() error {
-			a := wantWhole(t, guard.Client, name, test.send, pods...)
-			for _, c := range healthy {
-				if a.container(c.ID).GetWritableLayer() == nil {
-					return fmt.Errorf("%s: a healthy container has no writable layer", name)
-				}
-			}
-			return nil
-		})
+		wantLayers(t, name, a, healthy)
+	}
+}
+
+func wantLayers(t *testing.T, name string, a answer, containers []*node.Container) {
+	t.Helper()
+	for _, c := range containers {
+		if a.container(c.ID).GetWritableLayer() == nil {
+			t.Errorf("%s: a healthy container has no writable layer", name)
+		}
 	}
 }
 
@@ -225,7 +226,7 @@ func TestRuntimeFailsForTheNode(t *testing.T) {
 	pods, tap := fivePods(t), startTap(t)
 	tap.broken.Store(true)
 	guard := suite.Operate(t, "", "--runtime-endpoint", tap.socket)
-	wantWhole(t, guard.Client, "containers", listContainers(nil), pods...)
+	wantLayers(t, "containers", wantWhole(t, guard.Client, "containers", listContainers(nil), pods...), pods)
 	wantWhole(t, guard.Client, "pods", listPods(nil), pods...)
 
 	for _, off := range []func(){func() { guard.Run(t, "bypass", "on") }, func() { guard.Run(t, "bypass", "off"); guard.Reload(t, "stats: {budget: off}") }} {

@@ -53,6 +53,7 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 	kills(t, s.GetKills())
 	t.row("Stats calls:", stats(s.GetStats()))
 	t.row("Kubelet:", kubelet(s.GetKubelet()))
+	eviction(t, s.GetEviction())
 	for _, problem := range s.GetProblems() {
 		t.row("Problem:", problem)
 	}

@@ -14,10 +14,7 @@ func Top(w io.Writer, reply *criguardv1.GetUsageResponse) error {
 	t := newTable(w)
 	t.row("SIGNAL", "AVAILABLE", "CAPACITY", "SOFT", "HARD", "STATE")
 	for _, s := range reply.GetSignals() {
-		unit := size
-		if strings.HasSuffix(s.GetName(), ".inodesFree") || s.GetName() == "pid.available" {
-			unit = count
-		}
+		unit := unitOf(s.GetName())
 		limit := func(t *criguardv1.Threshold) string {
 			if t == nil {
 				return absent
@@ -44,6 +41,13 @@ func Top(w io.Writer, reply *criguardv1.GetUsageResponse) error {
 			known(u.SwapBytes, size), known(u.WritableLayerBytes, size), known(u.WritableLayerInodes, count), known(u.Tasks, count))
 	}
 	return t.Flush()
+}
+
+func unitOf(signal string) func(uint64) string {
+	if strings.HasSuffix(signal, ".inodesFree") || signal == "pid.available" {
+		return count
+	}
+	return size
 }
 
 func standing(s *criguardv1.Signal) string {
