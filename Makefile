@@ -6,10 +6,12 @@ include test/tools.mk
 # Timing tests need the machine to themselves, so the node's suites run one at a time.
 UNIT := $(shell go list ./... | grep -v /test/e2e)
 E2E := CRIGUARD_TEST_REQUIRE="node $(CRIGUARD_TEST_REQUIRE)" go test -count=1 -p 1
+# These mostly wait, and their limits are in seconds, so they share the machine.
+PATIENT := TestEviction|TestCuts|TestSameResultAsDirectly
 # Only a verbose run tells what was skipped, and why.
 SUMMARY := grep --line-buffered -vE '^(=== | +--- PASS)'
 
-.PHONY: build tools oddity demo test test-vm test-long lint generate check-generated clean
+.PHONY: build tools oddity demo test test-unit test-eviction test-critest test-vm test-long lint generate check-generated clean
 
 build:
 	CGO_ENABLED=0 go build -o bin/criguard ./cmd/criguard
@@ -28,9 +30,15 @@ demo: $(NODE_TOOLS)
 	@$(TOOLS)/bin/demo
 
 test: $(NODE_TOOLS) $(CRITEST) oddity
-	go test -race -count=1 $(UNIT)
-	$(E2E) -timeout 15m -v ./test/e2e/... | $(SUMMARY)
+	$(E2E) -timeout 15m -v -skip '$(PATIENT)' ./test/e2e/... | $(SUMMARY)
+	$(MAKE) --no-print-directory -j 3 --output-sync test-unit test-eviction test-critest
 	CRIGUARD_TEST_RACE=1 $(E2E) -run 'Stress' ./test/e2e/exec
+
+test-unit:
+	go test -race -count=1 $(UNIT)
+
+test-eviction test-critest:
+	$(E2E) -timeout 15m -v -run '$(PATIENT)' ./test/e2e/$(subst eviction,kubelet,$(@:test-%=%)) | $(SUMMARY)
 
 test-vm: $(NODE_TOOLS) oddity
 	test/vm/run

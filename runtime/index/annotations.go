@@ -19,21 +19,30 @@ func (c *Container) IsPreStop(command []string) bool {
 }
 
 // HasSilentHook reports whether a container with the given annotations has a
-// preStop hook that makes no CRI call: a sleep or an HTTP request.
-func HasSilentHook(annotations map[string]string) bool {
-	return annotations[preStopAnnotation] != "" && len(preStopCommand(annotations)) == 0
+// preStop hook that makes no CRI call, and may last for longer than brief: an
+// HTTP request, or a long sleep.
+func HasSilentHook(annotations map[string]string, brief time.Duration) bool {
+	command, sleep := preStop(annotations)
+	return annotations[preStopAnnotation] != "" && len(command) == 0 && (sleep == nil || *sleep > brief)
 }
 
-func preStopCommand(annotations map[string]string) []string {
+// preStop returns the command of an exec hook, or the length of a sleep hook.
+func preStop(annotations map[string]string) (command []string, sleep *time.Duration) {
 	var handler struct {
 		Exec struct {
 			Command []string `json:"command"`
 		} `json:"exec"`
+		Sleep *struct {
+			Seconds int32 `json:"seconds"`
+		} `json:"sleep"`
 	}
 	if json.Unmarshal([]byte(annotations[preStopAnnotation]), &handler) != nil {
-		return nil
+		return nil, nil
 	}
-	return handler.Exec.Command
+	if handler.Sleep != nil {
+		sleep = new(time.Duration(handler.Sleep.Seconds) * time.Second)
+	}
+	return handler.Exec.Command, sleep
 }
 
 func grace(annotations map[string]string) time.Duration {

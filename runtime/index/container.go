@@ -22,6 +22,8 @@ type Container struct {
 	Started time.Time
 	// preStop is the command of its preStop hook, if that is an exec.
 	preStop []string
+	// PreStopSleep is nil unless that hook is a sleep.
+	PreStopSleep *time.Duration
 	// Host is nil if the container's processes cannot be seen from here: it
 	// runs in a sandbox, or the runtime is in another PID namespace.
 	Host *Host
@@ -100,7 +102,8 @@ func (x *Index) describe(ctx context.Context, id string) (*Container, error) {
 	if c.Pod, err = x.pod(ctx, info.SandboxID); err != nil {
 		return nil, err
 	}
-	c.preStop, c.Pod.Grace = preStopCommand(status.GetAnnotations()), grace(status.GetAnnotations())
+	c.preStop, c.PreStopSleep = preStop(status.GetAnnotations())
+	c.Pod.Grace = grace(status.GetAnnotations())
 	c.Host, err = x.host(c.ID, info.PID)
 	if err != nil && !errors.Is(err, errHidden) && !errors.Is(err, proc.ErrGone) {
 		return nil, err

@@ -2,8 +2,12 @@ package eviction
 
 import "time"
 
-// nearby is how close to its CRI calls a pass reads the cgroups.
-const nearby = 500 * time.Millisecond
+const (
+	// nearby is how close to its CRI calls a pass reads the cgroups.
+	nearby = 500 * time.Millisecond
+	// period is the time from one pass to the next, within lag.
+	period, lag = 10 * time.Second, 3 * time.Second
+)
 
 // Passes tells kubelet's eviction passes from scrapes of /stats/summary. Both
 // make the same CRI calls, but a scrape takes cAdvisor's figures as they are. A
@@ -14,14 +18,24 @@ type Passes struct {
 	// open counts the calls in flight, and fresh is set if they followed a read of the top.
 	open  int
 	fresh bool
-	last  time.Time
+	// collecting counts the removals in flight, and reclaiming is set if a pass led to them.
+	collecting int
+	reclaiming bool
+
+	last time.Time
+	// sign is the latest of all that may have been part of a pass.
+	sign time.Time
+	// resumable is set if kubelet has had a reason to go on since last.
+	resumable bool
 }
 
 // TopRead notes that someone has read the top cgroup.
 func (p *Passes) TopRead(at time.Time) {
 	p.top = at
 	// The news of a read can be overtaken by the call.
-	p.fresh = p.fresh || p.open > 0 || at.Sub(p.called) < nearby/10
+	if p.open > 0 || at.Sub(p.called) < nearby/10 {
+		p.begin(at)
+	}
 }
 
 // CallBegins notes an ImageFsInfo call, or a list of stats.
@@ -30,7 +44,23 @@ func (p *Passes) CallBegins(at time.Time) {
 		p.fresh = false
 	}
 	p.open++
-	p.fresh = p.fresh || at.Sub(p.top) < nearby
+	if at.Sub(p.top) < nearby {
+		p.begin(at)
+	}
+}
+
+// begin notes the first half of a pass. On a slow node the second may come too
+// late to count, so where a pass is due the first alone is a sign of life.
+func (p *Passes) begin(at time.Time) {
+	p.fresh = true
+	if due(p.sign, at) {
+		p.sign = at
+	}
+}
+
+func due(before, at time.Time) bool {
+	gap := at.Sub(before)
+	return gap >= period && gap < period+lag
 }
 
 // CallEnds follows CallBegins.
@@ -41,18 +71,45 @@ func (p *Passes) CallEnds(at time.Time) {
 
 // PodsRead notes that someone has read the cgroup of all pods.
 func (p *Passes) PodsRead(at time.Time) {
-	if p.fresh && (p.open > 0 || at.Sub(p.called) < nearby) {
-		p.last, p.fresh = at, false
+	if !p.fresh || p.open == 0 && at.Sub(p.called) > nearby {
+		return
+	}
+	// Now and then a scrape falls between two of cAdvisor's own reads. A loop
+	// that was blocked does not make one pass out of the blue, and then none.
+	if p.last.IsZero() || p.resumable || at.Sub(p.sign) < period+lag {
+		p.last, p.resumable = at, false
+	}
+	p.fresh, p.sign = false, at
+}
+
+// StopEnds notes the end of a call that kubelet may have been waiting for.
+func (p *Passes) StopEnds(time.Time) {
+	p.resumable = true
+}
+
+// RemovalBegins notes a call with which kubelet may be freeing disk space, in
+// the middle of a pass.
+func (p *Passes) RemovalBegins(at time.Time) {
+	// Its routine collection runs beside a loop that is blocked, too.
+	if p.collecting++; at.Sub(p.sign) < lag {
+		p.sign, p.reclaiming = at, true
 	}
 }
 
-// Last returns when the latest pass was, or zero. One whose calls are still in
-// flight is now.
-func (p *Passes) Last(now time.Time) time.Time {
-	if p.fresh && p.open > 0 && !p.last.IsZero() && now.Sub(p.called) > nearby && now.Sub(p.top) > 4*nearby {
-		return now
+// RemovalEnds follows RemovalBegins.
+func (p *Passes) RemovalEnds(at time.Time) {
+	if p.collecting--; p.reclaiming {
+		p.sign, p.reclaiming = at, p.collecting > 0
 	}
-	return p.last
+}
+
+// Last returns when the latest pass was, or zero, and when there was last a
+// sign of one. While its calls are in flight, that is now.
+func (p *Passes) Last(now time.Time) (pass, sign time.Time) {
+	if p.reclaiming || p.fresh && p.open > 0 && now.Sub(p.top) > 4*nearby {
+		return p.last, now
+	}
+	return p.last, p.sign
 }
 
 // Forget drops the last pass.

@@ -10,32 +10,58 @@ func TestPassesAreToldFromScrapes(t *testing.T) {
 		p.CallBegins(at(from + 0.002))
 		p.CallEnds(at(to))
 	}
-	want := func(now, last float64) {
+	pass := func(from float64) {
+		p.TopRead(at(from))
+		calls(from+0.01, from+0.2)
+		p.PodsRead(at(from + 0.25))
+	}
+	want := func(now, last, sign float64) {
 		t.Helper()
-		if got := p.Last(at(now)); !got.Equal(at(last)) {
-			t.Errorf("at %v: want the pass of %v, got %v", now, last, got.Sub(at(0)))
+		if gotLast, gotSign := p.Last(at(now)); gotLast.Sub(at(last)).Abs() > skew || gotSign.Sub(at(sign)).Abs() > skew {
+			t.Errorf("at %v: want a pass at %v and a sign at %v, got %v and %v", now, last, sign, gotLast.Sub(at(0)), gotSign.Sub(at(0)))
 		}
 	}
-	p.TopRead(at(0))
-	calls(0.01, 0.7)
-	p.PodsRead(at(0.75))
-	want(1, 0.75)
+	pass(0)
+	want(1, 0, 0)
 
-	// cAdvisor's own rounds fall near scrapes, one at a time.
+	// cAdvisor's own rounds fall near scrapes, one at a time, or both with no call.
 	p.TopRead(at(4.9))
 	calls(5, 5.1)
 	calls(7, 7.1)
 	p.PodsRead(at(7.2))
-	// Or both at once, with no call.
 	p.TopRead(at(9))
 	p.PodsRead(at(9.01))
-	want(10, 0.75)
+	want(10, 0, 0)
+
+	// A pass is so slow that its second half does not count.
+	p.TopRead(at(10.3))
+	calls(10.31, 10.5)
+	p.PodsRead(at(12))
+	want(20, 0, 10.3)
+
+	// The next removes an image for a long while.
+	pass(22)
+	p.RemovalBegins(at(22.5))
+	want(60, 22, 60)
+	p.RemovalEnds(at(61))
+	pass(61.1)
+	want(62, 61.1, 61.1)
+
+	// kubelet is blocked. Its routine collection and one false pass do not hide since when.
+	p.RemovalBegins(at(100))
+	want(101, 61.1, 61.1)
+	p.RemovalEnds(at(102))
+	pass(200)
+	want(201, 61.1, 200)
+	// It goes on by itself, or after a stop.
+	pass(210.3)
+	want(211, 210.3, 210.3)
+	p.StopEnds(at(300))
+	pass(301)
+	want(302, 301, 301)
 
 	// A pass that waits for the runtime is not a pass that is missing.
-	p.TopRead(at(20))
-	p.CallBegins(at(20.01))
-	want(40, 40)
-	p.CallEnds(at(41))
-	p.PodsRead(at(41.1))
-	want(50, 41.1)
+	p.TopRead(at(311.3))
+	p.CallBegins(at(311.31))
+	want(340, 301, 340)
 }

@@ -21,6 +21,7 @@ const (
 	hardGrace = 2
 	// stopTimeout is kubelet's for a call to the runtime.
 	stopTimeout = 2 * time.Minute
+	stopTries   = 3
 	// remembered is how many cuts the status shows.
 	remembered = 16
 )
@@ -37,19 +38,20 @@ func (h *Handler) cut(ctx context.Context, uid string, signal *criguardv1.Signal
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	p := h.pods[uid]
-	// The stop may have ended, and another begun, while the suspects were ranked.
-	if p == nil || len(p.calls) == 0 || time.Since(p.began) < 2*listTimeout {
+	if p == nil || len(p.calls) == 0 {
 		return ""
 	}
 	described, message := criguardv1.Mode_MODE_ENFORCE, "cut a pod's grace period, as it kept kubelet from a hard eviction"
 	if mode == policy.Audit {
 		described, message = criguardv1.Mode_MODE_AUDIT, "would have "+message
 		blocked = "the stop of " + p.Namespace + "/" + p.Name + ", which eviction.mode: enforce would cut"
+		if p.audited {
+			return blocked
+		}
+		p.audited = true
+	} else {
+		p.cut = time.Now()
 	}
-	if p.cut == mode {
-		return blocked
-	}
-	p.cut = mode
 
 	left := max(time.Until(p.deadline), 0).Round(time.Second)
 	h.opts.Log.Warn(message, zap.String("namespace", p.Namespace), zap.String("pod", p.Name), zap.String("signal", signal.GetName()),
@@ -73,9 +75,14 @@ func (h *Handler) stop(ctx context.Context, c *index.Container) {
 	// containerd drops its timer with the call, so this outlives what led to it.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopTimeout)
 	defer cancel()
-	if _, err := h.opts.Runtime.StopContainer(ctx, &runtimeapi.StopContainerRequest{ContainerId: c.ID, Timeout: hardGrace}); err != nil {
+	for range stopTries {
+		_, err := h.opts.Runtime.StopContainer(ctx, &runtimeapi.StopContainerRequest{ContainerId: c.ID, Timeout: hardGrace})
+		if err == nil || h.opts.Settings().Mode != policy.Enforce {
+			return
+		}
 		h.opts.Log.Error("cannot stop a container of a pod that was cut", zap.String("namespace", c.Pod.Namespace),
 			zap.String("pod", c.Pod.Name), zap.String("container", c.Name), zap.Error(err))
+		time.Sleep(tick)
 	}
 }
 
@@ -84,7 +91,7 @@ func (h *Handler) Status() (*criguardv1.Eviction, map[CutKind]uint64) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	s := &criguardv1.Eviction{BlockedBy: h.blocked, Cuts: slices.Clone(h.cuts)}
-	if last := h.passes.Last(time.Now()); !last.IsZero() {
+	if last, _ := h.passes.Last(time.Now()); !last.IsZero() {
 		s.LastPass = timestamppb.New(last)
 	}
 	for _, p := range h.pods {

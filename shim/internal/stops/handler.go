@@ -48,6 +48,8 @@ type Handler struct {
 	passes eviction.Passes
 	// pods holds those with a stop in flight, or a recent one, by UID.
 	pods map[string]*pod
+	// unknown holds when each call arrived whose container is still being looked up.
+	unknown map[*time.Time]struct{}
 	// blocked says what kubelet waits for, while that cannot be cut.
 	blocked string
 	cuts    []*criguardv1.Cut
@@ -56,7 +58,7 @@ type Handler struct {
 
 // New returns a handler. Run must follow.
 func New(opts Options) *Handler {
-	return &Handler{opts: opts, pods: map[string]*pod{}, counts: map[CutKind]uint64{}}
+	return &Handler{opts: opts, pods: map[string]*pod{}, unknown: map[*time.Time]struct{}{}, counts: map[CutKind]uint64{}}
 }
 
 // Around returns next, which may be nil, with a look at the calls that tell of
@@ -72,6 +74,9 @@ func (h *Handler) Around(method string, next proxy.Handler) proxy.Handler {
 		runtimeapi.RuntimeService_ListContainerStats_FullMethodName, runtimeapi.RuntimeService_StreamContainerStats_FullMethodName,
 		runtimeapi.RuntimeService_ListPodSandboxStats_FullMethodName, runtimeapi.RuntimeService_StreamPodSandboxStats_FullMethodName:
 		observe = h.observeStats
+	case runtimeapi.ImageService_RemoveImage_FullMethodName,
+		runtimeapi.RuntimeService_RemoveContainer_FullMethodName, runtimeapi.RuntimeService_RemovePodSandbox_FullMethodName:
+		observe = h.observeRemoval
 	}
 	if observe == nil || !h.active() {
 		return next
@@ -92,6 +97,11 @@ func (h *Handler) active() bool {
 func (h *Handler) observeStats(context.Context, []byte) func() {
 	h.note((*eviction.Passes).CallBegins)
 	return func() { h.note((*eviction.Passes).CallEnds) }
+}
+
+func (h *Handler) observeRemoval(context.Context, []byte) func() {
+	h.note((*eviction.Passes).RemovalBegins)
+	return func() { h.note((*eviction.Passes).RemovalEnds) }
 }
 
 func (h *Handler) note(event func(*eviction.Passes, time.Time)) {

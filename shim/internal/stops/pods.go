@@ -2,6 +2,7 @@ package stops
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"math"
 	"slices"
@@ -17,8 +18,8 @@ const (
 	// sameStop is the longest gap between two calls of one stop, as between a
 	// hook and its StopContainer, or a container and its sidecar.
 	sameStop = 2 * time.Second
-	// cutLasts is how long after its last call a pod that was cut has its further stops cut too.
-	cutLasts = time.Minute
+	// retention is how long after its last call a stop is remembered, at least.
+	retention = time.Minute
 
 	maxGraceSeconds = math.MaxInt32
 )
@@ -30,8 +31,9 @@ type pod struct {
 	// deadline is when the grace period is over.
 	deadline  time.Time
 	underSoft bool
-	// cut is the mode in which it was cut, if it was.
-	cut policy.Mode
+	// cut is zero until it has been. audited is set once it would have been.
+	cut     time.Time
+	audited bool
 	// calls counts those in flight for each container.
 	calls map[*index.Container]int
 }
@@ -42,8 +44,7 @@ func (h *Handler) track(ctx context.Context, id string, isStop func(*index.Conta
 	arrived := time.Now()
 	ctx, done = context.WithCancel(ctx)
 	go func() {
-		// A container that cannot be looked up does not run.
-		c, _ := h.opts.Index.Lookup(ctx, id)
+		c := h.lookUp(ctx, id, &arrived)
 		if c == nil {
 			return
 		}
@@ -55,7 +56,7 @@ func (h *Handler) track(ctx context.Context, id string, isStop func(*index.Conta
 			return s.GetSoft().GetCrossedSince() != nil
 		}))
 		defer h.leave(p, c)
-		if cut && h.opts.Settings().Mode == policy.Enforce {
+		if settings := h.opts.Settings(); cut && settings.Mode == policy.Enforce && !exempts(settings, c.Pod) {
 			h.stop(ctx, c)
 		}
 		<-ctx.Done()
@@ -63,25 +64,45 @@ func (h *Handler) track(ctx context.Context, id string, isStop func(*index.Conta
 	return done
 }
 
+// lookUp tries until the call ends, and then returns nil.
+func (h *Handler) lookUp(ctx context.Context, id string, arrived *time.Time) *index.Container {
+	h.mu.Lock()
+	h.unknown[arrived] = struct{}{}
+	h.mu.Unlock()
+	defer func() {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		delete(h.unknown, arrived)
+	}()
+	for {
+		if c, err := h.opts.Index.Lookup(ctx, id); err == nil || errors.Is(err, index.ErrNotRunning) {
+			return c
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(tick):
+		}
+	}
+}
+
 // enter reports whether the pod has been cut.
 func (h *Handler) enter(c *index.Container, arrived time.Time, grace time.Duration, underSoft bool) (*pod, bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
+	// kubelet began to stop the container with a hook that made no call.
+	began := arrived
+	if c.PreStopSleep != nil {
+		began = arrived.Add(-*c.PreStopSleep)
+	}
 	p := h.pods[c.Pod.UID]
-	if p == nil || len(p.calls) == 0 && !p.goesOn(arrived, c) {
-		p = &pod{Pod: c.Pod, began: arrived, underSoft: underSoft, calls: map[*index.Container]int{}}
+	if p == nil || len(p.calls) == 0 && (began.Sub(p.ended) > sameStop || c.Started.After(p.began)) {
+		p = &pod{Pod: c.Pod, began: began, underSoft: underSoft, calls: map[*index.Container]int{}}
 		h.pods[p.UID] = p
 	}
 	p.calls[c]++
 	p.ended, p.deadline = time.Time{}, arrived.Add(grace)
-	return p, p.cut == policy.Enforce
-}
-
-// goesOn reports whether a call is part of a stop that has no call in flight. A
-// container that has started since shows that the pod lives on.
-func (p *pod) goesOn(arrived time.Time, c *index.Container) bool {
-	gap := arrived.Sub(p.ended)
-	return c.Started.Before(p.began) && (gap < sameStop || p.cut != "" && gap < cutLasts)
+	return p, !p.cut.IsZero()
 }
 
 func (h *Handler) leave(p *pod, c *index.Container) {
@@ -92,6 +113,7 @@ func (h *Handler) leave(p *pod, c *index.Container) {
 	}
 	if len(p.calls) == 0 {
 		p.ended = time.Now()
+		h.passes.StopEnds(p.ended)
 	}
 }
 
@@ -100,19 +122,27 @@ func (h *Handler) situation(settings policy.Eviction) eviction.Situation {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	now := time.Now()
-	s := eviction.Situation{Now: now, LastPass: h.passes.Last(now), Patience: settings.Patience}
+	s := eviction.Situation{Now: now, Patience: settings.Patience}
+	s.LastPass, s.LastSign = h.passes.Last(now)
+	for arrived := range h.unknown {
+		s.Stops = append(s.Stops, eviction.Stop{Began: *arrived})
+	}
 	over := func(p *pod) bool { return len(p.calls) == 0 && p.ended.Before(s.LastPass) }
 	maps.DeleteFunc(h.pods, func(_ string, p *pod) bool {
 		age := now.Sub(p.ended)
-		return len(p.calls) == 0 && age > cutLasts && (over(p) || s.LastPass.IsZero() || age > time.Hour)
+		return len(p.calls) == 0 && age > retention && (over(p) || s.LastPass.IsZero() || age > time.Hour)
 	})
 	for _, p := range h.pods {
 		if over(p) {
 			continue
 		}
-		stop := eviction.Stop{Pod: p.UID, Began: p.began, Ended: p.ended, UnderSoft: p.underSoft, Cut: p.cut == policy.Enforce}
-		stop.Exempt = settings.Exempts(policy.Subject{Namespace: p.Namespace, PodLabels: p.Labels})
+		stop := eviction.Stop{Pod: p.UID, Began: p.began, Ended: p.ended, UnderSoft: p.underSoft, Cut: p.cut}
+		stop.Exempt = exempts(settings, p.Pod)
 		s.Stops = append(s.Stops, stop)
 	}
 	return s
+}
+
+func exempts(settings policy.Eviction, p index.Pod) bool {
+	return settings.Exempts(policy.Subject{Namespace: p.Namespace, PodLabels: p.Labels})
 }

@@ -3,7 +3,6 @@ package stops
 import (
 	"cmp"
 	"context"
-	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -16,12 +15,17 @@ import (
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/pressure"
 	"github.com/criguard/criguard/timeouts/eviction"
+	"github.com/criguard/criguard/timeouts/policy"
 )
 
 const (
 	tick = time.Second
 	// listTimeout bounds what is asked of the runtime to choose among pods.
 	listTimeout = 3 * time.Second
+	// softLag is how much sooner than we kubelet may have seen a threshold crossed.
+	softLag = 10 * time.Second
+	// briefHook is the longest sleep that is surely over by the time that hooks are suspected.
+	briefHook = 40 * time.Second
 	// maxNamed is how many pods a report names.
 	maxNamed = 5
 )
@@ -73,37 +77,60 @@ func (h *Handler) idle() {
 	}
 }
 
+// finding is a verdict, and the hard threshold that it is about.
+type finding struct {
+	verdict  eviction.Verdict
+	suspects []string
+	signal   *criguardv1.Signal
+	mode     policy.Mode
+}
+
+func (h *Handler) find() finding {
+	settings := h.opts.Settings()
+	situation, signals := h.situation(settings), h.opts.Signals()
+	f := finding{signal: standing(signals, situation), mode: settings.Mode}
+	if f.signal == nil || f.mode == policy.Off {
+		return f
+	}
+	situation.HardSince = f.signal.GetHard().GetCrossedSince().AsTime()
+	situation.SoftDue = slices.ContainsFunc(signals, func(s *criguardv1.Signal) bool {
+		soft := s.GetSoft()
+		return soft.GetCrossedSince() != nil && situation.LastPass.Sub(soft.GetCrossedSince().AsTime()) >= soft.GetGracePeriod().AsDuration()-softLag
+	})
+	f.verdict, f.suspects = situation.Judge()
+	return f
+}
+
 // judge cuts a pod if that is called for. It returns what blocks kubelet if that cannot be cut.
 func (h *Handler) judge(ctx context.Context) string {
-	settings := h.opts.Settings()
-	situation := h.situation(settings)
-	signal := standing(h.opts.Signals(), situation)
-	if signal == nil {
-		return ""
-	}
-	situation.HardSince = signal.GetHard().GetCrossedSince().AsTime()
-	verdict, suspects := situation.Judge()
-
+	f := h.find()
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
-	switch verdict {
+	switch f.verdict {
 	case eviction.NotBlocked:
 		return ""
 	case eviction.BlockedByExempt:
-		return "the stop of a pod that is exempt: " + h.names(suspects)
+		return "the stop of a pod that is exempt or unknown: " + h.names(f.suspects)
+	case eviction.BlockedByCut:
+		return "a pod that was cut, but does not end: " + h.names(f.suspects)
 	case eviction.BlockedOrHeld, eviction.Held:
-		held, err := h.heldByHooks(ctx, suspects)
+		held, err := h.heldByHooks(ctx, f.suspects)
 		switch {
 		case err != nil:
 			return "something that cannot be told, as the runtime lists no containers"
 		case len(held) > 0:
 			return "a sleep or HTTP preStop hook, probably in one of: " + strings.Join(held[:min(len(held), maxNamed)], ", ")
-		case verdict == eviction.Held:
+		case f.verdict == eviction.Held:
 			return "something that makes no call to the runtime"
 		}
 	case eviction.BlockedByStop:
 	}
-	return h.cut(ctx, h.worst(ctx, suspects, signal.GetName()), signal, settings.Mode)
+	worst := h.worst(ctx, f.suspects, f.signal.GetName())
+	// The runtime may have taken a while, and the settings or kubelet moved on.
+	if now := h.find(); now.verdict == f.verdict && slices.Contains(now.suspects, worst) {
+		return h.cut(ctx, worst, now.signal, now.mode)
+	}
+	return ""
 }
 
 // standing returns a signal whose hard threshold has stood for long enough, or
@@ -148,7 +175,7 @@ func (h *Handler) heldByHooks(ctx context.Context, suspects []string) ([]string,
 	}})
 	var held []string
 	for _, c := range reply.GetContainers() {
-		if labels := c.GetLabels(); index.HasSilentHook(c.GetAnnotations()) && !slices.Contains(suspects, labels["io.kubernetes.pod.uid"]) {
+		if labels := c.GetLabels(); index.HasSilentHook(c.GetAnnotations(), briefHook) && !slices.Contains(suspects, labels["io.kubernetes.pod.uid"]) {
 			held = append(held, labels["io.kubernetes.pod.namespace"]+"/"+labels["io.kubernetes.pod.name"])
 		}
 	}
@@ -161,7 +188,10 @@ func (h *Handler) names(uids []string) string {
 	defer h.mu.Unlock()
 	names := make([]string, len(uids))
 	for i, uid := range uids {
-		names[i] = fmt.Sprint(h.pods[uid].Namespace, "/", h.pods[uid].Name)
+		names[i] = "?"
+		if p := h.pods[uid]; p != nil {
+			names[i] = p.Namespace + "/" + p.Name
+		}
 	}
 	slices.Sort(names)
 	return strings.Join(names[:min(len(names), maxNamed)], ", ")

@@ -269,6 +269,50 @@ func cutsForMemory(t *testing.T, control *kube.Cluster) {
 	n.wantCuts(t, criguardv1.Mode_MODE_ENFORCE, "allocatableMemory.available", slow)
 }
 
+// cutsASidecarToo also has a short sleep before the drain, and a replica that is none the worse for it.
+func cutsASidecarToo(t *testing.T, control *kube.Cluster) {
+	t.Helper()
+	n := press(t, control, enforce, diskThresholds)
+	nap := corev1.Container{Lifecycle: &corev1.Lifecycle{PreStop: &corev1.LifecycleHandler{Sleep: &corev1.SleepAction{Seconds: 5}}}}
+	n.start(t, nap, 10, 1, "exit")
+	n.sidecars = []corev1.Container{{
+		Name: "sidecar", Image: node.Image, Command: []string{"sleep", "2147483647"}, RestartPolicy: new(corev1.ContainerRestartPolicyAlways),
+	}}
+	slow := n.start(t, nap, sevenHours, 30, markStop)
+	status, err := n.Pod(t.Context(), slow.name)
+	suite.Must(t, err)
+	sidecar := &victim{slow.pod, containerID(status.Status.InitContainerStatuses[0])}
+	n.ready(t, slow)
+	n.fillDisk(t, "soft", 40)
+	slow.awaitStop(t)
+	full := n.fillDisk(t, "hard", 80)
+	slow.wantCut(t, full, "the hard threshold")
+	if !sidecar.runs() {
+		t.Error("the sidecar was stopped before kubelet came to it")
+	}
+	sidecar.wantCut(t, full, "the hard threshold")
+	n.wantCuts(t, criguardv1.Mode_MODE_ENFORCE, "nodefs.available", slow)
+}
+
+// cutsAPodThatWasDraining has kubelet choose one that is stopping already.
+func cutsAPodThatWasDraining(t *testing.T, control *kube.Cluster) {
+	t.Helper()
+	n := press(t, control, enforce, strings.Replace(memoryThresholds, `"1s"`, `"15s"`, 1))
+	big, small := n.slowHook(t, 20), n.slowHook(t, 1)
+	n.ready(t, big)
+	takeMemory(t, 130)
+	for _, v := range []*victim{small, big} {
+		suite.Must(t, n.DeletePod(t.Context(), v.name))
+		v.awaitStop(t)
+	}
+	time.Sleep(40 * time.Second)
+	takeMemory(t, 200)
+	if big.gone(t, time.Now(), patience) == 0 || !small.runs() {
+		t.Error("want the pod cut that uses more")
+	}
+	n.wantCuts(t, criguardv1.Mode_MODE_ENFORCE, "allocatableMemory.available", big)
+}
+
 func graceRunsInFull(t *testing.T, control *kube.Cluster) {
 	t.Helper()
 	const grace = 35
@@ -348,6 +392,8 @@ func TestCuts(t *testing.T) {
 		{"audit", leftAlone("# the defaults", "would cut"), true},
 		{"exempt", leftAlone("eviction: {mode: enforce, exempt: [{namespace: default}]}", "exempt"), true},
 		{"one after another", cutsOneAfterAnother, true},
+		{"a sidecar", cutsASidecarToo, true},
+		{"was draining", cutsAPodThatWasDraining, true},
 		{"memory", cutsForMemory, true},
 		{"below the hard threshold", graceRunsInFull, true},
 		{"other stops", sparesOtherStops, true},

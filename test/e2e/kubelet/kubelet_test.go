@@ -7,6 +7,8 @@ import (
 	"testing"
 	"time"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/criguard/criguard/test/e2e/internal/suite"
 	"github.com/criguard/criguard/test/kube"
 	"github.com/criguard/criguard/test/node"
@@ -23,6 +25,8 @@ type cluster struct {
 	impatient bool
 	// critical makes the pods that are run next ones that kubelet never evicts.
 	critical bool
+	// sidecars go in the pods that are run next.
+	sidecars []corev1.Container
 }
 
 func startCluster(t *testing.T) *kube.Cluster {

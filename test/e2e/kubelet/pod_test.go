@@ -50,6 +50,7 @@ func (c *cluster) run(t *testing.T, container corev1.Container, grace int64) *po
 		ObjectMeta: metav1.ObjectMeta{Name: p.name, Labels: map[string]string{"app": container.Name}},
 		Spec: corev1.PodSpec{
 			Containers:                    []corev1.Container{container},
+			InitContainers:                c.sidecars,
 			PriorityClassName:             map[bool]string{true: "system-node-critical"}[c.critical],
 			TerminationGracePeriodSeconds: &grace,
 			Volumes: []corev1.Volume{{
