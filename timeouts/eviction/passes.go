@@ -25,8 +25,10 @@ type Passes struct {
 	last time.Time
 	// sign is the latest of all that may have been part of a pass.
 	sign time.Time
-	// resumable is set if kubelet has had a reason to go on since last.
-	resumable bool
+	// waiting is set if a stop began with the last pass, and none has ended since.
+	waiting bool
+	// halfway is set while a pass that was due lacks its second half.
+	halfway bool
 }
 
 // TopRead notes that someone has read the top cgroup.
@@ -41,7 +43,7 @@ func (p *Passes) TopRead(at time.Time) {
 // CallBegins notes an ImageFsInfo call, or a list of stats.
 func (p *Passes) CallBegins(at time.Time) {
 	if p.open == 0 && at.Sub(p.called) > nearby {
-		p.fresh = false
+		p.fresh, p.halfway = false, false
 	}
 	p.open++
 	if at.Sub(p.top) < nearby {
@@ -49,18 +51,10 @@ func (p *Passes) CallBegins(at time.Time) {
 	}
 }
 
-// begin notes the first half of a pass. On a slow node the second may come too
-// late to count, so where a pass is due the first alone is a sign of life.
+// begin notes the first half of a pass.
 func (p *Passes) begin(at time.Time) {
-	p.fresh = true
-	if due(p.sign, at) {
-		p.sign = at
-	}
-}
-
-func due(before, at time.Time) bool {
-	gap := at.Sub(before)
-	return gap >= period && gap < period+lag
+	gap := at.Sub(p.sign)
+	p.fresh, p.halfway = true, p.halfway || gap >= period && gap < period+lag/2
 }
 
 // CallEnds follows CallBegins.
@@ -71,20 +65,29 @@ func (p *Passes) CallEnds(at time.Time) {
 
 // PodsRead notes that someone has read the cgroup of all pods.
 func (p *Passes) PodsRead(at time.Time) {
-	if !p.fresh || p.open == 0 && at.Sub(p.called) > nearby {
+	if late := p.open == 0 && at.Sub(p.called) > nearby; late || !p.fresh {
+		// On a slow node that is still a sign of life, where a pass was due.
+		if p.halfway && at.Sub(p.called) < lag {
+			p.sign, p.halfway = at, false
+		}
 		return
 	}
 	// Now and then a scrape falls between two of cAdvisor's own reads. A loop
 	// that was blocked does not make one pass out of the blue, and then none.
-	if p.last.IsZero() || p.resumable || at.Sub(p.sign) < period+lag {
-		p.last, p.resumable = at, false
+	if !p.waiting || at.Sub(p.sign) < period+lag {
+		p.last, p.waiting = at, false
 	}
-	p.fresh, p.sign = false, at
+	p.fresh, p.halfway, p.sign = false, false, at
+}
+
+// StopBegins notes the beginning of a pod's stop.
+func (p *Passes) StopBegins(at time.Time) {
+	p.waiting = p.waiting || at.Sub(p.last).Abs() < onset
 }
 
 // StopEnds notes the end of a call that kubelet may have been waiting for.
 func (p *Passes) StopEnds(time.Time) {
-	p.resumable = true
+	p.waiting = false
 }
 
 // RemovalBegins notes a call with which kubelet may be freeing disk space, in

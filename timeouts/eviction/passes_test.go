@@ -37,7 +37,7 @@ func TestPassesAreToldFromScrapes(t *testing.T) {
 	p.TopRead(at(10.3))
 	calls(10.31, 10.5)
 	p.PodsRead(at(12))
-	want(20, 0, 10.3)
+	want(20, 0, 12)
 
 	// The next removes an image for a long while.
 	pass(22)
@@ -48,6 +48,7 @@ func TestPassesAreToldFromScrapes(t *testing.T) {
 	want(62, 61.1, 61.1)
 
 	// kubelet is blocked. Its routine collection and one false pass do not hide since when.
+	p.StopBegins(at(61.5))
 	p.RemovalBegins(at(100))
 	want(101, 61.1, 61.1)
 	p.RemovalEnds(at(102))
@@ -56,6 +57,7 @@ func TestPassesAreToldFromScrapes(t *testing.T) {
 	// It goes on by itself, or after a stop.
 	pass(210.3)
 	want(211, 210.3, 210.3)
+	p.StopBegins(at(211))
 	p.StopEnds(at(300))
 	pass(301)
 	want(302, 301, 301)

@@ -99,6 +99,7 @@ func (h *Handler) enter(c *index.Container, arrived time.Time, grace time.Durati
 	if p == nil || len(p.calls) == 0 && (began.Sub(p.ended) > sameStop || c.Started.After(p.began)) {
 		p = &pod{Pod: c.Pod, began: began, underSoft: underSoft, calls: map[*index.Container]int{}}
 		h.pods[p.UID] = p
+		h.passes.StopBegins(began)
 	}
 	p.calls[c]++
 	p.ended, p.deadline = time.Time{}, arrived.Add(grace)

@@ -98,6 +98,8 @@ func (h *Handler) find() finding {
 		return soft.GetCrossedSince() != nil && situation.LastPass.Sub(soft.GetCrossedSince().AsTime()) >= soft.GetGracePeriod().AsDuration()-softLag
 	})
 	f.verdict, f.suspects = situation.Judge()
+	h.opts.Log.Debug("a hard threshold stands", zap.Time("lastPass", situation.LastPass), zap.Time("lastSign", situation.LastSign),
+		zap.Bool("softDue", situation.SoftDue), zap.Int("stops", len(situation.Stops)), zap.Int("verdict", int(f.verdict)))
 	return f
 }
 

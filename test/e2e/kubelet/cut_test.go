@@ -52,7 +52,7 @@ func press(t *testing.T, control *kube.Cluster, config, thresholds string) *pres
 	suite.Must(t, err)
 	n, via := &pressed{}, suite.Node.Direct
 	if config != "" {
-		n.guard = suite.Operate(t, config)
+		n.guard = suite.Operate(t, config, "--log-level", "debug")
 		via = n.guard.Client
 	}
 	var flags []string
