@@ -243,7 +243,7 @@ func takeMemory(t *testing.T, megabytes int) {
 	t.Helper()
 	var group string
 	for _, pods := range []string{"memory/kubepods", "kubepods", "kubepods.slice"} {
-		if dir, err := os.MkdirTemp(filepath.Join("/sys/fs/cgroup", pods), "ballast-"); err == nil {
+		if dir := filepath.Join("/sys/fs/cgroup", pods, fmt.Sprint("ballast-", megabytes)); os.Mkdir(dir, 0o755) == nil {
 			group = dir
 			break
 		}

@@ -2,6 +2,7 @@ package kubelet_test
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"math"
@@ -29,8 +30,9 @@ const (
 // for its folder, with the given JSON fields in a drop-in.
 func smallDisk(t *testing.T, fields string) (root string, flags []string) {
 	t.Helper()
-	root, err := os.MkdirTemp("/var/lib", "kubelet-")
-	suite.Must(t, err)
+	// The paths of kubelet's sockets must stay short.
+	root = "/var/lib/kubelet-" + rand.Text()[:8]
+	suite.Must(t, os.Mkdir(root, 0o700))
 	suite.Must(t, syscall.Mount("small", root, "tmpfs", 0, fmt.Sprint("size=", diskSize)))
 	t.Cleanup(func() { suite.Must(t, syscall.Unmount(root, syscall.MNT_DETACH)) })
 	dropIns := t.TempDir()

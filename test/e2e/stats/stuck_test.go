@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"os"
 	"path/filepath"
 	"strings"
 	"sync"
@@ -35,9 +34,7 @@ type tap struct {
 
 func startTap(t *testing.T) *tap {
 	t.Helper()
-	dir, err := os.MkdirTemp(node.Dir, "tap-")
-	suite.Must(t, err)
-	p := &tap{socket: filepath.Join(dir, "cri.sock")}
+	p := &tap{socket: filepath.Join(t.TempDir(), "cri.sock")}
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", p.socket)
 	suite.Must(t, err)
 	server := grpc.NewServer(grpc.UnknownServiceHandler(func(_ any, caller grpc.ServerStream) error { return p.pass(caller) }))
