@@ -35,7 +35,7 @@ type auditor struct {
 // audit forwards the call as it came. The reply never waits for the auditor.
 func (h *Handler) audit(ctx context.Context, r *request, call execwatch.Call, raw []byte, forward proxy.Forward) proxy.Reply {
 	up := startUpstream(ctx, raw, forward)
-	h.watch(ctx, func(ctx context.Context) {
+	h.background.Go(ctx, func(ctx context.Context) {
 		a := &auditor{request: r}
 		a.follow(ctx, call, up)
 		<-up.done

@@ -103,7 +103,7 @@ func (s *supervisor) release(ctx context.Context, seen execwatch.Sighting) {
 	}
 	done := make(chan struct{})
 	s.releasing = done
-	s.watch(ctx, func(ctx context.Context) {
+	s.background.Go(ctx, func(ctx context.Context) {
 		defer close(done)
 		if result, _ := s.end(ctx, *seen.Exec, s.holders, OrphanAdopted); len(result.Ended) > 0 {
 			s.logger().Info("ended processes that held an exited exec's output open", zap.Strings("programs", names(result.Ended)))

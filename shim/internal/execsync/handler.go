@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"sync"
 	"time"
 
 	"go.uber.org/zap"
@@ -50,25 +49,21 @@ type Handler struct {
 	history *History
 	remains *remains
 
-	// abort ends the supervisors and auditors, which outlive their calls.
-	aborted  context.Context
-	abort    context.CancelFunc
-	watchers sync.WaitGroup
+	// background has the supervisors and auditors.
+	background *proxy.Background
 }
 
 // New returns a handler. Shutdown frees it.
 func New(opts Options) *Handler {
-	h := &Handler{opts: opts, tally: newTally(), history: newHistory(), remains: newRemains()}
-	h.aborted, h.abort = context.WithCancel(context.Background())
-	return h
+	return &Handler{opts: opts, tally: newTally(), history: newHistory(), remains: newRemains(), background: proxy.NewBackground()}
 }
 
 // Shutdown waits for the execs that are still supervised, and abandons them to
 // the runtime when ctx ends. No call may be in Handle, or enter it later.
 func (h *Handler) Shutdown(ctx context.Context) {
-	defer h.abort()
-	defer context.AfterFunc(ctx, h.abort)()
-	h.watchers.Wait()
+	defer h.background.Abort()
+	defer context.AfterFunc(ctx, h.background.Abort)()
+	h.background.Wait()
 }
 
 // Handle is a [proxy.Handler].
@@ -143,17 +138,6 @@ func (h *Handler) warnUnguarded(message *runtimeapi.ExecSyncRequest, err error) 
 		return
 	}
 	h.opts.Log.Warn("exec forwarded unguarded", zap.String("container", truncate(message.GetContainerId(), maxIDLength)), zap.Error(err))
-}
-
-// watch runs f in the background. Its context has the values of ctx, but ends
-// only at shutdown.
-func (h *Handler) watch(ctx context.Context, f func(context.Context)) {
-	h.watchers.Go(func() {
-		ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
-		defer cancel()
-		defer context.AfterFunc(h.aborted, cancel)()
-		f(ctx)
-	})
 }
 
 // withTimeout overrides a request's timeout and leaves every other byte as it

@@ -48,7 +48,7 @@ type supervisor struct {
 // not stop: containerd would kill the first process only, and CRI-O none.
 func (h *Handler) guard(ctx context.Context, r *request, call execwatch.Call, raw []byte, forward proxy.Forward) proxy.Reply {
 	s := &supervisor{request: r, call: call, limits: r.limits(), gone: ctx.Done(), answers: make(chan proxy.Reply, 1)}
-	h.watch(ctx, func(ctx context.Context) { s.run(ctx, raw, forward) })
+	h.background.Go(ctx, func(ctx context.Context) { s.run(ctx, raw, forward) })
 	select {
 	case reply := <-s.answers:
 		return reply

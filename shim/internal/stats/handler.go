@@ -5,7 +5,6 @@ package stats
 import (
 	"context"
 	"errors"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -39,10 +38,8 @@ type Handler struct {
 	calls   *calls
 	refresh chan struct{}
 
-	// stopped ends the calls to the runtime, which outlive their callers.
-	stopped    context.Context
-	stop       context.CancelFunc
-	background sync.WaitGroup
+	// background has the calls to the runtime, which outlive their callers.
+	background *proxy.Background
 
 	// byRuntime and byCgroups count the answers.
 	byRuntime, byCgroups atomic.Uint64
@@ -52,9 +49,7 @@ type Handler struct {
 
 // New returns a handler. Run must follow.
 func New(opts Options) *Handler {
-	h := &Handler{opts: opts, memory: newMemory(), calls: newCalls(), refresh: make(chan struct{}, 1)}
-	h.stopped, h.stop = context.WithCancel(context.Background())
-	return h
+	return &Handler{opts: opts, memory: newMemory(), calls: newCalls(), refresh: make(chan struct{}, 1), background: proxy.NewBackground()}
 }
 
 // For returns the handler of a method, or nil if that is only to be forwarded.
@@ -108,7 +103,7 @@ func (h *Handler) handle(ctx context.Context, m method, budget time.Duration, ra
 func (h *Handler) race(ctx context.Context, q query, budget time.Duration, raw []byte, forward proxy.Forward) proxy.Reply {
 	theirs := make(chan proxy.Reply, 1)
 	done := h.calls.begin(budget)
-	h.detach(ctx, func(ctx context.Context) {
+	h.background.Go(ctx, func(ctx context.Context) {
 		reply := forward(ctx, raw)
 		done(!q.one && failsNode(reply.Err), q.whole())
 		theirs <- reply
@@ -160,17 +155,6 @@ func failsNode(err error) bool {
 	default:
 		return true
 	}
-}
-
-// detach runs f in the background. Its context has the values of ctx, but ends
-// only at shutdown.
-func (h *Handler) detach(ctx context.Context, f func(context.Context)) {
-	h.background.Go(func() {
-		ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
-		defer cancel()
-		defer context.AfterFunc(h.stopped, cancel)()
-		f(ctx)
-	})
 }
 
 // moment is a time that is safe for concurrent use. Its zero value is long ago.

@@ -32,7 +32,7 @@ const (
 // the calls that are still open. No call may be in a handler by then.
 func (h *Handler) Run(ctx context.Context) {
 	defer h.background.Wait()
-	defer h.stop()
+	defer h.background.Abort()
 	for troubled, swept := false, (time.Time{}); ; {
 		woken := false
 		select {
@@ -184,7 +184,7 @@ func (h *Handler) askWhole(ctx context.Context) (result, error) {
 // await runs f in the background, and waits for it for at most patience.
 func (h *Handler) await(ctx context.Context, patience time.Duration, f func(context.Context)) {
 	finished := make(chan struct{})
-	h.detach(ctx, func(ctx context.Context) {
+	h.background.Go(ctx, func(ctx context.Context) {
 		defer close(finished)
 		f(ctx)
 	})

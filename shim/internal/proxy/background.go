@@ -1,0 +1,40 @@
+package proxy
+
+import (
+	"context"
+	"sync"
+)
+
+// Background runs the work that a handler leaves going after its call.
+type Background struct {
+	aborted context.Context
+	abort   context.CancelFunc
+	running sync.WaitGroup
+}
+
+// NewBackground returns one with no work. Abort frees it.
+func NewBackground() *Background {
+	b := &Background{}
+	b.aborted, b.abort = context.WithCancel(context.Background())
+	return b
+}
+
+// Go runs f. Its context has the values of ctx, as [Forward] needs, but ends only at Abort.
+func (b *Background) Go(ctx context.Context, f func(context.Context)) {
+	b.running.Go(func() {
+		ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
+		defer cancel()
+		defer context.AfterFunc(b.aborted, cancel)()
+		f(ctx)
+	})
+}
+
+// Abort ends the context of all work, now and later.
+func (b *Background) Abort() {
+	b.abort()
+}
+
+// Wait returns once all work has.
+func (b *Background) Wait() {
+	b.running.Wait()
+}
