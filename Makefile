@@ -46,10 +46,11 @@ test-vm: $(NODE_TOOLS) oddity
 test-long: $(NODE_TOOLS) $(CRITEST) oddity
 	CRIGUARD_TEST_LONG=1 $(E2E) -v -timeout 60m ./test/e2e/...
 
+# A cache that another checkout has filled holds that one's paths, which the exclusions miss.
 lint: $(TOOLS)/bin/golangci-lint
 	go vet ./...
 	GOARCH=arm64 go vet ./runtime/kill
-	$(TOOLS)/bin/golangci-lint run
+	GOLANGCI_LINT_CACHE=$(TOOLS)/lint-cache $(TOOLS)/bin/golangci-lint run
 
 generate: $(TOOLS)/bin/buf
 	cd proto && $(TOOLS)/bin/buf lint && $(TOOLS)/bin/buf generate
