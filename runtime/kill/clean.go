@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// gentleness is how long the gentle way may go without ending a process,
+	// gentleness is how long the gentle way may go without finding or ending a process,
 	// and maxGentleness how long in all, before SIGKILL.
 	gentleness    = 4 * time.Second
 	maxGentleness = 20 * time.Second
@@ -135,7 +135,9 @@ func (d *dismantler) run(ctx context.Context) {
 		case d.stopping():
 			pause.sleep()
 		case stale:
-			stale = d.seizeNew()
+			if stale = d.seizeNew(); stale {
+				d.stalled.Reset(gentleness)
+			}
 		case !slices.ContainsFunc(d.victims, func(v *victim) bool { return !v.settled() }):
 			return
 		case d.endLeaves(ctx):

@@ -1,6 +1,13 @@
 // Package hang lists ways in which a probe's script can hang.
 package hang
 
+import (
+	"fmt"
+	"time"
+
+	"github.com/criguard/criguard/test/node"
+)
+
 // Shape is a script for sh -c that does not finish by itself.
 type Shape struct {
 	Name   string
@@ -29,7 +36,7 @@ func Shapes() []Shape {
 		{Name: "ignores TERM", Script: "trap '' TERM; /bin/sleep 300; true"},
 		{Name: "child, output closed", Script: "/bin/sleep 300 >/dev/null 2>&1; true"},
 		{Name: "new session", Script: "setsid /bin/sleep 300 & wait"},
-		{Name: "keeps forking", Script: "while :; do /bin/sleep 300 & /bin/sleep 0.02; done"},
+		{Name: "keeps forking", Script: fmt.Sprintf("while :; do /bin/sleep 300 & /bin/sleep %g; done", node.Scale(20*time.Millisecond).Seconds())},
 		FullDaemon,
 	}
 }
