@@ -130,7 +130,13 @@ func TestPostgres(t *testing.T) {
 			}
 			return nil
 		})
-		suite.WantZombies(t, c, 0)
+		// Its own children are zombies for a moment too.
+		suite.Eventually(t, time.Second, func() error {
+			if zombies := c.Zombies(); len(zombies) > 0 {
+				return fmt.Errorf("zombies: %v", zombies)
+			}
+			return nil
+		})
 		recoveries := strings.Count(log(), "reinitializing")
 		t.Logf("%q: %d timeouts, %d recoveries", config, probes, recoveries)
 		return recoveries

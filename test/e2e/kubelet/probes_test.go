@@ -33,21 +33,36 @@ func lateProbe(command ...string) *corev1.Probe {
 	return p
 }
 
-// lives samples a container until done, and returns for how long each process
-// with the given command line was seen, and the most that were seen at once.
-func lives(t *testing.T, id, command string, done func(all []node.Proc) bool) (spans []time.Duration, most int) {
+// life is for how long a process lived, as closely as sampling tells. Under
+// emulation one sample can take a second.
+type life struct {
+	least, most time.Duration
+}
+
+func (l life) String() string {
+	return fmt.Sprint(l.least.Round(time.Millisecond), " to ", l.most.Round(time.Millisecond))
+}
+
+// lives samples a container until done, and returns the life of each process
+// with the given command line, and the most that were seen at once.
+func lives(t *testing.T, id, command string, done func(all []node.Proc) bool) (spans []life, most int) {
 	t.Helper()
-	first, last := map[int]time.Time{}, map[int]time.Time{}
+	// Sample i is taken between began[i] and ended[i].
+	var began, ended []time.Time
+	first, last := map[int]int{}, map[int]int{}
 	suite.Eventually(t, 2*patience, func() error {
-		all, now, together := node.Processes(id), time.Now(), 0
+		began = append(began, time.Now())
+		all, together := node.Processes(id), 0
+		ended = append(ended, time.Now())
 		for _, p := range all {
 			if p.Command != command {
 				continue
 			}
 			together++
-			if last[p.PID] = now; first[p.PID].IsZero() {
-				first[p.PID] = now
+			if _, seen := first[p.PID]; !seen {
+				first[p.PID] = len(began) - 1
 			}
+			last[p.PID] = len(began) - 1
 		}
 		most = max(most, together)
 		if done(all) {
@@ -57,7 +72,10 @@ func lives(t *testing.T, id, command string, done func(all []node.Proc) bool) (s
 		return fmt.Errorf("still watching %v", all)
 	})
 	for pid := range first {
-		spans = append(spans, last[pid].Sub(first[pid]).Round(time.Millisecond))
+		spans = append(spans, life{
+			least: began[last[pid]].Sub(ended[first[pid]]),
+			most:  ended[min(last[pid]+1, len(ended)-1)].Sub(began[max(first[pid]-1, 0)]),
+		})
 	}
 	return spans, most
 }
@@ -74,7 +92,7 @@ func (c *cluster) hungLiveness(hung string, command ...string) func(*testing.T) 
 			t.Errorf("want three probes one after another before the restart, got %d, and %d at once", len(spans), most)
 		}
 		for _, span := range spans {
-			if (span - suite.Timeout()).Abs() > node.Scale(suite.Promptly) {
+			if slack := node.Scale(suite.Promptly); span.least > suite.Timeout()+slack || span.most < suite.Timeout()-slack {
 				t.Errorf("a probe lived %s", span)
 			}
 		}
@@ -95,7 +113,7 @@ func (c *cluster) unguardedLiveness(t *testing.T) {
 	end := time.Now().Add(node.Scale(15 * time.Second))
 	spans, _ := lives(t, id, hungChild, func([]node.Proc) bool { return time.Now().After(end) })
 	status := p.await(t, "running", running)
-	if len(spans) != 1 || spans[0] < 6*suite.Timeout() || p.failures(t, "") > 0 || status.RestartCount > 0 {
+	if len(spans) != 1 || spans[0].least < 6*suite.Timeout() || p.failures(t, "") > 0 || status.RestartCount > 0 {
 		t.Errorf("want one probe that hangs in silence, got %v, %d events and %d restarts", spans, p.failures(t, ""), status.RestartCount)
 	}
 }
