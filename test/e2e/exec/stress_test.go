@@ -40,10 +40,19 @@ type stress struct {
 	hung, healthy, quick, cancelled, streamed, unproved atomic.Int64
 }
 
+// shortTimeout is the time by which a kill must beat the command's end. This
+// load saturates an emulated guest, where one start then takes seconds.
+func shortTimeout() time.Duration {
+	if suite.Timeout() > time.Second {
+		return 2 * suite.Timeout()
+	}
+	return time.Second
+}
+
 func TestStress(t *testing.T) {
 	s := &stress{t: t, guard: suite.Guard(t)}
 	// A process that outlives its exec's kill leaves a mark, as does the end of any exec.
-	s.command = []string{"sh", "-c", fmt.Sprintf("(/bin/sleep %.0f && echo >>/shared/finished && echo ok); true", 2*suite.Timeout().Seconds())}
+	s.command = []string{"sh", "-c", fmt.Sprintf("(/bin/sleep %.0f && echo >>/shared/finished && echo ok); true", 2*shortTimeout().Seconds())}
 	for range stressContainers {
 		s.containers = append(s.containers, suite.Pod(t, node.PodOptions{}))
 	}
@@ -118,13 +127,13 @@ func (s *stress) stream(c *node.Container) {
 func (s *stress) send(c *node.Container, random *rand.Rand) {
 	ctx, cancel := context.WithTimeout(s.t.Context(), node.Scale(time.Minute))
 	defer cancel()
-	short := int64(suite.Timeout().Seconds())
+	short := int64(shortTimeout().Seconds())
 	switch kind := random.IntN(10); {
 	case kind < 4:
 		s.hung.Add(1)
 		r := suite.Exec(ctx, s.guard.Client, c.ID, short, s.command...)
 		e, ok := timeouts.FromError(r.Err)
-		if !ok || e.Reason() != timeouts.RanTooLong || r.Answered.Sub(r.Sent) < suite.Timeout() {
+		if !ok || e.Reason() != timeouts.RanTooLong || r.Answered.Sub(r.Sent) < shortTimeout() {
 			s.t.Errorf("a hung exec: %s", r)
 		} else if e.Detail.GetKill() == criguardv1.Kill_KILL_LEFT_TO_RUNTIME {
 			s.unproved.Add(1)
