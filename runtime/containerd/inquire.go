@@ -22,6 +22,9 @@ const (
 	// idleAfter is far longer than containerd takes from adding an exec to
 	// asking for its start.
 	idleAfter = 500 * time.Millisecond
+	// maxReplyLag bounds the time from the deletion of an exec to the reply to
+	// its call, for as long as containerd answers other calls.
+	maxReplyLag = 250 * time.Millisecond
 )
 
 // inquire asks containerd about the execs that may be the call's. No event
@@ -46,9 +49,7 @@ func (c *call) inquire(ctx context.Context) {
 }
 
 func (c *call) ask(ctx context.Context, x *exec) {
-	ctx, cancel := context.WithTimeout(inNamespace(ctx), inquiryTimeout)
-	defer cancel()
-	reply, err := c.watcher.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: c.target.ID, ExecID: x.id})
+	reply, err := c.get(ctx, x)
 
 	c.watcher.mu.Lock()
 	defer c.watcher.mu.Unlock()
@@ -58,6 +59,7 @@ func (c *call) ask(ctx context.Context, x *exec) {
 	switch {
 	case status.Code(err) == codes.NotFound:
 		x.gone = now
+		time.AfterFunc(min(x.sluggishness(), maxReplyLag), func() { c.confirmGone(ctx, x) })
 	case p.GetTerminal() || p.GetStdin() != "":
 		x.interactive = true
 	case p.GetStatus() == task.Status_CREATED:
@@ -69,4 +71,23 @@ func (c *call) ask(ctx context.Context, x *exec) {
 			c.container.exited(now, x.id, p.GetExitStatus())
 		}
 	}
+}
+
+// confirmGone asks once more. A containerd that has stalled between deleting an
+// exec and replying to its call does not answer this either.
+func (c *call) confirmGone(ctx context.Context, x *exec) {
+	_, err := c.get(ctx, x)
+	c.watcher.mu.Lock()
+	defer c.watcher.mu.Unlock()
+	if status.Code(err) == codes.NotFound {
+		x.answered = time.Now()
+	} else {
+		x.gone = time.Time{} // the next look starts over
+	}
+}
+
+func (c *call) get(ctx context.Context, x *exec) (*tasksapi.GetResponse, error) {
+	ctx, cancel := context.WithTimeout(inNamespace(ctx), inquiryTimeout)
+	defer cancel()
+	return c.watcher.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: c.target.ID, ExecID: x.id})
 }

@@ -33,6 +33,8 @@ type exec struct {
 	released time.Time
 	// gone is when containerd was found to have deleted it.
 	gone time.Time
+	// answered is when its call, if it had one, was surely over.
+	answered time.Time
 	// interactive is set if it has a terminal or stdin, which no ExecSync has.
 	interactive bool
 	// idle is set once it has been found lying unstarted, as the exec of a

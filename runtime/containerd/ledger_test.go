@@ -38,7 +38,7 @@ func (s *simulation) launch(done func()) string {
 				s.exited(ms(s.now), id, 0)
 				s.after(1, 20, func() {
 					if x != nil {
-						x.gone = ms(s.now)
+						x.gone, x.answered = ms(s.now), ms(s.now).Add(maxReplyLag)
 					}
 					s.after(1, 20, done)
 				})

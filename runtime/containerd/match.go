@@ -13,9 +13,6 @@ const (
 	// minWindow is the least time by which a stranger's exec is assumed able
 	// to overtake a call's own.
 	minWindow = 100 * time.Millisecond
-	// replyLag is how long a call may stay in flight after containerd has
-	// deleted its exec.
-	replyLag = 250 * time.Millisecond
 	// The runtime's timer is seen to fire within this of its setting.
 	timerSlack = 400 * time.Millisecond
 )
@@ -77,7 +74,7 @@ func (e *entry) deduce(now time.Time, possible []*exec) *exec {
 	default:
 		return nil
 	}
-	// Ruling out an exec that has gone trusts replyLag. One that runs can be
+	// Ruling out an exec that has gone trusts its reply to be prompt. One that runs can be
 	// named exactly by a cancel, so there that trust is not needed.
 	if x.runs() && slices.ContainsFunc(e.pool, func(other *exec) bool { return !other.gone.IsZero() }) {
 		return nil
@@ -106,8 +103,7 @@ func (e *entry) backstop() time.Duration {
 
 // near keeps the execs that were added about when e's must have been, so that
 // a later exec cannot extend the wait. A stranger overtakes a call only by the
-// few steps that precede exec-added; how long the first candidate took to
-// start tells how slow the node is at those.
+// few steps that precede exec-added.
 func (e *entry) near(possible []*exec) []*exec {
 	anchor := func() *exec {
 		return possible[max(0, slices.IndexFunc(possible, func(x *exec) bool { return !x.added.Before(e.claim.added) }))]
@@ -121,18 +117,23 @@ func (e *entry) near(possible []*exec) []*exec {
 	}
 
 	first := anchor()
-	window := gatePatience
-	if !first.started.IsZero() {
-		window = min(max(2*first.started.Sub(first.added), minWindow), gatePatience)
-	}
-	end := later(first.added, e.contendedUntil).Add(window)
+	end := later(first.added, e.contendedUntil).Add(first.sluggishness())
 	return slices.DeleteFunc(possible, func(x *exec) bool { return x.added.After(end) })
+}
+
+// sluggishness bounds how long containerd takes over a few steps that do not
+// block, going by how long x took to start.
+func (x *exec) sluggishness() time.Duration {
+	if x.started.IsZero() {
+		return gatePatience
+	}
+	return min(max(2*x.started.Sub(x.added), minWindow), gatePatience)
 }
 
 // unanswered reports whether x may belong to an ExecSync in flight. containerd
 // deletes an exec before it replies, so one that has just gone still may.
 func (x *exec) unanswered(now time.Time) bool {
-	return !x.taken && !x.interactive && (x.gone.IsZero() || now.Sub(x.gone) < replyLag)
+	return !x.taken && !x.interactive && (x.answered.IsZero() || now.Before(x.answered))
 }
 
 func (x *exec) killed() bool {

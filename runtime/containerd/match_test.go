@@ -35,7 +35,7 @@ func (s *script) run(at int, id string) {
 
 func (s *script) remove(at int, id string) {
 	s.exited(ms(at), id, 0)
-	s.execs[id].gone = ms(at)
+	s.execs[id].gone, s.execs[id].answered = ms(at), ms(at).Add(maxReplyLag)
 }
 
 // want takes "a!" for proved, and "a b" for candidates.

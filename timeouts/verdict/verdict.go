@@ -19,7 +19,7 @@ const (
 	callerShare  = 20
 
 	// A situation that may change at any moment is looked at again after a
-	// tenth of its age, within these bounds.
+	// fortieth of its age, within these bounds.
 	minPoll = 25 * time.Millisecond
 	maxPoll = time.Second
 )
@@ -110,7 +110,7 @@ func (l Limits) Within(now time.Time, wait time.Duration) time.Duration {
 
 // Poll returns when to look again at something that has been so since since.
 func Poll(now, since time.Time) time.Time {
-	return now.Add(min(max(now.Sub(since)/10, minPoll), maxPoll))
+	return now.Add(min(max(now.Sub(since)/40, minPoll), maxPoll))
 }
 
 func (l Limits) deadline(started time.Time) time.Time {

@@ -127,7 +127,9 @@ func TestKubectlExecsAlongside(t *testing.T) {
 				r.WantOnTime(t)
 			} else if !r.Passed() || r.Answered.Sub(streamsEnded) > node.Scale(suite.Promptly) {
 				// A cancel would lose the result, so this doubt has to be waited out.
-				t.Errorf("want exit 0 as soon as the other execs are over, got %s", r)
+				t.Errorf("want exit 0 as soon as the other execs are over, got %s, %s after them", r, r.Answered.Sub(streamsEnded))
+			} else {
+				t.Logf("answered %s after the other execs", r.Answered.Sub(streamsEnded).Round(time.Millisecond))
 			}
 			suite.WantLeft(t, c, 0)
 		})
