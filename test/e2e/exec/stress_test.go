@@ -28,9 +28,11 @@ const (
 	stressSeed       = 1
 )
 
-// stress sends execs that all have one command line, which runs for twice the
-// short timeout. Whether an exec is hung or healthy depends only on the timeout
-// that it is sent with, so a kill of the wrong one shows in another's result.
+// stress sends execs that all have one command line, which runs for three times the
+// short timeout: in doubt an exec is timed from the latest candidate's start,
+// which under this load can be over a second after its own. Whether an exec
+// is hung or healthy depends only on the timeout that it is sent with, so a
+// kill of the wrong one shows in another's result.
 type stress struct {
 	t          *testing.T
 	guard      *node.Guard
@@ -52,7 +54,7 @@ func shortTimeout() time.Duration {
 func TestStress(t *testing.T) {
 	s := &stress{t: t, guard: suite.Guard(t)}
 	// A process that outlives its exec's kill leaves a mark, as does the end of any exec.
-	s.command = []string{"sh", "-c", fmt.Sprintf("(/bin/sleep %.0f && echo >>/shared/finished && echo ok); true", 2*shortTimeout().Seconds())}
+	s.command = []string{"sh", "-c", fmt.Sprintf("(/bin/sleep %.0f && echo >>/shared/finished && echo ok); true", 3*shortTimeout().Seconds())}
 	for range stressContainers {
 		s.containers = append(s.containers, suite.Pod(t, node.PodOptions{}))
 	}
@@ -140,7 +142,7 @@ func (s *stress) send(c *node.Container, random *rand.Rand) {
 		}
 	case kind < 7:
 		s.healthy.Add(1)
-		timeout := []int64{0, 4 * short, 30 * short}[random.IntN(3)]
+		timeout := []int64{0, 5 * short, 30 * short}[random.IntN(3)]
 		if r := suite.Exec(ctx, s.guard.Client, c.ID, timeout, s.command...); !r.Passed() || string(r.Reply.GetStdout()) != "ok\n" {
 			s.t.Errorf("a healthy exec: %s", r)
 		}
