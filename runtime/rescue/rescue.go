@@ -1,0 +1,85 @@
+// Package rescue keeps a panic from ending the process, which may be
+// containerd's. Every goroutine of criguard's that does more than wait runs under it.
+package rescue
+
+import (
+	"context"
+	"fmt"
+	"runtime/debug"
+	"sync/atomic"
+	"time"
+)
+
+// pause is how long Keep waits after a panic.
+const pause = time.Second
+
+// Panic is one that was recovered.
+type Panic struct {
+	Message string
+	Stack   []byte
+}
+
+func (p *Panic) Error() string {
+	return "internal error: " + p.Message
+}
+
+var (
+	observer atomic.Pointer[func(*Panic)]
+	count    atomic.Uint64
+)
+
+// Observe has f told of every later panic in the process.
+func Observe(f func(*Panic)) {
+	observer.Store(&f)
+}
+
+// Count returns how many panics there have been.
+func Count() uint64 {
+	return count.Load()
+}
+
+// Call returns the error of f, or a [*Panic].
+func Call(f func() error) (err error) {
+	defer func() {
+		if value := recover(); value != nil {
+			p := &Panic{Message: fmt.Sprint(value), Stack: debug.Stack()}
+			err = p
+			report(p)
+		}
+	}()
+	return f()
+}
+
+func report(p *Panic) {
+	// It may be the log that panics.
+	defer func() { _ = recover() }()
+	count.Add(1)
+	if f := observer.Load(); f != nil {
+		(*f)(p)
+	}
+}
+
+// Func returns f, made safe to start a goroutine or a timer with.
+func Func(f func()) func() {
+	return func() { _ = run(f) }
+}
+
+// Go runs f in a goroutine.
+func Go(f func()) {
+	go Func(f)()
+}
+
+// Keep runs f, and again after each panic until ctx ends.
+func Keep(ctx context.Context, f func(context.Context)) {
+	for run(func() { f(ctx) }) != nil {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(pause):
+		}
+	}
+}
+
+func run(f func()) error {
+	return Call(func() error { f(); return nil })
+}
