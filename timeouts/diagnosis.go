@@ -23,6 +23,10 @@ func diagnose(d *criguardv1.ExecTimeout) string {
 	timeout := d.GetTimeout().AsDuration()
 	elapsed := d.GetElapsed().AsDuration().Round(10 * time.Millisecond)
 
+	// This goes in the pod's events, which merge only if their text is the same.
+	if hold := d.GetHold(); hold != nil {
+		return fmt.Sprintf("criguard does not count this timeout as a failure, as %s: %s timed out after %s", why(hold), subject, timeout)
+	}
 	switch d.GetReason() {
 	case criguardv1.Reason_REASON_RAN_TOO_LONG:
 		return fmt.Sprintf("%s timed out after %s%s%s%s", subject, timeout, processes(d), throttling(d), outcome(d.GetKill()))
@@ -35,6 +39,13 @@ func diagnose(d *criguardv1.ExecTimeout) string {
 	default:
 		return fmt.Sprintf("%s timed out after %s", subject, timeout)
 	}
+}
+
+func why(hold *criguardv1.Hold) string {
+	if hold.GetCause() == criguardv1.HoldCause_HOLD_CAUSE_FAILED_STARTUP {
+		return "the container has yet to pass a probe, and is kept for inspection (shortCircuit.failedStartupTimeout)"
+	}
+	return fmt.Sprintf("%d of the %d probed containers on this node are timing out (shortCircuit.maxUnhealthy)", hold.GetTimingOut(), hold.GetProbed())
 }
 
 func place(d *criguardv1.ExecTimeout) string {

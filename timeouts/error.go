@@ -39,13 +39,13 @@ type Error struct {
 
 // FromError returns the timeout in err, which may come from a gRPC client and
 // may be wrapped. It reports false for any other error, including a
-// DeadlineExceeded that is not criguard's.
+// DeadlineExceeded that is not criguard's. See also [Error.Held].
 func FromError(err error) (*Error, bool) {
 	if e, ok := errors.AsType[*Error](err); ok {
 		return e, true
 	}
 	st, ok := status.FromError(err)
-	if !ok || st.Code() != codes.DeadlineExceeded {
+	if !ok || st.Code() != codes.DeadlineExceeded && st.Code() != codes.Aborted {
 		return nil, false
 	}
 	for _, d := range st.Details() {
@@ -61,6 +61,12 @@ func (e *Error) Reason() Reason {
 	return Reason(strings.TrimPrefix(e.Detail.GetReason().String(), "REASON_"))
 }
 
+// Held reports whether the short circuit has held the timeout back. Its code is
+// then Aborted, which kubelet does not count as a failed probe.
+func (e *Error) Held() bool {
+	return e.Detail.GetHold() != nil
+}
+
 // Error returns a one-line diagnosis for people. Its wording may change.
 func (e *Error) Error() string {
 	return diagnose(e.Detail)
@@ -73,7 +79,7 @@ func (e *Error) Is(target error) bool {
 
 // GRPCStatus returns the error as it is sent.
 func (e *Error) GRPCStatus() *status.Status {
-	st := status.New(codes.DeadlineExceeded, e.Error())
+	code := codes.DeadlineExceeded
 	info := &errdetails.ErrorInfo{
 		Domain: Domain,
 		Reason: string(e.Reason()),
@@ -82,6 +88,11 @@ func (e *Error) GRPCStatus() *status.Status {
 			"timeout":     e.Detail.GetTimeout().AsDuration().String(),
 		},
 	}
+	if e.Held() {
+		code = codes.Aborted
+		info.Metadata["held"] = strings.TrimPrefix(e.Detail.GetHold().GetCause().String(), "HOLD_CAUSE_")
+	}
+	st := status.New(code, e.Error())
 	detailed, err := st.WithDetails(info, e.Detail)
 	if err != nil {
 		// The code is what kubelet acts on; it must get through regardless.

@@ -18,6 +18,9 @@ import (
 	"github.com/criguard/criguard/timeouts/policy"
 )
 
+// SystemFile is the file that the systemd unit reads.
+const SystemFile = "/etc/criguard/config.yaml"
+
 // maxSize is the size of the largest file, in bytes.
 const maxSize = 1 << 20
 
@@ -26,11 +29,13 @@ type Config struct {
 	Exec     policy.Policy
 	Stats    policy.Stats
 	Eviction policy.Eviction
+	Health   policy.Health
+	Circuit  policy.Circuit
 }
 
 // Default returns the content of an empty file.
 func Default() Config {
-	return Config{Stats: policy.Stats{Budget: policy.DefaultBudget}, Eviction: policy.DefaultEviction()}
+	return Config{Stats: policy.Stats{Budget: policy.DefaultBudget}, Eviction: policy.DefaultEviction(), Circuit: policy.Circuit{MaxHold: policy.DefaultMaxHold}}
 }
 
 // Load reads the file at path. It refuses a pipe or a device, which could

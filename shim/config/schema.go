@@ -11,8 +11,12 @@ import (
 
 func (d *document) config(n *yaml.Node) Config {
 	c := Default()
-	for _, f := range d.fields(n, "the file", "exec", "rules", "stats", "eviction") {
+	for _, f := range d.fields(n, "the file", "exec", "rules", "stats", "eviction", "health", "shortCircuit") {
 		switch f.name {
+		case "health":
+			c.Health = d.health(f.value)
+		case "shortCircuit":
+			d.circuit(f.value, &c.Circuit)
 		case "eviction":
 			c.Eviction = d.eviction(f.value)
 		case "stats":
@@ -64,6 +68,43 @@ func (d *document) eviction(n *yaml.Node) policy.Eviction {
 		}
 	}
 	return e
+}
+
+func (d *document) health(n *yaml.Node) policy.Health {
+	var h policy.Health
+	before, last := len(d.mistakes), n
+	for _, f := range d.fields(n, "health", "leaseDuration", "renewInterval") {
+		setting := &h.LeaseDuration
+		if f.name == "renewInterval" {
+			setting, last = &h.RenewInterval, f.key
+		}
+		d.set(f, func(value string) (err error) {
+			*setting, err = policy.ParsePeriod(value)
+			return err
+		})
+	}
+	if len(d.mistakes) == before && h.LeaseDuration > 0 {
+		if _, err := h.Terms(0, 0); err != nil {
+			d.refuse(last, err.Error())
+		}
+	}
+	return h
+}
+
+func (d *document) circuit(n *yaml.Node, c *policy.Circuit) {
+	for _, f := range d.fields(n, "shortCircuit", "maxUnhealthy", "maxHold", "failedStartupTimeout") {
+		d.set(f, func(value string) (err error) {
+			switch f.name {
+			case "maxUnhealthy":
+				c.MaxUnhealthy, err = policy.ParseQuota(value)
+			case "maxHold":
+				c.MaxHold, err = policy.ParsePeriod(value)
+			case "failedStartupTimeout":
+				c.FailedStartupTimeout, err = policy.ParseCeiling(value)
+			}
+			return err
+		})
+	}
 }
 
 // overrides reads an exec section. within is added to the origin of each.

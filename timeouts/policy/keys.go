@@ -29,8 +29,8 @@ var keys = []key{
 	choice("mode", func(s *Settings) *Mode { return &s.Mode }, Enforce, Audit, Off),
 	newKey("minTimeout", func(s *Settings) *time.Duration { return &s.MinTimeout }, parseDuration, showDuration),
 	newKey(StartAllowanceKey, func(s *Settings) **time.Duration { return &s.StartAllowance }, parseAllowance, showAllowance),
-	newKey("hookTimeout", func(s *Settings) *time.Duration { return &s.HookTimeout }, parseCeiling, showDuration),
-	newKey("preStopTimeout", func(s *Settings) *time.Duration { return &s.PreStopTimeout }, parseCeiling, showDuration),
+	newKey("hookTimeout", func(s *Settings) *time.Duration { return &s.HookTimeout }, ParseCeiling, showDuration),
+	newKey("preStopTimeout", func(s *Settings) *time.Duration { return &s.PreStopTimeout }, ParseCeiling, showDuration),
 	choice("report", func(s *Settings) *Report { return &s.Report }, AsError, AsExitCode),
 	newKey("failAfterErrors", func(s *Settings) *int { return &s.FailAfterErrors }, parseCount, showCount),
 	choice("kill", func(s *Settings) *Kill { return &s.Kill }, Clean, AtOnce),
@@ -101,8 +101,8 @@ func parseDuration(text string) (time.Duration, error) {
 	return 0, errNoDuration
 }
 
-// parseCeiling refuses zero, which could mean "at once" as well as "never".
-func parseCeiling(text string) (time.Duration, error) {
+// ParseCeiling reads a duration or none. It refuses zero, which could mean "at once" as well as "never".
+func ParseCeiling(text string) (time.Duration, error) {
 	d, err := parseDuration(text)
 	if err == nil && d == 0 && text != none {
 		return 0, errors.New("want more than 0s, or none")

@@ -241,8 +241,15 @@ type GetStatusResponse struct {
 	Kills    *Kills   `protobuf:"bytes,11,opt,name=kills,proto3" json:"kills,omitempty"`
 	Stats    *Stats   `protobuf:"bytes,12,opt,name=stats,proto3" json:"stats,omitempty"`
 	// Unset while its settings are unknown.
-	Kubelet       *Kubelet  `protobuf:"bytes,13,opt,name=kubelet,proto3" json:"kubelet,omitempty"`
-	Eviction      *Eviction `protobuf:"bytes,14,opt,name=eviction,proto3" json:"eviction,omitempty"`
+	Kubelet      *Kubelet      `protobuf:"bytes,13,opt,name=kubelet,proto3" json:"kubelet,omitempty"`
+	Eviction     *Eviction     `protobuf:"bytes,14,opt,name=eviction,proto3" json:"eviction,omitempty"`
+	Lease        *Lease        `protobuf:"bytes,15,opt,name=lease,proto3" json:"lease,omitempty"`
+	ShortCircuit *ShortCircuit `protobuf:"bytes,16,opt,name=short_circuit,json=shortCircuit,proto3" json:"short_circuit,omitempty"`
+	Checks       []*Check      `protobuf:"bytes,17,rep,name=checks,proto3" json:"checks,omitempty"`
+	// The processes that have connected to the socket, and still run.
+	Callers []*Caller `protobuf:"bytes,18,rep,name=callers,proto3" json:"callers,omitempty"`
+	// criguard's own process id.
+	Pid           int32 `protobuf:"varint,19,opt,name=pid,proto3" json:"pid,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -373,6 +380,41 @@ func (x *GetStatusResponse) GetEviction() *Eviction {
 		return x.Eviction
 	}
 	return nil
+}
+
+func (x *GetStatusResponse) GetLease() *Lease {
+	if x != nil {
+		return x.Lease
+	}
+	return nil
+}
+
+func (x *GetStatusResponse) GetShortCircuit() *ShortCircuit {
+	if x != nil {
+		return x.ShortCircuit
+	}
+	return nil
+}
+
+func (x *GetStatusResponse) GetChecks() []*Check {
+	if x != nil {
+		return x.Checks
+	}
+	return nil
+}
+
+func (x *GetStatusResponse) GetCallers() []*Caller {
+	if x != nil {
+		return x.Callers
+	}
+	return nil
+}
+
+func (x *GetStatusResponse) GetPid() int32 {
+	if x != nil {
+		return x.Pid
+	}
+	return 0
 }
 
 // Eviction is the watch for a soft eviction that keeps kubelet from a hard one.
@@ -774,8 +816,10 @@ type Config struct {
 	// Why the latest reading failed. Empty if it did not.
 	Error string `protobuf:"bytes,3,opt,name=error,proto3" json:"error,omitempty"`
 	// The mode of containers that no rule matches.
-	Mode          Mode   `protobuf:"varint,4,opt,name=mode,proto3,enum=criguard.v1.Mode" json:"mode,omitempty"`
-	Rules         uint32 `protobuf:"varint,5,opt,name=rules,proto3" json:"rules,omitempty"`
+	Mode  Mode   `protobuf:"varint,4,opt,name=mode,proto3,enum=criguard.v1.Mode" json:"mode,omitempty"`
+	Rules uint32 `protobuf:"varint,5,opt,name=rules,proto3" json:"rules,omitempty"`
+	// The timeouts of some container are answered with an error, not an exit code.
+	ReportsErrors bool `protobuf:"varint,6,opt,name=reports_errors,json=reportsErrors,proto3" json:"reports_errors,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -843,6 +887,13 @@ func (x *Config) GetRules() uint32 {
 		return x.Rules
 	}
 	return 0
+}
+
+func (x *Config) GetReportsErrors() bool {
+	if x != nil {
+		return x.ReportsErrors
+	}
+	return false
 }
 
 type ListExecsRequest struct {
@@ -1951,8 +2002,8 @@ var File_criguard_v1_admin_proto protoreflect.FileDescriptor
 
 const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\n" +
-	"\x17criguard/v1/admin.proto\x12\vcriguard.v1\x1a\x19criguard/v1/timeout.proto\x1a\x17criguard/v1/usage.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
-	"\x10GetStatusRequest\"\xc4\x04\n" +
+	"\x17criguard/v1/admin.proto\x12\vcriguard.v1\x1a\x18criguard/v1/health.proto\x1a\x19criguard/v1/timeout.proto\x1a\x17criguard/v1/usage.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
+	"\x10GetStatusRequest\"\x9b\x06\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x124\n" +
 	"\astarted\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\astarted\x12\x16\n" +
@@ -1968,7 +2019,12 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\x05kills\x18\v \x01(\v2\x12.criguard.v1.KillsR\x05kills\x12(\n" +
 	"\x05stats\x18\f \x01(\v2\x12.criguard.v1.StatsR\x05stats\x12.\n" +
 	"\akubelet\x18\r \x01(\v2\x14.criguard.v1.KubeletR\akubelet\x121\n" +
-	"\beviction\x18\x0e \x01(\v2\x15.criguard.v1.EvictionR\beviction\"\xd7\x01\n" +
+	"\beviction\x18\x0e \x01(\v2\x15.criguard.v1.EvictionR\beviction\x12(\n" +
+	"\x05lease\x18\x0f \x01(\v2\x12.criguard.v1.LeaseR\x05lease\x12>\n" +
+	"\rshort_circuit\x18\x10 \x01(\v2\x19.criguard.v1.ShortCircuitR\fshortCircuit\x12*\n" +
+	"\x06checks\x18\x11 \x03(\v2\x12.criguard.v1.CheckR\x06checks\x12-\n" +
+	"\acallers\x18\x12 \x03(\v2\x13.criguard.v1.CallerR\acallers\x12\x10\n" +
+	"\x03pid\x18\x13 \x01(\x05R\x03pid\"\xd7\x01\n" +
 	"\bEviction\x12%\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x11.criguard.v1.ModeR\x04mode\x127\n" +
 	"\tlast_pass\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\blastPass\x12&\n" +
@@ -2002,13 +2058,14 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\x06socket\x18\x01 \x01(\tR\x06socket\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +
 	"\aversion\x18\x03 \x01(\tR\aversion\x12\x1c\n" +
-	"\tconnected\x18\x04 \x01(\bR\tconnected\"\xa3\x01\n" +
+	"\tconnected\x18\x04 \x01(\bR\tconnected\"\xca\x01\n" +
 	"\x06Config\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\tR\x04path\x122\n" +
 	"\x06loaded\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\x06loaded\x12\x14\n" +
 	"\x05error\x18\x03 \x01(\tR\x05error\x12%\n" +
 	"\x04mode\x18\x04 \x01(\x0e2\x11.criguard.v1.ModeR\x04mode\x12\x14\n" +
-	"\x05rules\x18\x05 \x01(\rR\x05rules\"\x12\n" +
+	"\x05rules\x18\x05 \x01(\rR\x05rules\x12%\n" +
+	"\x0ereports_errors\x18\x06 \x01(\bR\rreportsErrors\"\x12\n" +
 	"\x10ListExecsRequest\"<\n" +
 	"\x11ListExecsResponse\x12'\n" +
 	"\x05execs\x18\x01 \x03(\v2\x11.criguard.v1.ExecR\x05execs\"\xd0\x02\n" +
@@ -2155,13 +2212,17 @@ var file_criguard_v1_admin_proto_goTypes = []any{
 	(*timestamppb.Timestamp)(nil), // 31: google.protobuf.Timestamp
 	(*Stats)(nil),                 // 32: criguard.v1.Stats
 	(*Kubelet)(nil),               // 33: criguard.v1.Kubelet
-	(*Pod)(nil),                   // 34: criguard.v1.Pod
-	(*durationpb.Duration)(nil),   // 35: google.protobuf.Duration
-	(*Container)(nil),             // 36: criguard.v1.Container
-	(*Process)(nil),               // 37: criguard.v1.Process
-	(*ExecTimeout)(nil),           // 38: criguard.v1.ExecTimeout
-	(*Signal)(nil),                // 39: criguard.v1.Signal
-	(*PodUsage)(nil),              // 40: criguard.v1.PodUsage
+	(*Lease)(nil),                 // 34: criguard.v1.Lease
+	(*ShortCircuit)(nil),          // 35: criguard.v1.ShortCircuit
+	(*Check)(nil),                 // 36: criguard.v1.Check
+	(*Caller)(nil),                // 37: criguard.v1.Caller
+	(*Pod)(nil),                   // 38: criguard.v1.Pod
+	(*durationpb.Duration)(nil),   // 39: google.protobuf.Duration
+	(*Container)(nil),             // 40: criguard.v1.Container
+	(*Process)(nil),               // 41: criguard.v1.Process
+	(*ExecTimeout)(nil),           // 42: criguard.v1.ExecTimeout
+	(*Signal)(nil),                // 43: criguard.v1.Signal
+	(*PodUsage)(nil),              // 44: criguard.v1.PodUsage
 }
 var file_criguard_v1_admin_proto_depIdxs = []int32{
 	31, // 0: criguard.v1.GetStatusResponse.started:type_name -> google.protobuf.Timestamp
@@ -2172,74 +2233,78 @@ var file_criguard_v1_admin_proto_depIdxs = []int32{
 	32, // 5: criguard.v1.GetStatusResponse.stats:type_name -> criguard.v1.Stats
 	33, // 6: criguard.v1.GetStatusResponse.kubelet:type_name -> criguard.v1.Kubelet
 	5,  // 7: criguard.v1.GetStatusResponse.eviction:type_name -> criguard.v1.Eviction
-	1,  // 8: criguard.v1.Eviction.mode:type_name -> criguard.v1.Mode
-	31, // 9: criguard.v1.Eviction.last_pass:type_name -> google.protobuf.Timestamp
-	6,  // 10: criguard.v1.Eviction.cuts:type_name -> criguard.v1.Cut
-	31, // 11: criguard.v1.Cut.time:type_name -> google.protobuf.Timestamp
-	1,  // 12: criguard.v1.Cut.mode:type_name -> criguard.v1.Mode
-	34, // 13: criguard.v1.Cut.pod:type_name -> criguard.v1.Pod
-	35, // 14: criguard.v1.Cut.grace_left:type_name -> google.protobuf.Duration
-	30, // 15: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
-	8,  // 16: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
-	36, // 17: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
-	34, // 18: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
-	37, // 19: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
-	31, // 20: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
-	31, // 21: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
-	1,  // 22: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
-	13, // 23: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
-	36, // 24: criguard.v1.Exec.container:type_name -> criguard.v1.Container
-	34, // 25: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
-	2,  // 26: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
-	1,  // 27: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
-	35, // 28: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
-	35, // 29: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
-	18, // 30: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
-	18, // 31: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
-	31, // 32: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
-	1,  // 33: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
-	2,  // 34: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
-	38, // 35: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
-	21, // 36: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
-	36, // 37: criguard.v1.Probe.container:type_name -> criguard.v1.Container
-	34, // 38: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
-	1,  // 39: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
-	35, // 40: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
-	35, // 41: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
-	22, // 42: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
-	22, // 43: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
-	22, // 44: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
-	22, // 45: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
-	35, // 46: criguard.v1.Span.length:type_name -> google.protobuf.Duration
-	33, // 47: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
-	39, // 48: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
-	40, // 49: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
-	36, // 50: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
-	34, // 51: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
-	0,  // 52: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
-	27, // 53: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
-	0,  // 54: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
-	3,  // 55: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
-	11, // 56: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
-	14, // 57: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
-	16, // 58: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
-	19, // 59: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
-	23, // 60: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
-	25, // 61: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
-	28, // 62: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
-	4,  // 63: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
-	12, // 64: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
-	15, // 65: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
-	17, // 66: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
-	20, // 67: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
-	24, // 68: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
-	26, // 69: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
-	29, // 70: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
-	63, // [63:71] is the sub-list for method output_type
-	55, // [55:63] is the sub-list for method input_type
-	55, // [55:55] is the sub-list for extension type_name
-	55, // [55:55] is the sub-list for extension extendee
-	0,  // [0:55] is the sub-list for field type_name
+	34, // 8: criguard.v1.GetStatusResponse.lease:type_name -> criguard.v1.Lease
+	35, // 9: criguard.v1.GetStatusResponse.short_circuit:type_name -> criguard.v1.ShortCircuit
+	36, // 10: criguard.v1.GetStatusResponse.checks:type_name -> criguard.v1.Check
+	37, // 11: criguard.v1.GetStatusResponse.callers:type_name -> criguard.v1.Caller
+	1,  // 12: criguard.v1.Eviction.mode:type_name -> criguard.v1.Mode
+	31, // 13: criguard.v1.Eviction.last_pass:type_name -> google.protobuf.Timestamp
+	6,  // 14: criguard.v1.Eviction.cuts:type_name -> criguard.v1.Cut
+	31, // 15: criguard.v1.Cut.time:type_name -> google.protobuf.Timestamp
+	1,  // 16: criguard.v1.Cut.mode:type_name -> criguard.v1.Mode
+	38, // 17: criguard.v1.Cut.pod:type_name -> criguard.v1.Pod
+	39, // 18: criguard.v1.Cut.grace_left:type_name -> google.protobuf.Duration
+	30, // 19: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
+	8,  // 20: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
+	40, // 21: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
+	38, // 22: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
+	41, // 23: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
+	31, // 24: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
+	31, // 25: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
+	1,  // 26: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
+	13, // 27: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
+	40, // 28: criguard.v1.Exec.container:type_name -> criguard.v1.Container
+	38, // 29: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
+	2,  // 30: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
+	1,  // 31: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
+	39, // 32: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
+	39, // 33: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
+	18, // 34: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
+	18, // 35: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
+	31, // 36: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
+	1,  // 37: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
+	2,  // 38: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
+	42, // 39: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
+	21, // 40: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
+	40, // 41: criguard.v1.Probe.container:type_name -> criguard.v1.Container
+	38, // 42: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
+	1,  // 43: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
+	39, // 44: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
+	39, // 45: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
+	22, // 46: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
+	22, // 47: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
+	22, // 48: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
+	22, // 49: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
+	39, // 50: criguard.v1.Span.length:type_name -> google.protobuf.Duration
+	33, // 51: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
+	43, // 52: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
+	44, // 53: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
+	40, // 54: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
+	38, // 55: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
+	0,  // 56: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
+	27, // 57: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
+	0,  // 58: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
+	3,  // 59: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
+	11, // 60: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
+	14, // 61: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
+	16, // 62: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
+	19, // 63: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
+	23, // 64: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
+	25, // 65: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
+	28, // 66: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
+	4,  // 67: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
+	12, // 68: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
+	15, // 69: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
+	17, // 70: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
+	20, // 71: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
+	24, // 72: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
+	26, // 73: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
+	29, // 74: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
+	67, // [67:75] is the sub-list for method output_type
+	59, // [59:67] is the sub-list for method input_type
+	59, // [59:59] is the sub-list for extension type_name
+	59, // [59:59] is the sub-list for extension extendee
+	0,  // [0:59] is the sub-list for field type_name
 }
 
 func init() { file_criguard_v1_admin_proto_init() }
@@ -2247,6 +2312,7 @@ func file_criguard_v1_admin_proto_init() {
 	if File_criguard_v1_admin_proto != nil {
 		return
 	}
+	file_criguard_v1_health_proto_init()
 	file_criguard_v1_timeout_proto_init()
 	file_criguard_v1_usage_proto_init()
 	type x struct{}

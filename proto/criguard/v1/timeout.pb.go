@@ -22,6 +22,57 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+type HoldCause int32
+
+const (
+	HoldCause_HOLD_CAUSE_UNSPECIFIED HoldCause = 0
+	// More containers are timing out than shortCircuit.maxUnhealthy allows.
+	HoldCause_HOLD_CAUSE_SHORT_CIRCUIT HoldCause = 1
+	// The container has passed no probe, and is younger than shortCircuit.failedStartupTimeout.
+	HoldCause_HOLD_CAUSE_FAILED_STARTUP HoldCause = 2
+)
+
+// Enum value maps for HoldCause.
+var (
+	HoldCause_name = map[int32]string{
+		0: "HOLD_CAUSE_UNSPECIFIED",
+		1: "HOLD_CAUSE_SHORT_CIRCUIT",
+		2: "HOLD_CAUSE_FAILED_STARTUP",
+	}
+	HoldCause_value = map[string]int32{
+		"HOLD_CAUSE_UNSPECIFIED":    0,
+		"HOLD_CAUSE_SHORT_CIRCUIT":  1,
+		"HOLD_CAUSE_FAILED_STARTUP": 2,
+	}
+)
+
+func (x HoldCause) Enum() *HoldCause {
+	p := new(HoldCause)
+	*p = x
+	return p
+}
+
+func (x HoldCause) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (HoldCause) Descriptor() protoreflect.EnumDescriptor {
+	return file_criguard_v1_timeout_proto_enumTypes[0].Descriptor()
+}
+
+func (HoldCause) Type() protoreflect.EnumType {
+	return &file_criguard_v1_timeout_proto_enumTypes[0]
+}
+
+func (x HoldCause) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use HoldCause.Descriptor instead.
+func (HoldCause) EnumDescriptor() ([]byte, []int) {
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{0}
+}
+
 // Reason says why an exec timed out. The ErrorInfo beside the detail carries
 // the same name without its prefix.
 type Reason int32
@@ -67,11 +118,11 @@ func (x Reason) String() string {
 }
 
 func (Reason) Descriptor() protoreflect.EnumDescriptor {
-	return file_criguard_v1_timeout_proto_enumTypes[0].Descriptor()
+	return file_criguard_v1_timeout_proto_enumTypes[1].Descriptor()
 }
 
 func (Reason) Type() protoreflect.EnumType {
-	return &file_criguard_v1_timeout_proto_enumTypes[0]
+	return &file_criguard_v1_timeout_proto_enumTypes[1]
 }
 
 func (x Reason) Number() protoreflect.EnumNumber {
@@ -80,7 +131,7 @@ func (x Reason) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Reason.Descriptor instead.
 func (Reason) EnumDescriptor() ([]byte, []int) {
-	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{0}
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{1}
 }
 
 // Kill says what had become of the exec's processes at the time of the answer.
@@ -125,11 +176,11 @@ func (x Kill) String() string {
 }
 
 func (Kill) Descriptor() protoreflect.EnumDescriptor {
-	return file_criguard_v1_timeout_proto_enumTypes[1].Descriptor()
+	return file_criguard_v1_timeout_proto_enumTypes[2].Descriptor()
 }
 
 func (Kill) Type() protoreflect.EnumType {
-	return &file_criguard_v1_timeout_proto_enumTypes[1]
+	return &file_criguard_v1_timeout_proto_enumTypes[2]
 }
 
 func (x Kill) Number() protoreflect.EnumNumber {
@@ -138,7 +189,7 @@ func (x Kill) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Kill.Descriptor instead.
 func (Kill) EnumDescriptor() ([]byte, []int) {
-	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{1}
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{2}
 }
 
 // ExecTimeout is the status detail of an ExecSync that criguard timed out.
@@ -166,7 +217,10 @@ type ExecTimeout struct {
 	// since the request arrived, summed over CPUs. Unset if that cannot be read.
 	Throttled *durationpb.Duration `protobuf:"bytes,12,opt,name=throttled,proto3" json:"throttled,omitempty"`
 	// The runtime's error, with REASON_CANNOT_RUN.
-	RuntimeError  string `protobuf:"bytes,13,opt,name=runtime_error,json=runtimeError,proto3" json:"runtime_error,omitempty"`
+	RuntimeError string `protobuf:"bytes,13,opt,name=runtime_error,json=runtimeError,proto3" json:"runtime_error,omitempty"`
+	// Set if the timeout was held back. The status code is then ABORTED, which
+	// kubelet does not count as a failure, in place of DEADLINE_EXCEEDED.
+	Hold          *Hold `protobuf:"bytes,14,opt,name=hold,proto3" json:"hold,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -292,6 +346,75 @@ func (x *ExecTimeout) GetRuntimeError() string {
 	return ""
 }
 
+func (x *ExecTimeout) GetHold() *Hold {
+	if x != nil {
+		return x.Hold
+	}
+	return nil
+}
+
+// Hold says why a timeout was held back.
+type Hold struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Cause HoldCause              `protobuf:"varint,1,opt,name=cause,proto3,enum=criguard.v1.HoldCause" json:"cause,omitempty"`
+	// The node's containers that were timing out, and those with an exec probe.
+	TimingOut     uint32 `protobuf:"varint,2,opt,name=timing_out,json=timingOut,proto3" json:"timing_out,omitempty"`
+	Probed        uint32 `protobuf:"varint,3,opt,name=probed,proto3" json:"probed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Hold) Reset() {
+	*x = Hold{}
+	mi := &file_criguard_v1_timeout_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Hold) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Hold) ProtoMessage() {}
+
+func (x *Hold) ProtoReflect() protoreflect.Message {
+	mi := &file_criguard_v1_timeout_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Hold.ProtoReflect.Descriptor instead.
+func (*Hold) Descriptor() ([]byte, []int) {
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Hold) GetCause() HoldCause {
+	if x != nil {
+		return x.Cause
+	}
+	return HoldCause_HOLD_CAUSE_UNSPECIFIED
+}
+
+func (x *Hold) GetTimingOut() uint32 {
+	if x != nil {
+		return x.TimingOut
+	}
+	return 0
+}
+
+func (x *Hold) GetProbed() uint32 {
+	if x != nil {
+		return x.Probed
+	}
+	return 0
+}
+
 type Container struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The full id, even if the request abbreviated it.
@@ -303,7 +426,7 @@ type Container struct {
 
 func (x *Container) Reset() {
 	*x = Container{}
-	mi := &file_criguard_v1_timeout_proto_msgTypes[1]
+	mi := &file_criguard_v1_timeout_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -315,7 +438,7 @@ func (x *Container) String() string {
 func (*Container) ProtoMessage() {}
 
 func (x *Container) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_timeout_proto_msgTypes[1]
+	mi := &file_criguard_v1_timeout_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -328,7 +451,7 @@ func (x *Container) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Container.ProtoReflect.Descriptor instead.
 func (*Container) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{1}
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Container) GetId() string {
@@ -356,7 +479,7 @@ type Pod struct {
 
 func (x *Pod) Reset() {
 	*x = Pod{}
-	mi := &file_criguard_v1_timeout_proto_msgTypes[2]
+	mi := &file_criguard_v1_timeout_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -368,7 +491,7 @@ func (x *Pod) String() string {
 func (*Pod) ProtoMessage() {}
 
 func (x *Pod) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_timeout_proto_msgTypes[2]
+	mi := &file_criguard_v1_timeout_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -381,7 +504,7 @@ func (x *Pod) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Pod.ProtoReflect.Descriptor instead.
 func (*Pod) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{2}
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Pod) GetNamespace() string {
@@ -426,7 +549,7 @@ type Process struct {
 
 func (x *Process) Reset() {
 	*x = Process{}
-	mi := &file_criguard_v1_timeout_proto_msgTypes[3]
+	mi := &file_criguard_v1_timeout_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -438,7 +561,7 @@ func (x *Process) String() string {
 func (*Process) ProtoMessage() {}
 
 func (x *Process) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_timeout_proto_msgTypes[3]
+	mi := &file_criguard_v1_timeout_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -451,7 +574,7 @@ func (x *Process) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Process.ProtoReflect.Descriptor instead.
 func (*Process) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{3}
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Process) GetPid() int32 {
@@ -507,7 +630,7 @@ var File_criguard_v1_timeout_proto protoreflect.FileDescriptor
 
 const file_criguard_v1_timeout_proto_rawDesc = "" +
 	"\n" +
-	"\x19criguard/v1/timeout.proto\x12\vcriguard.v1\x1a\x1egoogle/protobuf/duration.proto\"\xbd\x04\n" +
+	"\x19criguard/v1/timeout.proto\x12\vcriguard.v1\x1a\x1egoogle/protobuf/duration.proto\"\xe4\x04\n" +
 	"\vExecTimeout\x12+\n" +
 	"\x06reason\x18\x01 \x01(\x0e2\x13.criguard.v1.ReasonR\x06reason\x124\n" +
 	"\tcontainer\x18\x02 \x01(\v2\x16.criguard.v1.ContainerR\tcontainer\x12\"\n" +
@@ -522,7 +645,13 @@ const file_criguard_v1_timeout_proto_rawDesc = "" +
 	" \x01(\rR\fprocessCount\x12%\n" +
 	"\x04kill\x18\v \x01(\x0e2\x11.criguard.v1.KillR\x04kill\x127\n" +
 	"\tthrottled\x18\f \x01(\v2\x19.google.protobuf.DurationR\tthrottled\x12#\n" +
-	"\rruntime_error\x18\r \x01(\tR\fruntimeError\"/\n" +
+	"\rruntime_error\x18\r \x01(\tR\fruntimeError\x12%\n" +
+	"\x04hold\x18\x0e \x01(\v2\x11.criguard.v1.HoldR\x04hold\"k\n" +
+	"\x04Hold\x12,\n" +
+	"\x05cause\x18\x01 \x01(\x0e2\x16.criguard.v1.HoldCauseR\x05cause\x12\x1d\n" +
+	"\n" +
+	"timing_out\x18\x02 \x01(\rR\ttimingOut\x12\x16\n" +
+	"\x06probed\x18\x03 \x01(\rR\x06probed\"/\n" +
 	"\tContainer\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\"I\n" +
@@ -539,7 +668,11 @@ const file_criguard_v1_timeout_proto_rawDesc = "" +
 	"\x05state\x18\x05 \x01(\tR\x05state\x12\x1d\n" +
 	"\n" +
 	"waiting_on\x18\x06 \x01(\tR\twaitingOn\x12!\n" +
-	"\fwait_channel\x18\a \x01(\tR\vwaitChannel*\x7f\n" +
+	"\fwait_channel\x18\a \x01(\tR\vwaitChannel*d\n" +
+	"\tHoldCause\x12\x1a\n" +
+	"\x16HOLD_CAUSE_UNSPECIFIED\x10\x00\x12\x1c\n" +
+	"\x18HOLD_CAUSE_SHORT_CIRCUIT\x10\x01\x12\x1d\n" +
+	"\x19HOLD_CAUSE_FAILED_STARTUP\x10\x02*\x7f\n" +
 	"\x06Reason\x12\x16\n" +
 	"\x12REASON_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13REASON_RAN_TOO_LONG\x10\x01\x12\x18\n" +
@@ -564,32 +697,36 @@ func file_criguard_v1_timeout_proto_rawDescGZIP() []byte {
 	return file_criguard_v1_timeout_proto_rawDescData
 }
 
-var file_criguard_v1_timeout_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_criguard_v1_timeout_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_criguard_v1_timeout_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_criguard_v1_timeout_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
 var file_criguard_v1_timeout_proto_goTypes = []any{
-	(Reason)(0),                 // 0: criguard.v1.Reason
-	(Kill)(0),                   // 1: criguard.v1.Kill
-	(*ExecTimeout)(nil),         // 2: criguard.v1.ExecTimeout
-	(*Container)(nil),           // 3: criguard.v1.Container
-	(*Pod)(nil),                 // 4: criguard.v1.Pod
-	(*Process)(nil),             // 5: criguard.v1.Process
-	(*durationpb.Duration)(nil), // 6: google.protobuf.Duration
+	(HoldCause)(0),              // 0: criguard.v1.HoldCause
+	(Reason)(0),                 // 1: criguard.v1.Reason
+	(Kill)(0),                   // 2: criguard.v1.Kill
+	(*ExecTimeout)(nil),         // 3: criguard.v1.ExecTimeout
+	(*Hold)(nil),                // 4: criguard.v1.Hold
+	(*Container)(nil),           // 5: criguard.v1.Container
+	(*Pod)(nil),                 // 6: criguard.v1.Pod
+	(*Process)(nil),             // 7: criguard.v1.Process
+	(*durationpb.Duration)(nil), // 8: google.protobuf.Duration
 }
 var file_criguard_v1_timeout_proto_depIdxs = []int32{
-	0, // 0: criguard.v1.ExecTimeout.reason:type_name -> criguard.v1.Reason
-	3, // 1: criguard.v1.ExecTimeout.container:type_name -> criguard.v1.Container
-	4, // 2: criguard.v1.ExecTimeout.pod:type_name -> criguard.v1.Pod
-	6, // 3: criguard.v1.ExecTimeout.timeout:type_name -> google.protobuf.Duration
-	6, // 4: criguard.v1.ExecTimeout.elapsed:type_name -> google.protobuf.Duration
-	6, // 5: criguard.v1.ExecTimeout.ran:type_name -> google.protobuf.Duration
-	5, // 6: criguard.v1.ExecTimeout.processes:type_name -> criguard.v1.Process
-	1, // 7: criguard.v1.ExecTimeout.kill:type_name -> criguard.v1.Kill
-	6, // 8: criguard.v1.ExecTimeout.throttled:type_name -> google.protobuf.Duration
-	9, // [9:9] is the sub-list for method output_type
-	9, // [9:9] is the sub-list for method input_type
-	9, // [9:9] is the sub-list for extension type_name
-	9, // [9:9] is the sub-list for extension extendee
-	0, // [0:9] is the sub-list for field type_name
+	1,  // 0: criguard.v1.ExecTimeout.reason:type_name -> criguard.v1.Reason
+	5,  // 1: criguard.v1.ExecTimeout.container:type_name -> criguard.v1.Container
+	6,  // 2: criguard.v1.ExecTimeout.pod:type_name -> criguard.v1.Pod
+	8,  // 3: criguard.v1.ExecTimeout.timeout:type_name -> google.protobuf.Duration
+	8,  // 4: criguard.v1.ExecTimeout.elapsed:type_name -> google.protobuf.Duration
+	8,  // 5: criguard.v1.ExecTimeout.ran:type_name -> google.protobuf.Duration
+	7,  // 6: criguard.v1.ExecTimeout.processes:type_name -> criguard.v1.Process
+	2,  // 7: criguard.v1.ExecTimeout.kill:type_name -> criguard.v1.Kill
+	8,  // 8: criguard.v1.ExecTimeout.throttled:type_name -> google.protobuf.Duration
+	4,  // 9: criguard.v1.ExecTimeout.hold:type_name -> criguard.v1.Hold
+	0,  // 10: criguard.v1.Hold.cause:type_name -> criguard.v1.HoldCause
+	11, // [11:11] is the sub-list for method output_type
+	11, // [11:11] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_criguard_v1_timeout_proto_init() }
@@ -602,8 +739,8 @@ func file_criguard_v1_timeout_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_criguard_v1_timeout_proto_rawDesc), len(file_criguard_v1_timeout_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   4,
+			NumEnums:      3,
+			NumMessages:   5,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -1,0 +1,84 @@
+// Package lease decides when the runtime's health is checked, and when the
+// checks add up to a sick runtime. It does no I/O.
+package lease
+
+import (
+	"time"
+
+	"github.com/criguard/criguard/timeouts/policy"
+)
+
+// minRetry keeps terms with next to no margin from flooding the runtime.
+const minRetry = 50 * time.Millisecond
+
+// Lease is not safe for concurrent use.
+type Lease struct {
+	granted time.Time
+	// renewed is when a check last passed, and proved when that one was sent.
+	renewed, proved time.Time
+	// sent is when the latest check was.
+	sent time.Time
+	// failure is that of the latest check to fail since the renewal.
+	failure error
+}
+
+// New returns a lease that holds for one duration, as if just renewed.
+func New(now time.Time) *Lease {
+	return &Lease{granted: now}
+}
+
+// Margin is how long a check may take.
+func Margin(terms policy.Health) time.Duration {
+	return max(terms.LeaseDuration-terms.RenewInterval, minRetry)
+}
+
+// Due returns when to send the next check. One that is slow or has failed is
+// followed by another in time to make up for it.
+func (l *Lease) Due(terms policy.Health) time.Time {
+	if l.proved.Equal(l.sent) {
+		return l.sent.Add(terms.RenewInterval)
+	}
+	return l.sent.Add(max(min(terms.RenewInterval, Margin(terms)/3), minRetry))
+}
+
+// Send notes a check. Finish must follow, within the [Margin].
+func (l *Lease) Send(now time.Time) {
+	l.sent = now
+}
+
+// Finish notes the outcome of the check that was sent at the given time.
+func (l *Lease) Finish(sent, now time.Time, err error) {
+	switch {
+	case err == nil:
+		l.renewed, l.failure = now, nil
+		if sent.After(l.proved) {
+			l.proved = sent
+		}
+	case sent.After(l.proved):
+		l.failure = err
+	}
+}
+
+// Renewed returns when a check last passed, or zero if none has.
+func (l *Lease) Renewed() time.Time {
+	return l.renewed
+}
+
+// Failure returns why a check has failed since the renewal, or nil.
+func (l *Lease) Failure() error {
+	return l.failure
+}
+
+// Expires returns when the lease runs out, unless it is renewed.
+func (l *Lease) Expires(terms policy.Health) time.Time {
+	if l.renewed.IsZero() {
+		return l.granted.Add(terms.LeaseDuration)
+	}
+	return l.renewed.Add(terms.LeaseDuration)
+}
+
+// Lapsed reports whether the lease has run out. That takes a failed check too:
+// time in which criguard itself stood still says nothing about the runtime.
+func (l *Lease) Lapsed(now time.Time, terms policy.Health) bool {
+	return l.failure != nil && !now.Before(l.Expires(terms))
+}
