@@ -49,8 +49,12 @@ linters:
             - {pkg: os, desc: decisions do no I/O}
         handlers:
           list-mode: lax
-          files: ["${base-path}/shim/internal/execsync/**", "${base-path}/shim/internal/stats/**", "${base-path}/shim/internal/stops/**"]
-          allow: [github.com/criguard/criguard/shim/internal/proxy]
+          files:
+            - "${base-path}/shim/internal/execsync/**"
+            - "${base-path}/shim/internal/health/**"
+            - "${base-path}/shim/internal/stats/**"
+            - "${base-path}/shim/internal/stops/**"
+          allow: [github.com/criguard/criguard/shim/internal/proxy, github.com/criguard/criguard/shim/internal/journal]
           deny:
             - {pkg: github.com/criguard/criguard/shim, desc: "a handler imports no other handler, nor config or admin"}
         product:
@@ -58,7 +62,12 @@ linters:
           files: ["$all", "!${base-path}/test/**"]
           deny:
             - {pkg: github.com/criguard/criguard/test, desc: the product does not import its tests}
+        daemon:
+          list-mode: lax
+          files: ["$all", "!${base-path}/shim/plugin/**", "!${base-path}/cmd/containerd-criguard/**"]
+          deny:
             - {pkg: github.com/containerd/containerd/v2, desc: criguard does not link containerd's daemon}
+            - {pkg: github.com/criguard/criguard/shim/plugin, desc: criguard does not link containerd's daemon}
   exclusions:
     generated: strict
     rules:

@@ -1,6 +1,7 @@
 package shim
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
@@ -23,6 +24,7 @@ import (
 // configuration and the bypass. Reading it never waits for the disk.
 type control struct {
 	file string
+	load func() (config.Config, error)
 	// flags beat the file's defaults, but not its rules.
 	flags []policy.Override
 	dir   state.Dir
@@ -49,6 +51,13 @@ type configuration struct {
 
 func newControl(opts Options, problems *admin.Problems) (*control, error) {
 	c := &control{file: opts.ConfigFile, dir: opts.StateDir, log: opts.Log, means: newMeans(problems)}
+	switch c.load = opts.Config; {
+	case c.load != nil:
+	case c.file != "":
+		c.load = func() (config.Config, error) { return config.Load(c.file) }
+	default:
+		c.load = func() (config.Config, error) { return config.Default(), nil }
+	}
 	if opts.StartAllowance != nil {
 		flag, err := policy.Set(policy.StartAllowanceKey, opts.StartAllowance.String(), "--start-allowance")
 		if err != nil {
@@ -74,6 +83,22 @@ func (c *control) followFile() {
 	c.bypass.Store(on)
 	c.provide(c.inForce)
 	c.log.Warn("the state folder has switched the bypass", zap.Bool("on", on))
+	c.tellCrashes(on && c.dir.Crashed())
+}
+
+// bypassAfterCrashes is SetBypass(true) with its reason.
+func (c *control) bypassAfterCrashes() {
+	// SetBypass logs a state folder that cannot be written.
+	_, _ = c.dir.SaveCrashed(), c.SetBypass(true)
+	c.tellCrashes(true)
+}
+
+func (c *control) tellCrashes(crashed bool) {
+	var err error
+	if crashed {
+		err = fmt.Errorf("it crashed %d times within %s; see its log, then run 'criguard bypass off'", maxCrashes, crashWindow)
+	}
+	c.problems.Set("criguard has switched its bypass on, so calls are only forwarded", err)
 }
 
 // reload keeps the settings in force if the file is bad.
@@ -81,13 +106,10 @@ func (c *control) reload() {
 	c.reloading.Lock()
 	defer c.reloading.Unlock()
 	var (
-		file = config.Default()
+		file config.Config
 		next = *c.current.Load()
 	)
-	if c.file != "" {
-		file, next.err = config.Load(c.file)
-	}
-	if next.err == nil {
+	if file, next.err = c.load(); next.err == nil {
 		next.Config, next.loaded = file, time.Now()
 		next.Exec.Defaults = slices.Concat(next.Exec.Defaults, c.flags)
 	}
@@ -96,7 +118,7 @@ func (c *control) reload() {
 
 	switch {
 	case next.loaded.IsZero():
-		c.log.Error("BAD CONFIGURATION: NO TIMEOUT IS ENFORCED, calls are only forwarded; mend the file and send SIGHUP", zap.Error(next.err))
+		c.log.Error("BAD CONFIGURATION: NO TIMEOUT IS ENFORCED, calls are only forwarded; mend the file, and send SIGHUP or restart", zap.Error(next.err))
 	case next.err != nil:
 		c.log.Error("bad configuration: the previous settings stay in force", zap.Error(next.err))
 	case c.file != "":
@@ -121,6 +143,9 @@ func (c *control) SetBypass(on bool) error {
 	}
 	c.provide(c.inForce)
 	c.log.Warn("the bypass was switched", zap.Bool("on", on), zap.Error(err))
+	if !on {
+		c.tellCrashes(false)
+	}
 	return err
 }
 
@@ -159,6 +184,17 @@ func (c *control) eviction() policy.Eviction {
 	return c.current.Load().Eviction
 }
 
+func (c *control) health() policy.Health {
+	return c.current.Load().Health
+}
+
+func (c *control) circuit() policy.Circuit {
+	if c.State() != criguardv1.State_STATE_ACTIVE {
+		return policy.Circuit{}
+	}
+	return c.current.Load().Circuit
+}
+
 // Explain returns a container's settings, and where each came from.
 func (c *control) Explain(container *index.Container) []policy.Setting {
 	return c.current.Load().Exec.Explain(subject(container))
@@ -179,6 +215,7 @@ func (c *control) Config() *criguardv1.Config {
 		described.Loaded = timestamppb.New(current.loaded)
 		described.Mode = execsync.DescribeMode(current.Exec.Base().Mode)
 		described.Rules = uint32(len(current.Exec.Rules))
+		described.ReportsErrors = current.Exec.Anywhere(func(s policy.Settings) bool { return s.Report == policy.AsError })
 	}
 	return described
 }

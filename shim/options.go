@@ -9,6 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/criguard/criguard/runtime/cri"
+	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/state"
 	"github.com/criguard/criguard/timeouts/policy"
 )
@@ -32,6 +33,11 @@ type Options struct {
 	StateDir        state.Dir
 	// ConfigFile is empty if there is none.
 	ConfigFile string
+	// Config, unless nil, stands in for reading ConfigFile, which then only names it.
+	Config func() (config.Config, error)
+	// Daemon is set if criguard has the process to itself. It then takes the
+	// sockets that it was started with, and talks to systemd.
+	Daemon bool
 	// KubeletConfig is kubelet's file, or empty to go by the running kubelet.
 	KubeletConfig string
 	// MetricsAddress is a TCP address, or empty to serve no metrics.

@@ -20,6 +20,8 @@ import (
 	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/crio"
 	"github.com/criguard/criguard/runtime/execwatch"
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/rescue"
 )
 
 const (
@@ -54,11 +56,11 @@ func newNodeRuntime(locator *cri.Locator, own string, log *zap.Logger) (*nodeRun
 
 // run returns when ctx ends, or with an error that only the operator can mend.
 func (r *nodeRuntime) run(ctx context.Context) error {
-	name, err := r.identify(ctx)
-	if name == nil {
+	var name *string
+	var err error
+	if rescue.Keep(ctx, func(ctx context.Context) { name, err = r.identify(ctx) }); name == nil {
 		return err
 	}
-	r.log.Info("ready: point kubelet at criguard", zap.String("flag", "--container-runtime-endpoint=unix://"+r.kubeletEndpoint(*name)))
 
 	watching := make(chan struct{})
 	defer func() { <-watching }()
@@ -68,17 +70,22 @@ func (r *nodeRuntime) run(ctx context.Context) error {
 		r.watcher = w
 		go func() {
 			defer close(watching)
-			w.Run(ctx)
+			rescue.Keep(ctx, w.Run)
 		}()
 	case crio.RuntimeName:
 		r.watcher = &crio.Watcher{}
 		close(watching)
 	default:
-		r.log.Warn("the runtime is neither containerd nor CRI-O: calls are only forwarded")
 		close(watching)
 	}
 	close(r.identified)
-	r.keepConnected(ctx)
+	rescue.Keep(ctx, func(ctx context.Context) {
+		if r.watcher == nil {
+			r.log.Warn("the runtime is neither containerd nor CRI-O: calls are only forwarded")
+		}
+		r.log.Info("ready: point kubelet at criguard", zap.String("flag", "--container-runtime-endpoint=unix://"+r.kubeletEndpoint(*name)))
+		r.keepConnected(ctx)
+	})
 	return nil
 }
 
@@ -173,4 +180,16 @@ func (r *nodeRuntime) Admit(ctx context.Context, request execwatch.Request) (exe
 		return nil, fmt.Errorf("%w: the runtime is unknown", execwatch.ErrUnwatchable)
 	}
 	return r.watcher.Admit(ctx, request)
+}
+
+// Recover implements [execwatch.Watcher].
+func (r *nodeRuntime) Recover(ctx context.Context, c *index.Container, t execwatch.Trail) execwatch.Leftover {
+	select {
+	case <-r.identified:
+		if r.watcher != nil {
+			return r.watcher.Recover(ctx, c, t)
+		}
+	case <-ctx.Done():
+	}
+	return nil
 }

@@ -6,11 +6,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
-	"time"
 
 	"go.uber.org/zap"
-	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
@@ -20,61 +17,128 @@ import (
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/kill"
 	"github.com/criguard/criguard/runtime/kubelet"
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/internal/admin"
 	"github.com/criguard/criguard/shim/internal/execsync"
+	"github.com/criguard/criguard/shim/internal/health"
+	"github.com/criguard/criguard/shim/internal/journal"
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/shim/internal/socket"
 	"github.com/criguard/criguard/shim/internal/stats"
 	"github.com/criguard/criguard/shim/internal/stops"
 )
 
-const (
-	// drainTimeout is how long calls and kills in flight get to finish at shutdown.
-	drainTimeout = 5 * time.Second
-	// sweepInterval is how soon a container that the runtime has removed is forgotten.
-	sweepInterval = 5 * time.Second
-)
+// PingMethod is the one call that criguard answers without the runtime. Its
+// request and reply are empty.
+const PingMethod = "/criguard.v1.Proxy/Ping"
 
 // Shim is the proxy.
 type Shim struct {
-	listener net.Listener
-	runtime  *nodeRuntime
-	control  *control
-	problems *admin.Problems
-	index    *index.Index
-	execs    *execsync.Handler
-	stats    *stats.Handler
-	signals  *stats.Signals
-	stops    *stops.Handler
-	server   *grpc.Server
-	admin    *admin.Server
-	log      *zap.Logger
+	sockets    *socket.Set
+	listener   *socket.Callers
+	journal    *journal.Journal
+	service    service
+	upgrades   chan struct{}
+	runtime    *nodeRuntime
+	control    *control
+	problems   *admin.Problems
+	index      *index.Index
+	execs      *execsync.Handler
+	stats      *stats.Handler
+	signals    *stats.Signals
+	stops      *stops.Handler
+	keeper     *stops.Keeper
+	health     *health.Handler
+	server     *grpc.Server
+	endStreams context.CancelFunc
+	admin      *admin.Server
+	log        *zap.Logger
 }
 
 // New checks opts and creates the sockets. The runtime need not be up.
 // Run must follow, and frees what New has made.
-func New(ctx context.Context, opts Options) (*Shim, error) {
+func New(ctx context.Context, opts Options) (_ *Shim, err error) {
 	own, runtimes, err := opts.sockets()
 	if err != nil {
 		return nil, err
 	}
-	s := &Shim{problems: admin.NewProblems(opts.Log), log: opts.Log}
+	rescue.Observe(func(p *rescue.Panic) {
+		opts.Log.Error("recovered from a panic; please report it", zap.String("panic", p.Message), zap.ByteString("stack", p.Stack))
+	})
+	s := &Shim{
+		sockets: &socket.Set{}, listener: &socket.Callers{}, upgrades: make(chan struct{}, 1),
+		problems: admin.NewProblems(opts.Log), log: opts.Log,
+	}
 	if s.control, err = newControl(opts, s.problems); err != nil {
 		return nil, err
 	}
-	if s.listener, err = socket.Listen(ctx, own); err != nil {
+	if opts.Daemon {
+		if s.sockets, err = socket.Inherit(); err != nil {
+			return nil, err
+		}
+		s.service = service{program: ownProgram(), socket: own, announced: s.sockets.Succeeds(), log: opts.Log}
+	}
+	if s.listener.Listener, err = s.sockets.Listen(ctx, "unix", own); err != nil {
 		return nil, err
 	}
+	if err := rescue.Call(func() error { return s.assemble(ctx, opts, own, runtimes) }); err != nil {
+		s.sockets.Close()
+		return nil, err
+	}
+	return s, nil
+}
+
+// assemble makes all but the proxy's socket.
+func (s *Shim) assemble(ctx context.Context, opts Options, own string, runtimes []string) (err error) {
 	// A link to our socket leads somewhere only now.
 	if err := notSelf(runtimes, own); err != nil {
-		return nil, errors.Join(err, s.listener.Close())
+		return err
 	}
 	if s.runtime, err = newNodeRuntime(cri.NewLocator(runtimes, own), own, opts.Log); err != nil {
-		return nil, errors.Join(err, s.listener.Close())
+		return err
 	}
 	opts.Log.Info("listening", zap.String("socket", own), zap.String("version", opts.Version))
+	s.makeHandlers(opts, own)
+	var streams context.Context
+	streams, s.endStreams = context.WithCancel(context.WithoutCancel(ctx))
+	s.server = proxy.NewServer(streams, s.runtime.conn, s.handler)
+	s.admin = admin.Listen(ctx, admin.Options{
+		Socket:         opts.StateDir.AdminSocket(),
+		MetricsAddress: opts.MetricsAddress,
+		Version:        opts.Version,
+		CRISocket:      own,
+		Sockets:        s.sockets,
+		Callers:        s.listener,
+		Health:         s.health,
+		Control:        s.control,
+		Runtime:        s.runtime.status,
+		Index:          s.index,
+		Execs:          s.execs,
+		Stats:          s.stats,
+		Signals:        s.signals,
+		Stops:          s.stops,
+		Problems:       s.problems,
+	})
+	if unclaimed := s.sockets.Unclaimed(); len(unclaimed) > 0 {
+		return fmt.Errorf("criguard was passed the socket %s, but is to listen on %s", unclaimed[0], own)
+	}
 
+	// What crashes criguard may be what a setting asks for.
+	s.countCrashes()
+	s.Reload()
+	if err := s.control.current.Load().err; err != nil && s.sockets.Succeeds() {
+		return fmt.Errorf("not taking over with a bad configuration: %w", err)
+	}
+	return nil
+}
+
+func (s *Shim) makeHandlers(opts Options, own string) {
 	client, mounts := runtimeapi.NewRuntimeServiceClient(s.runtime.conn), s.prepare(opts, own)
+	s.journal = journal.New(journal.Options{
+		Dir:     opts.StateDir.Journal(),
+		Problem: func(err error) { s.problems.Set("cannot record what is in flight, so a crash would cost more", err) },
+		Log:     opts.Log,
+	})
 	s.index = index.New(client, mounts)
 	s.stats = stats.New(stats.Options{
 		Runtime:     client,
@@ -105,29 +169,28 @@ func New(ctx context.Context, opts Options) (*Shim, error) {
 		Index:    s.index,
 		Watcher:  s.runtime,
 		Settings: s.control.settings,
+		Circuit:  s.control.circuit,
+		Journal:  s.journal,
 		Bypassed: s.control.bypass.Load,
 		CanTrace: s.control.tracing.Load,
 		Tagger:   &s.control.tagger,
 		ShowArgs: opts.ShowArgs,
 		Log:      opts.Log,
 	})
-	s.server = proxy.NewServer(s.runtime.conn, s.handler)
-	s.admin = admin.Listen(ctx, admin.Options{
-		Socket:         opts.StateDir.AdminSocket(),
-		MetricsAddress: opts.MetricsAddress,
-		Version:        opts.Version,
-		CRISocket:      own,
-		Control:        s.control,
-		Runtime:        s.runtime.status,
-		Index:          s.index,
-		Execs:          s.execs,
-		Stats:          s.stats,
-		Signals:        s.signals,
-		Stops:          s.stops,
-		Problems:       s.problems,
+	s.keeper = stops.NewKeeper(stops.KeeperOptions{Runtime: client, Journal: s.journal, Seamless: s.sockets.Succeeds(), Log: opts.Log})
+	s.health = health.New(health.Options{
+		Runtime:      client,
+		Settings:     s.control.health,
+		Kubelet:      func() *kubelet.Settings { return s.signals.Node().Kubelet },
+		Socket:       own,
+		Callers:      s.listener.List,
+		StatsStalled: s.stats.Stalled,
+		Unstarted:    s.execs.Unstarted,
+		Survivors:    s.execs.Survivors,
+		Circuit:      s.execs.Circuit,
+		Problem:      func(err error) { s.problems.Set("health.renewInterval is refused, and its default is in force", err) },
+		Log:          opts.Log,
 	})
-	s.Reload()
-	return s, nil
 }
 
 // prepare does what calls can be forwarded without, so it only reports failures.
@@ -148,69 +211,30 @@ func (s *Shim) prepare(opts Options, own string) cgroup.Mounts {
 // handler is the table of intercepted methods.
 func (s *Shim) handler(method string) proxy.Handler {
 	switch {
+	case method == PingMethod:
+		return s.ping
 	case s.control.State() != criguardv1.State_STATE_ACTIVE:
 		return nil
 	case method == runtimeapi.RuntimeService_ExecSync_FullMethodName:
 		return s.stops.Around(method, s.execs.Handle)
+	case method == runtimeapi.RuntimeService_StopContainer_FullMethodName:
+		return s.stops.Around(method, s.keeper.StopContainer)
+	case method == runtimeapi.RuntimeService_StopPodSandbox_FullMethodName:
+		return s.keeper.StopPodSandbox
 	default:
 		return s.stops.Around(method, s.stats.For(method))
 	}
+}
+
+// ping takes the locks that every probe needs, so that a deadlock shows.
+func (s *Shim) ping(context.Context, []byte, proxy.Forward) proxy.Reply {
+	s.index.Cached("")
+	s.execs.Totals()
+	return proxy.Reply{Messages: [][]byte{nil}}
 }
 
 // Reload reads the configuration file again, and logs what came of it.
 func (s *Shim) Reload() {
 	s.control.followFile()
 	s.control.reload()
-}
-
-// Run serves until ctx ends, and then lets the calls in flight finish for a
-// few seconds.
-func (s *Shim) Run(ctx context.Context) error {
-	defer s.runtime.conn.Close()
-	defer s.control.tagger.Unload()
-	group, stopping := errgroup.WithContext(ctx)
-	// The execs that are draining still need their watcher.
-	watching, stopWatching := context.WithCancel(context.WithoutCancel(ctx))
-	group.Go(func() error { return s.runtime.run(watching) })
-	group.Go(func() error {
-		if err := s.server.Serve(s.listener); err != nil && !errors.Is(err, grpc.ErrServerStopped) {
-			return fmt.Errorf("serve: %w", err)
-		}
-		return nil
-	})
-	group.Go(func() error { s.admin.Run(stopping); return nil })
-	group.Go(func() error { s.stats.Run(watching); return nil })
-	group.Go(func() error { s.signals.Run(stopping); return nil })
-	group.Go(func() error { s.stops.Run(stopping); return nil })
-	group.Go(func() error { s.sweep(stopping); return nil })
-	group.Go(func() error { s.execs.WatchSurvivors(stopping); return nil })
-
-	<-stopping.Done()
-	drain, cancel := context.WithTimeout(context.WithoutCancel(ctx), drainTimeout)
-	defer cancel()
-	defer context.AfterFunc(drain, s.server.Stop)()
-	s.server.GracefulStop()
-	s.execs.Shutdown(drain)
-	stopWatching()
-	return group.Wait()
-}
-
-// sweep follows the state folder and forgets removed containers, until ctx ends.
-func (s *Shim) sweep(ctx context.Context) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(sweepInterval):
-		}
-		if s.control.followFile(); s.control.bypass.Load() {
-			continue
-		}
-		listing, cancel := context.WithTimeout(ctx, time.Minute)
-		if err := s.index.Sweep(listing); err != nil {
-			s.log.Debug("cannot tell which containers have gone", zap.Error(err))
-		}
-		cancel()
-		s.execs.Prune()
-	}
 }

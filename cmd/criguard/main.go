@@ -2,6 +2,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"os"
 
@@ -12,9 +13,25 @@ import (
 
 func main() {
 	if err := newRoot().Execute(); err != nil {
-		fmt.Fprintln(render.Escaping(os.Stderr), "criguard:", err)
-		os.Exit(1)
+		exit, ok := errors.AsType[exitError](err)
+		if !ok {
+			exit = exitError{status: 1, cause: err}
+		}
+		if exit.cause != nil {
+			fmt.Fprintln(render.Escaping(os.Stderr), "criguard:", exit.cause)
+		}
+		os.Exit(exit.status)
 	}
+}
+
+// exitError sets the exit status. cause is nil if all has been said.
+type exitError struct {
+	status int
+	cause  error
+}
+
+func (e exitError) Error() string {
+	return fmt.Sprint("exit status ", e.status)
 }
 
 func newRoot() *cobra.Command {
@@ -28,6 +45,6 @@ func newRoot() *cobra.Command {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w (see '%s --help')", err, cmd.CommandPath())
 	})
-	root.AddCommand(newServe(), newStatus(), newExecs(), newTimeouts(), newProbes(), newTop(), newConfig(), newBypass())
+	root.AddCommand(newServe(), newStatus(), newExecs(), newTimeouts(), newProbes(), newTop(), newHealth(), newConfig(), newBypass())
 	return root
 }

@@ -9,12 +9,13 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim"
 )
 
 func newServe() *cobra.Command {
 	var (
-		opts                = shim.Options{Version: version()}
+		opts                = shim.Options{Version: version(), Daemon: true}
 		allowance           time.Duration
 		logFormat, logLevel string
 	)
@@ -24,7 +25,10 @@ func newServe() *cobra.Command {
 		Long: `Run the proxy between kubelet or crictl and the container runtime.
 
 With no flags it finds containerd, k3s's containerd or CRI-O, and logs the
-endpoint to give kubelet. Sockets are written as unix:///path or as plain paths.`,
+endpoint to give kubelet. Sockets are written as unix:///path or as plain paths.
+
+SIGHUP reads the configuration again. SIGUSR2 hands over to the program that is
+now at the same path, and drops no call.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if cmd.Flags().Changed("start-allowance") {
@@ -62,8 +66,9 @@ func serve(ctx context.Context, opts shim.Options) error {
 	// A second signal ends the process at once.
 	context.AfterFunc(ctx, stop)
 
-	hangups := make(chan os.Signal, 1)
+	hangups, upgrades := make(chan os.Signal, 1), make(chan os.Signal, 1)
 	signal.Notify(hangups, syscall.SIGHUP)
+	signal.Notify(upgrades, syscall.SIGUSR2)
 
 	s, err := shim.New(ctx, opts)
 	if err != nil {
@@ -73,7 +78,9 @@ func serve(ctx context.Context, opts shim.Options) error {
 		for {
 			select {
 			case <-hangups:
-				s.Reload()
+				_ = rescue.Run(s.Reload)
+			case <-upgrades:
+				s.Upgrade()
 			case <-ctx.Done():
 				return
 			}

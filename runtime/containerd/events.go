@@ -17,6 +17,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/rescue"
 )
 
 const (
@@ -79,7 +80,7 @@ func (w *Watcher) follow(ctx context.Context) error {
 				ended <- err
 				return
 			}
-			if err := w.record(envelope); err != nil {
+			if err := rescue.Call(func() error { return w.record(envelope) }); err != nil {
 				ended <- fmt.Errorf("event %s: %w", envelope.GetTopic(), err)
 				return
 			}

@@ -11,6 +11,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/rescue"
 )
 
 const (
@@ -39,7 +40,7 @@ func (c *call) inquire(ctx context.Context) {
 		asked = append(asked, x)
 		if !x.asking {
 			x.asking = true
-			go c.ask(context.WithoutCancel(ctx), x)
+			rescue.Go(func() { c.ask(context.WithoutCancel(ctx), x) })
 		}
 	}
 	until := time.Now().Add(inquiryPatience)
@@ -59,7 +60,7 @@ func (c *call) ask(ctx context.Context, x *exec) {
 	switch {
 	case status.Code(err) == codes.NotFound:
 		x.gone = now
-		time.AfterFunc(min(x.sluggishness(), maxReplyLag), func() { c.confirmGone(ctx, x) })
+		time.AfterFunc(min(x.sluggishness(), maxReplyLag), rescue.Func(func() { c.confirmGone(ctx, x) }))
 	case p.GetTerminal() || p.GetStdin() != "":
 		x.interactive = true
 	case p.GetStatus() == task.Status_CREATED:

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/proc"
 )
 
@@ -65,6 +66,9 @@ type entry struct {
 	// its claim means nothing. contendedUntil is when the last such call claimed.
 	contended      bool
 	contendedUntil time.Time
+	// note is nil if nobody wants the call's trail. noted is the last that it was given.
+	note  func(execwatch.Trail)
+	noted execwatch.Trail
 }
 
 // ledger matches one container's calls with its execs. containerd's events do

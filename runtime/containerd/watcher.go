@@ -72,13 +72,11 @@ func (w *Watcher) Admit(ctx context.Context, r execwatch.Request) (execwatch.Cal
 		w.release(r.Container.ID, c)
 		return nil, err
 	}
-	return &call{
-		watcher:   w,
-		target:    r.Container,
-		container: c,
-		notBefore: proc.Now(),
-		entry:     c.enter(time.Now(), r.Forwarded(c.hasTimeout)),
-	}, nil
+	e := c.enter(time.Now(), r.Forwarded(c.hasTimeout))
+	if e.note, e.noted.NotBefore = r.Note, proc.Now(); e.note != nil {
+		e.note(e.noted)
+	}
+	return &call{watcher: w, target: r.Container, container: c, notBefore: e.noted.NotBefore, entry: e}, nil
 }
 
 func (w *Watcher) awaitSubscription(ctx context.Context) error {
@@ -133,6 +131,7 @@ func (w *Watcher) await(ctx context.Context, c *container, until time.Time) {
 }
 
 func (c *container) notify() {
+	c.renote()
 	close(c.changed)
 	c.changed = make(chan struct{})
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/lineage"
 	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/rescue"
 )
 
 const (
@@ -29,7 +30,9 @@ type call struct {
 	target    *index.Container
 	timeout   int64
 	notBefore proc.Ticks
-	admitted  time.Time
+	// notAfter is the latest that its conmon can have been born, or zero for any time.
+	notAfter proc.Ticks
+	admitted time.Time
 
 	mu sync.Mutex
 	// sampler is nil once the call is done.
@@ -57,7 +60,7 @@ func (c *call) startSampling() {
 	defer c.mu.Unlock()
 	c.admitted = time.Now()
 	c.unstarted = c.admitted
-	c.sampler = time.AfterFunc(sampleInterval, c.sample)
+	c.sampler = time.AfterFunc(sampleInterval, rescue.Func(c.sample))
 }
 
 func (c *call) sample() {
@@ -173,7 +176,7 @@ func (c *call) conmons() []conmon {
 
 func (c *call) recognize(pid int) (conmon, bool) {
 	p, err := proc.Read(pid)
-	if err != nil || p.Start < c.notBefore {
+	if err != nil || p.Start < c.notBefore || c.notAfter != 0 && p.Start > c.notAfter {
 		return conmon{}, false
 	}
 	args, err := proc.Args(pid)

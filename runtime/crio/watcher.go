@@ -6,10 +6,13 @@ package crio
 import (
 	"context"
 	"fmt"
+	"os"
 	"slices"
+	"strconv"
 	"sync"
 
 	"github.com/criguard/criguard/runtime/execwatch"
+	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/proc"
 )
 
@@ -42,7 +45,21 @@ func (w *Watcher) Admit(_ context.Context, r execwatch.Request) (execwatch.Call,
 	w.timeouts[id] = append(w.timeouts[id], timeout)
 	c := &call{watcher: w, target: r.Container, timeout: timeout, notBefore: proc.Now()}
 	c.startSampling()
+	if r.Note != nil {
+		r.Note(execwatch.Trail{NotBefore: c.notBefore, Key: strconv.FormatInt(timeout, 10)})
+	}
 	return c, nil
+}
+
+// Recover finds the call's conmon as any call does, since CRI-O lets it run on.
+// One that is younger than this process may be of a call of ours.
+func (w *Watcher) Recover(_ context.Context, c *index.Container, t execwatch.Trail) execwatch.Leftover {
+	timeout, err := strconv.ParseInt(t.Key, 10, 64)
+	self, selfErr := proc.Read(os.Getpid())
+	if err != nil || selfErr != nil {
+		return nil
+	}
+	return &call{target: c, timeout: timeout, notBefore: t.NotBefore, notAfter: self.Start}
 }
 
 func (w *Watcher) release(id string, timeout int64) {

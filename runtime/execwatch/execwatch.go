@@ -11,6 +11,7 @@ import (
 
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/lineage"
+	"github.com/criguard/criguard/runtime/proc"
 )
 
 const (
@@ -29,6 +30,27 @@ type Watcher interface {
 	// Admit registers a call that is about to be forwarded, and may hold it
 	// back for about a second. The call must then be forwarded at once.
 	Admit(ctx context.Context, r Request) (Call, error)
+	// Recover takes up a call that an earlier criguard had in flight, in a
+	// container whose processes can be seen. It returns nil if it cannot.
+	Recover(ctx context.Context, c *index.Container, t Trail) Leftover
+}
+
+// Trail is what a later criguard needs to find a call's exec. But for NotBefore,
+// it means something only to the watcher that made it.
+type Trail struct {
+	// NotBefore is when the call was admitted.
+	NotBefore proc.Ticks
+	// Key has at most 64 letters and digits.
+	Key    string
+	Leader int
+	BornBy proc.Ticks
+	Exited bool
+}
+
+// Leftover is the exec of a call that has broken.
+type Leftover interface {
+	// Look is that of a [Call]. A command that the break cut off counts as Running.
+	Look(ctx context.Context) Sighting
 }
 
 // Request describes an ExecSync call.
@@ -39,6 +61,8 @@ type Request struct {
 	// Guarded is true if criguard will hold the call to Timeout, and false if
 	// it is forwarded as it came.
 	Guarded bool
+	// Note, unless nil, is given each new trail until the call is done. It must not block.
+	Note func(Trail)
 }
 
 // Forwarded returns the timeout to give the runtime. For a guarded call that

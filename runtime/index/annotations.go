@@ -45,7 +45,9 @@ func preStop(annotations map[string]string) (command []string, sleep *time.Durat
 	return handler.Exec.Command, sleep
 }
 
-func grace(annotations map[string]string) time.Duration {
+// Grace returns the grace period of the pod of a container with the given
+// annotations, or zero if kubelet did not make it.
+func Grace(annotations map[string]string) time.Duration {
 	// One that is missing comes out as zero, and one that is too long as the longest.
 	seconds, _ := strconv.ParseInt(annotations[graceAnnotation], 10, 32)
 	return time.Duration(seconds) * time.Second

@@ -103,7 +103,7 @@ func (x *Index) describe(ctx context.Context, id string) (*Container, error) {
 		return nil, err
 	}
 	c.preStop, c.PreStopSleep = preStop(status.GetAnnotations())
-	c.Pod.Grace = grace(status.GetAnnotations())
+	c.Pod.Grace = Grace(status.GetAnnotations())
 	c.Host, err = x.host(c.ID, info.PID)
 	if err != nil && !errors.Is(err, errHidden) && !errors.Is(err, proc.ErrGone) {
 		return nil, err

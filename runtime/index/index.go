@@ -14,6 +14,7 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/runtime/cgroup"
+	"github.com/criguard/criguard/runtime/rescue"
 )
 
 // describeTimeout bounds a lookup that its caller has stopped waiting for.
@@ -30,6 +31,8 @@ type Index struct {
 
 	mu      sync.Mutex
 	entries map[string]*Container
+	// stopped are those that did not run at the last sweep.
+	stopped map[string]bool
 }
 
 // New returns an empty index.
@@ -47,7 +50,11 @@ func (x *Index) Lookup(ctx context.Context, id string) (*Container, error) {
 	result := x.lookups.DoChan(id, func() (any, error) {
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), describeTimeout)
 		defer cancel()
-		c, err := x.describe(ctx, id)
+		var c *Container
+		err := rescue.Call(func() (err error) {
+			c, err = x.describe(ctx, id)
+			return err
+		})
 		if err == nil {
 			x.store(c)
 		}
@@ -72,6 +79,13 @@ func (x *Index) Cached(id string) *Container {
 	return x.entries[id]
 }
 
+// Runs is like Cached, and also false of a container that had stopped by the last sweep.
+func (x *Index) Runs(id string) bool {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	return x.entries[id] != nil && !x.stopped[id]
+}
+
 // store keys by full id only: what an abbreviation means can change.
 func (x *Index) store(c *Container) {
 	x.mu.Lock()
@@ -92,11 +106,16 @@ func (x *Index) Sweep(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("list containers: %w", err)
 	}
+	stopped := map[string]bool{}
 	for _, c := range reply.GetContainers() {
 		delete(gone, c.GetId())
+		if c.GetState() == runtimeapi.ContainerState_CONTAINER_EXITED {
+			stopped[c.GetId()] = true
+		}
 	}
 	x.mu.Lock()
 	defer x.mu.Unlock()
+	x.stopped = stopped
 	for id := range gone {
 		delete(x.entries, id)
 	}

@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/criguard/criguard/runtime/rescue"
 )
 
 // onOwnThread runs f on a thread that ends with it, and closes the channel when
@@ -15,15 +17,24 @@ func onOwnThread(f func()) <-chan struct{} {
 	go func() {
 		defer close(done)
 		runtime.LockOSThread()
-		if unix.Gettid() != os.Getpid() {
-			f()
+		if expendable() {
+			_ = rescue.Run(f)
 			return
 		}
-		// Go never ends the main thread. While we hold it, the next gets another.
+		// While we hold this thread, the next goroutine gets another.
 		defer runtime.UnlockOSThread()
 		<-onOwnThread(f)
 	}()
 	return done
+}
+
+// expendable reports whether the calling thread may end. Go never ends the main
+// one. The end of one that has forked would signal each child with a
+// parent-death signal, and in a plugin those are containerd's.
+func expendable() bool {
+	err := unix.Waitid(unix.P_ALL, 0, new(unix.Siginfo), unix.WEXITED|unix.WNOHANG|unix.WNOWAIT|unix.WALL|unix.WNOTHREAD, nil)
+	// Any failure but ECHILD would be the same on every thread.
+	return err != nil && unix.Gettid() != os.Getpid()
 }
 
 const (

@@ -40,6 +40,12 @@ type ID struct {
 	Start Ticks
 }
 
+// Runs reports whether the process has yet to exit, or cannot be read.
+func (id ID) Runs() bool {
+	p, err := Read(id.PID)
+	return !errors.Is(err, ErrGone) && (err != nil || p.ID == id && !p.Exited)
+}
+
 // Read returns the process that has pid now.
 func Read(pid int) (Process, error) {
 	stat, err := read(pid, procfs.Proc.Stat)

@@ -35,6 +35,13 @@ func SameMounts(a, b int) bool {
 	return errA == nil && errB == nil && nsA == nsB
 }
 
+// OtherPIDs reports whether two processes are known to be in different PID namespaces.
+func OtherPIDs(a, b int) bool {
+	nsA, errA := os.Readlink(fmt.Sprintf("/proc/%d/ns/pid", a))
+	nsB, errB := os.Readlink(fmt.Sprintf("/proc/%d/ns/pid", b))
+	return errA == nil && errB == nil && nsA != nsB
+}
+
 // MountNamespace returns the inode number of a process's mount namespace.
 func MountNamespace(pid int) (uint32, error) {
 	return read(pid, func(procfs.Proc) (uint32, error) {

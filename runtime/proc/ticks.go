@@ -26,6 +26,16 @@ func SinceBoot(d time.Duration) Ticks {
 	return Ticks(d / tick)
 }
 
+// Add returns the moment d after t, rounded up.
+func (t Ticks) Add(d time.Duration) Ticks {
+	return t + Ticks((d+tick-1)/tick)
+}
+
+// Until returns how long it is until t, which is negative once t has passed.
+func (t Ticks) Until() time.Duration {
+	return time.Duration(int64(t)-int64(Now())) * tick
+}
+
 // Time converts t, which is not in the future, to within one tick.
 func (t Ticks) Time() time.Time {
 	return time.Now().Add(-time.Duration(Now()-t) * tick)

@@ -61,7 +61,7 @@ func report(p *Panic) {
 
 // Func returns f, made safe to start a goroutine or a timer with.
 func Func(f func()) func() {
-	return func() { _ = run(f) }
+	return func() { _ = Run(f) }
 }
 
 // Go runs f in a goroutine.
@@ -71,7 +71,7 @@ func Go(f func()) {
 
 // Keep runs f, and again after each panic until ctx ends.
 func Keep(ctx context.Context, f func(context.Context)) {
-	for run(func() { f(ctx) }) != nil {
+	for Run(func() { f(ctx) }) != nil {
 		select {
 		case <-ctx.Done():
 			return
@@ -80,6 +80,7 @@ func Keep(ctx context.Context, f func(context.Context)) {
 	}
 }
 
-func run(f func()) error {
+// Run returns nil, or a [*Panic].
+func Run(f func()) error {
 	return Call(func() error { f(); return nil })
 }

@@ -93,6 +93,15 @@ func Read(name string, r io.Reader) (Config, error) {
 	return config, nil
 }
 
+// FromTree is Read for a document that has been parsed, or was never YAML.
+func FromTree(name string, root *yaml.Node) (Config, error) {
+	d := &document{name: name}
+	if config := d.config(root); len(d.mistakes) == 0 {
+		return config, nil
+	}
+	return Config{}, errors.Join(d.mistakes...)
+}
+
 // The library names the line where the enclosing block begins, or none.
 var libraryPrefix = regexp.MustCompile(`^yaml: (line \d+: )?`)
 

@@ -34,8 +34,16 @@ type field struct {
 
 func (d *document) refuse(n *yaml.Node, cause string) {
 	if len(d.mistakes) < maxMistakes {
-		d.mistakes = append(d.mistakes, fmt.Errorf("%s:%d: %s", d.name, n.Line, cause))
+		d.mistakes = append(d.mistakes, fmt.Errorf("%s: %s", d.place(n), cause))
 	}
+}
+
+// place leaves out the line of a node that has none.
+func (d *document) place(n *yaml.Node) string {
+	if n.Line == 0 {
+		return d.name
+	}
+	return fmt.Sprintf("%s:%d", d.name, n.Line)
 }
 
 // children returns a node's content with aliases followed.

@@ -112,7 +112,7 @@ func (d *document) overrides(n *yaml.Node, within string) []policy.Override {
 	var all []policy.Override
 	for _, f := range d.fields(n, "exec", policy.Keys()...) {
 		d.set(f, func(value string) error {
-			o, err := policy.Set(f.name, value, fmt.Sprintf("%s:%d%s", d.name, f.key.Line, within))
+			o, err := policy.Set(f.name, value, d.place(f.key)+within)
 			all = append(all, o)
 			return err
 		})

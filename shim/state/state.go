@@ -27,6 +27,27 @@ func (d Dir) AdminSocket() string {
 	return filepath.Join(string(d), "admin.sock")
 }
 
+// Journal is the folder with the records of what is in flight. Its name holds their format's version.
+func (d Dir) Journal() string {
+	return filepath.Join(string(d), "journal.v1")
+}
+
+// This file is beside that of the bypass if criguard switched it on itself.
+func (d Dir) crashedFile() string {
+	return filepath.Join(string(d), "bypass-after-crashes")
+}
+
+// Crashed reports whether the bypass is on because of crashes.
+func (d Dir) Crashed() bool {
+	_, err := os.Lstat(d.crashedFile())
+	return err == nil
+}
+
+// SaveCrashed notes that it is. Switching the bypass off forgets that.
+func (d Dir) SaveCrashed() error {
+	return os.WriteFile(d.crashedFile(), nil, 0o600)
+}
+
 // The bypass is on while this file exists. It has no content, so it cannot be
 // damaged, and needs no block of a full disk.
 func (d Dir) bypassFile() string {
@@ -56,6 +77,9 @@ func (d Dir) saveBypass(on bool) error {
 		return err
 	}
 	defer folder.Close()
+	if !on {
+		_ = os.Remove(d.crashedFile()) // it means nothing without the other
+	}
 	if on {
 		err = os.WriteFile(d.bypassFile(), nil, 0o600)
 	} else if err = os.Remove(d.bypassFile()); errors.Is(err, fs.ErrNotExist) {

@@ -3,6 +3,8 @@ package admin
 import (
 	"context"
 	"errors"
+	"os"
+	"strings"
 	"time"
 
 	"google.golang.org/grpc"
@@ -37,6 +39,13 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		Stats:         a.Stats.Status(),
 		Kubelet:       a.Signals.Found(),
 		Kills:         &criguardv1.Kills{Zombies: map[string]uint64{}, Survivors: a.Execs.Survivors()},
+		Lease:         a.Health.Lease(),
+		ShortCircuit:  a.Execs.Circuit(),
+		Checks:        a.Health.Checks(),
+		Pid:           int32(os.Getpid()),
+	}
+	for _, p := range a.Callers.List() {
+		reply.Callers = append(reply.Callers, &criguardv1.Caller{Pid: int32(p.PID), Program: strings.ToValidUTF8(p.Name, "?")})
 	}
 	reply.Eviction, _ = a.Stops.Status()
 	reply.Eviction.Mode = execsync.DescribeMode(a.Stops.Mode())

@@ -6,6 +6,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/timeouts"
 	"github.com/criguard/criguard/timeouts/policy"
@@ -16,15 +17,20 @@ func describe(name, help string, labels ...string) *prometheus.Desc {
 }
 
 var (
-	buildInfo   = describe("build_info", "Always 1.", "version")
-	state       = describe("state", "1 for the state that criguard is in. In any but active it only forwards calls.", "state")
-	configValid = describe("config_valid", "Whether the latest reading of the configuration file succeeded.")
-	problems    = describe("problems", "Parts of criguard that do not work; criguard status lists them.")
-	runtimeUp   = describe("runtime_connected", "Whether criguard has a connection to the runtime.")
-	inFlight    = describe("execs_in_flight", "ExecSync calls that are being enforced or audited.")
-	nodeTotal   = describe("timeouts_total", "Execs that timed out, or in audit mode would have.", "mode", "reason")
-	zombies     = describe("zombies_total", "Ended processes that were left for a container's PID 1 to reap.", "cause")
-	survivors   = describe("unkillable_processes", "Processes that have outlived SIGKILL and are still there.")
+	buildInfo     = describe("build_info", "Always 1.", "version")
+	state         = describe("state", "1 for the state that criguard is in. In any but active it only forwards calls.", "state")
+	configValid   = describe("config_valid", "Whether the latest reading of the configuration file succeeded.")
+	problems      = describe("problems", "Parts of criguard that do not work; criguard status lists them.")
+	runtimeUp     = describe("runtime_connected", "Whether criguard has a connection to the runtime.")
+	inFlight      = describe("execs_in_flight", "ExecSync calls that are being enforced or audited.")
+	nodeTotal     = describe("timeouts_total", "Execs that timed out, or in audit mode would have.", "mode", "reason")
+	zombies       = describe("zombies_total", "Ended processes that were left for a container's PID 1 to reap.", "cause")
+	survivors     = describe("unkillable_processes", "Processes that have outlived SIGKILL and are still there.")
+	healthProblem = describe("health_problem", "Whether a check of criguard health finds a problem. Absent while it cannot tell.", "check")
+	timingOut     = describe("containers_timing_out", "Containers with a probe that is timing out.")
+	probed        = describe("containers_probed", "Running containers seen with an exec probe.")
+	heldTotal     = describe("held_timeouts_total", "Timeouts that were held back from kubelet.")
+	panicsTotal   = describe("panics_total", "Panics that criguard has recovered from.")
 
 	execsTotal    = describe("container_execs_total", "ExecSync calls.", "namespace", "container", "mode")
 	timeoutsTotal = describe("container_timeouts_total", "Execs that timed out, or in audit mode would have.", "namespace", "container", "mode")
@@ -65,8 +71,25 @@ type collector struct {
 // Describe sends nothing, which lets the set of series change.
 func (collector) Describe(chan<- *prometheus.Desc) {}
 
+// Collect runs in a goroutine of the library's.
 func (c collector) Collect(out chan<- prometheus.Metric) {
-	e := emitter(out)
+	_ = rescue.Run(func() { c.collect(out) })
+}
+
+func (c collector) collectHealth(e emitter) {
+	for _, check := range c.Health.Checks() {
+		if result := check.GetResult(); result != criguardv1.CheckResult_CHECK_RESULT_UNKNOWN {
+			e.gauge(healthProblem, oneIf(result == criguardv1.CheckResult_CHECK_RESULT_PROBLEM), check.GetName())
+		}
+	}
+	circuit := c.Execs.Circuit()
+	e.gauge(timingOut, float64(circuit.GetTimingOut()))
+	e.gauge(probed, float64(circuit.GetProbed()))
+	e.counter(heldTotal, circuit.GetHeld())
+	e.counter(panicsTotal, rescue.Count())
+}
+
+func (c collector) collect(e emitter) {
 	e.gauge(buildInfo, 1, c.Version)
 	current := c.Control.State()
 	for _, s := range []criguardv1.State{criguardv1.State_STATE_ACTIVE, criguardv1.State_STATE_BYPASSED, criguardv1.State_STATE_BAD_CONFIG} {
@@ -92,6 +115,7 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 		e.counter(timeoutsTotal, counts.Timeouts, key.Namespace, key.Container, string(key.Mode))
 	}
 	e.probes(c.Execs.Probes())
+	c.collectHealth(e)
 	c.collectUsage(e)
 }
 

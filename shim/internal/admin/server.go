@@ -16,7 +16,9 @@ import (
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/internal/execsync"
+	"github.com/criguard/criguard/shim/internal/health"
 	"github.com/criguard/criguard/shim/internal/socket"
 	"github.com/criguard/criguard/shim/internal/stats"
 	"github.com/criguard/criguard/shim/internal/stops"
@@ -28,6 +30,7 @@ const (
 	noMetrics = "metrics are not served"
 	// retryListen is how often a socket that could not be made is tried again.
 	retryListen = time.Second
+	lastCalls   = time.Second
 )
 
 // Control is what an operator can change while criguard runs.
@@ -51,6 +54,9 @@ type Options struct {
 	// CRISocket is the path of the proxy's socket.
 	CRISocket string
 
+	Sockets *socket.Set
+	Callers *socket.Callers
+
 	Control  Control
 	Runtime  func() *criguardv1.Runtime
 	Index    *index.Index
@@ -58,21 +64,25 @@ type Options struct {
 	Stats    *stats.Handler
 	Signals  *stats.Signals
 	Stops    *stops.Handler
+	Health   *health.Handler
 	Problems *Problems
 }
 
 // Server is the admin API and the HTTP endpoints.
 type Server struct {
 	api *api
-	// listener is the admin API's, or nil if it has yet to be made.
-	listener net.Listener
+	// listener is the admin API's, and port that of the metrics. Either is nil if it has yet to be made.
+	listener, port net.Listener
 }
 
-// Listen makes the admin socket if it can. Run must follow.
+// Listen makes the sockets that it can. Run must follow.
 func Listen(ctx context.Context, opts Options) *Server {
 	s := &Server{api: &api{Options: opts, started: time.Now()}}
 	// Run tries again, and reports the failure.
 	s.listener, _ = s.listen(ctx)
+	if opts.MetricsAddress != "" {
+		s.port, _ = opts.Sockets.Listen(ctx, "tcp", opts.MetricsAddress)
+	}
 	return s
 }
 
@@ -81,7 +91,7 @@ func (s *Server) listen(ctx context.Context) (net.Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	return socket.Listen(ctx, path)
+	return s.api.Sockets.Listen(ctx, "unix", path)
 }
 
 // Run serves until ctx ends.
@@ -96,7 +106,8 @@ func (s *Server) Run(ctx context.Context) {
 
 // keep runs serve again until ctx ends: what held the address may go.
 func (s *Server) keep(ctx context.Context, problem string, serve func(context.Context) error) {
-	for err := serve(ctx); ctx.Err() == nil; err = serve(ctx) {
+	try := func() error { return rescue.Call(func() error { return serve(ctx) }) }
+	for err := try(); ctx.Err() == nil; err = try() {
 		s.api.Problems.Set(problem, err)
 		select {
 		case <-ctx.Done():
@@ -114,17 +125,23 @@ func (s *Server) serveAPI(ctx context.Context) (err error) {
 		}
 	}
 	s.api.Problems.Set(noAdmin, nil)
-	server := grpc.NewServer(grpc.WaitForHandlers(true))
+	server := grpc.NewServer(grpc.WaitForHandlers(true), grpc.UnaryInterceptor(rescueCall), grpc.StreamInterceptor(rescueStream))
 	criguardv1.RegisterAdminServiceServer(server, s.api)
 	defer server.Stop()
-	defer context.AfterFunc(ctx, server.Stop)()
+	// A call that arrives at a hand-over is still answered.
+	defer context.AfterFunc(ctx, func() {
+		defer time.AfterFunc(lastCalls, server.Stop).Stop()
+		server.GracefulStop()
+	})()
 	return server.Serve(listener)
 }
 
-func (s *Server) serveHTTP(ctx context.Context) error {
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", s.api.MetricsAddress)
-	if err != nil {
-		return err
+func (s *Server) serveHTTP(ctx context.Context) (err error) {
+	listener := s.port
+	if s.port = nil; listener == nil {
+		if listener, err = s.api.Sockets.Listen(ctx, "tcp", s.api.MetricsAddress); err != nil {
+			return err
+		}
 	}
 	s.api.Problems.Set(noMetrics, nil)
 	server := newHTTPServer(s.api)
@@ -133,4 +150,16 @@ func (s *Server) serveHTTP(ctx context.Context) error {
 		return err
 	}
 	return nil
+}
+
+func rescueCall(ctx context.Context, request any, _ *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (reply any, err error) {
+	err = rescue.Call(func() (err error) {
+		reply, err = handler(ctx, request)
+		return err
+	})
+	return reply, err
+}
+
+func rescueStream(server any, stream grpc.ServerStream, _ *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
+	return rescue.Call(func() error { return handler(server, stream) })
 }

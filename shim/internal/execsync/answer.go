@@ -50,8 +50,14 @@ func (r *request) fail(f finding) proxy.Reply {
 		run.Ran = &record.Span{Length: r.limit, AtLeast: true}
 	}
 	err := r.report(f)
-	r.tally.end(r, time.Now(), run)
-	if r.settings.Report == policy.AsExitCode {
+	if err.Held() {
+		run.Result = record.Abandoned
+	}
+	r.record(time.Now(), run)
+	if err.Held() {
+		r.circuit.expectRetries(r, err.GRPCStatus().Err())
+	}
+	if r.settings.Report == policy.AsExitCode && !err.Held() {
 		// A message without strings always encodes.
 		body, _ := proto.Marshal(&runtimeapi.ExecSyncResponse{ExitCode: timeoutStatus, Stderr: []byte("criguard: " + err.Error() + "\n")})
 		return proxy.Reply{Messages: [][]byte{body}}
@@ -73,7 +79,7 @@ func (r *request) pass(now time.Time, reply proxy.Reply, times execwatch.Times) 
 			run.Enforced = record.TimedOut
 		}
 	}
-	r.tally.end(r, now, run)
+	r.record(now, run)
 	return reply
 }
 
@@ -158,6 +164,10 @@ func (r *request) report(f finding) *timeouts.Error {
 		ProcessCount: uint32(f.count),
 		Kill:         f.kill,
 		RuntimeError: f.runtimeError,
+		Hold:         r.circuit.timeOut(r, f.reason),
+	}
+	if f.reason == criguardv1.Reason_REASON_NEVER_STARTED {
+		r.tally.noteStart(r, false)
 	}
 	if !f.started.IsZero() {
 		detail.Ran = durationpb.New(time.Since(f.started))

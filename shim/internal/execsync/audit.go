@@ -6,6 +6,7 @@ import (
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/execwatch"
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/timeouts/record"
 	"github.com/criguard/criguard/timeouts/verdict"
@@ -37,7 +38,7 @@ func (h *Handler) audit(ctx context.Context, r *request, call execwatch.Call, ra
 	up := startUpstream(ctx, raw, forward)
 	h.background.Go(ctx, func(ctx context.Context) {
 		a := &auditor{request: r}
-		a.follow(ctx, call, up)
+		_ = rescue.Run(func() { a.follow(ctx, call, up) })
 		<-up.done
 		defer call.Done(up.reply.Err != nil)
 		a.conclude(up.answered, up.reply, call.Times())
@@ -51,7 +52,7 @@ func (h *Handler) audit(ctx context.Context, r *request, call execwatch.Call, ra
 func (a *auditor) follow(ctx context.Context, call execwatch.Call, up *upstream) {
 	limits := a.limits()
 	for next := limits.FirstLook(); !up.await(time.Until(next)); {
-		seen := call.Look(ctx)
+		seen := a.look(ctx, call)
 		if up.replied() {
 			return
 		}
@@ -137,5 +138,5 @@ func (a *auditor) conclude(answered time.Time, reply proxy.Reply, times execwatc
 	default:
 		a.wouldFail(criguardv1.Reason_REASON_NEVER_STARTED)
 	}
-	a.tally.end(a.request, answered, run)
+	a.record(answered, run)
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/criguard/criguard/runtime/kill"
 	"github.com/criguard/criguard/runtime/lineage"
 	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/timeouts/policy"
 	"github.com/criguard/criguard/timeouts/verdict"
 )
@@ -35,7 +36,7 @@ func (s *supervisor) kill(ctx context.Context, seen execwatch.Sighting) {
 	f := finding{reason: criguardv1.Reason_REASON_RAN_TOO_LONG, started: seen.Started, kill: criguardv1.Kill_KILL_PENDING}
 	var soFar atomic.Pointer[finding]
 	soFar.Store(new(f))
-	answerAnyway := time.AfterFunc(s.limits.Within(time.Now(), min(s.limit/8, maxSurvey)), func() { s.timeOut(*soFar.Load()) })
+	answerAnyway := time.AfterFunc(s.limits.Within(time.Now(), min(s.limit/8, maxSurvey)), rescue.Func(func() { s.timeOut(*soFar.Load()) }))
 	defer answerAnyway.Stop()
 
 	// Identifying the exec may kill its leader, and with it the parent chain.
@@ -128,23 +129,23 @@ func (s *supervisor) endStranded(ctx context.Context, seen execwatch.Sighting) {
 
 // end kills as the settings say, and logs and counts what that leaves behind.
 // orphaned is why any of the processes have lost their parent already.
-func (s *supervisor) end(ctx context.Context, exec lineage.Exec, find kill.Find, orphaned OrphanCause) (kill.Result, error) {
+func (r *request) end(ctx context.Context, exec lineage.Exec, find kill.Find, orphaned OrphanCause) (kill.Result, error) {
 	ctx, cancel := context.WithTimeout(ctx, killPatience)
 	defer cancel()
 	method, bereaved := kill.AtOnce, OrphanAtOnce
-	if s.settings.Kill == policy.Clean && s.opts.CanTrace() {
+	if r.settings.Kill == policy.Clean && r.opts.CanTrace() {
 		method, bereaved = kill.Cleanly, OrphanFallback
 	}
 	result, err := method(ctx, func() ([]proc.Process, error) {
 		found, err := find()
-		return slices.DeleteFunc(found, s.remains.survives), err
+		return slices.DeleteFunc(found, r.remains.survives), err
 	})
-	s.warn("cannot end all of the exec's processes", err)
-	s.warn("the kill was not wholly clean", result.Fallback)
+	r.warn("cannot end all of the exec's processes", err)
+	r.warn("the kill was not wholly clean", result.Fallback)
 	adopted, bereft := result.Orphans(exec.Monitor)
-	s.remains.count(orphaned, adopted)
-	s.remains.count(bereaved, bereft)
-	s.remains.add(s.request, result.Survivors)
+	r.remains.count(orphaned, adopted)
+	r.remains.count(bereaved, bereft)
+	r.remains.add(r, result.Survivors)
 	return result, err
 }
 

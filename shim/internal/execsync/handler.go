@@ -17,6 +17,7 @@ import (
 	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/forktag"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/shim/internal/journal"
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/timeouts/policy"
 )
@@ -31,6 +32,10 @@ type Options struct {
 	// Settings returns those in force for a container. An exec keeps the ones
 	// that it arrived under.
 	Settings func(*index.Container) policy.Settings
+	// Circuit returns the settings of the short circuit.
+	Circuit func() policy.Circuit
+	// Journal gets the probes in flight.
+	Journal *journal.Journal
 	// Bypassed reports whether the execs in flight are to be left to the runtime.
 	Bypassed func() bool
 	// CanTrace reports whether a clean kill is possible.
@@ -48,6 +53,7 @@ type Handler struct {
 	tally   *tally
 	history *History
 	remains *remains
+	circuit *circuit
 
 	// background has the supervisors and auditors.
 	background *proxy.Background
@@ -55,15 +61,16 @@ type Handler struct {
 
 // New returns a handler. Shutdown frees it.
 func New(opts Options) *Handler {
-	return &Handler{opts: opts, tally: newTally(), history: newHistory(), remains: newRemains(), background: proxy.NewBackground()}
+	return &Handler{
+		opts: opts, tally: newTally(), history: newHistory(), remains: newRemains(),
+		circuit: newCircuit(opts.Circuit, opts.Log), background: proxy.NewBackground(),
+	}
 }
 
 // Shutdown waits for the execs that are still supervised, and abandons them to
 // the runtime when ctx ends. No call may be in Handle, or enter it later.
 func (h *Handler) Shutdown(ctx context.Context) {
-	defer h.background.Abort()
-	defer context.AfterFunc(ctx, h.background.Abort)()
-	h.background.Wait()
+	h.background.Shutdown(ctx)
 }
 
 // Handle is a [proxy.Handler].
@@ -72,13 +79,17 @@ func (h *Handler) Handle(ctx context.Context, raw []byte, forward proxy.Forward)
 	if r == nil {
 		return forward(ctx, raw)
 	}
+	if err := h.circuit.arrive(r); err != nil {
+		return proxy.Reply{Err: err}
+	}
+	h.tally.begin(r)
 	enforced := r.limit > 0 && r.settings.Mode == policy.Enforce
 	seconds := r.message.GetTimeout()
 	if enforced {
 		seconds = int64((r.limit + time.Second - 1) / time.Second)
 	}
 
-	call, err := h.opts.Watcher.Admit(ctx, execwatch.Request{Container: r.container, Timeout: seconds, Guarded: enforced})
+	call, err := h.opts.Watcher.Admit(ctx, execwatch.Request{Container: r.container, Timeout: seconds, Guarded: enforced, Note: r.note()})
 	switch {
 	case err != nil && ctx.Err() != nil:
 		return r.pass(time.Now(), proxy.Reply{Err: status.FromContextError(ctx.Err()).Err()}, execwatch.Times{})
@@ -119,6 +130,7 @@ func (h *Handler) begin(ctx context.Context, raw []byte) *request {
 		return nil
 	}
 	r.classify()
+	r.hash = h.tally.hash(r)
 	if r.limit > 0 {
 		r.throttledBefore = r.throttledSoFar()
 		if host := r.container.Host; host != nil && r.settings.Daemons == policy.KillDaemons {
@@ -126,7 +138,6 @@ func (h *Handler) begin(ctx context.Context, raw []byte) *request {
 			_ = h.opts.Tagger.AddRuntime(host.Monitor)
 		}
 	}
-	h.tally.begin(r)
 	return r
 }
 

@@ -8,7 +8,9 @@ import (
 
 	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/shim/internal/journal"
 	"github.com/criguard/criguard/timeouts/policy"
+	"github.com/criguard/criguard/timeouts/record"
 	"github.com/criguard/criguard/timeouts/verdict"
 )
 
@@ -27,6 +29,10 @@ type request struct {
 	// asked is the request's own timeout, and limit the one that it is held to,
 	// or would be. Either is zero if there is none that can be guarded.
 	asked, limit time.Duration
+	// hash stands for the command and asked.
+	hash uint64
+	// entry is nil unless the call is in the journal.
+	entry *journal.Entry
 	// throttledBefore is nil if it cannot be read.
 	throttledBefore *time.Duration
 
@@ -34,6 +40,12 @@ type request struct {
 	probe *probe
 	// sequence is that of its timeout, if it had one. It is under the history's lock.
 	sequence uint64
+}
+
+// record notes how the call has ended.
+func (r *request) record(answered time.Time, run record.Run) {
+	r.tally.end(r, answered, run)
+	r.circuit.finish(r, run)
 }
 
 func (r *request) classify() {
@@ -77,13 +89,16 @@ func (r *request) throttledSoFar() *time.Duration {
 
 func (r *request) logger() *zap.Logger {
 	c := r.container
-	return r.opts.Log.With(
+	log := r.opts.Log.With(
 		zap.String("namespace", c.Pod.Namespace),
 		zap.String("pod", c.Pod.Name),
 		zap.String("container", c.Name),
 		zap.String("containerID", c.ID),
-		zap.String("program", program(r.message.GetCmd())),
 	)
+	if name := program(r.message.GetCmd()); name != "" {
+		return log.With(zap.String("program", name))
+	}
+	return log
 }
 
 func (r *request) warn(message string, err error) {

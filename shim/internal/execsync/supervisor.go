@@ -11,6 +11,7 @@ import (
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/kill"
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/timeouts/record"
 	"github.com/criguard/criguard/timeouts/verdict"
@@ -48,7 +49,11 @@ type supervisor struct {
 // not stop: containerd would kill the first process only, and CRI-O none.
 func (h *Handler) guard(ctx context.Context, r *request, call execwatch.Call, raw []byte, forward proxy.Forward) proxy.Reply {
 	s := &supervisor{request: r, call: call, limits: r.limits(), gone: ctx.Done(), answers: make(chan proxy.Reply, 1)}
-	h.background.Go(ctx, func(ctx context.Context) { s.run(ctx, raw, forward) })
+	h.background.Go(ctx, func(ctx context.Context) {
+		if err := rescue.Run(func() { s.run(ctx, raw, forward) }); err != nil {
+			s.answer(func() proxy.Reply { s.abandon(); return proxy.Reply{Err: err} })
+		}
+	})
 	select {
 	case reply := <-s.answers:
 		return reply
@@ -58,9 +63,12 @@ func (h *Handler) guard(ctx context.Context, r *request, call execwatch.Call, ra
 }
 
 func (s *supervisor) run(ctx context.Context, raw []byte, forward proxy.Forward) {
+	if s.entry != nil {
+		defer s.entry.Remove()
+	}
 	s.upstream = startUpstream(ctx, raw, forward)
-	s.supervise(ctx)
-	if s.bypassed {
+	// After a panic the runtime's own timer still holds the exec to its backstop.
+	if err := rescue.Run(func() { s.supervise(ctx) }); err != nil || s.bypassed {
 		select {
 		case <-s.upstream.done:
 		case <-s.gone:
@@ -82,7 +90,7 @@ func (s *supervisor) run(ctx context.Context, raw []byte, forward proxy.Forward)
 	switch {
 	case s.opts.Bypassed():
 		s.answer(func() proxy.Reply {
-			s.tally.end(s.request, time.Now(), record.Run{Result: record.Abandoned, Enforced: record.Abandoned})
+			s.abandon()
 			return reply
 		})
 	case code == codes.DeadlineExceeded && (last.Phase == execwatch.Unseen || beforeBackstop):
@@ -100,13 +108,22 @@ func (s *supervisor) run(ctx context.Context, raw []byte, forward proxy.Forward)
 
 // answer sends the caller its reply, unless it has one.
 func (s *supervisor) answer(reply func() proxy.Reply) {
-	s.answered.Do(func() { s.answers <- reply() })
+	s.answered.Do(func() {
+		if err := rescue.Run(func() { s.answers <- reply() }); err != nil {
+			s.abandon()
+			s.answers <- proxy.Reply{Err: err}
+		}
+	})
+}
+
+func (s *supervisor) abandon() {
+	s.record(time.Now(), record.Run{Result: record.Abandoned, Enforced: record.Abandoned})
 }
 
 // supervise returns when the runtime has replied, or its reply is of no more use.
 func (s *supervisor) supervise(ctx context.Context) {
 	for next := s.limits.FirstLook(); s.sleep(next); {
-		seen := s.call.Look(ctx)
+		seen := s.look(ctx, s.call)
 		if s.upstream.replied() {
 			return
 		}
@@ -156,7 +173,7 @@ func (s *supervisor) sleep(until time.Time) bool {
 func (s *supervisor) endLateStart(ctx context.Context) {
 	since := time.Now()
 	for time.Since(since) < lateStartPatience && s.sleep(verdict.Poll(time.Now(), since)) {
-		switch seen := s.call.Look(ctx); seen.Phase {
+		switch seen := s.look(ctx, s.call); seen.Phase {
 		case execwatch.Running:
 			s.kill(ctx, seen)
 			return

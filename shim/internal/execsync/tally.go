@@ -58,6 +58,7 @@ type tally struct {
 type probed struct {
 	*index.Container
 	probes []*probe
+	stall  stall
 }
 
 // probe is the execs of one container that have one command and timeout.
@@ -84,7 +85,7 @@ func workloadOf(c *index.Container) Workload {
 	return Workload{Namespace: c.Pod.Namespace, Container: c.Name}
 }
 
-func (t *tally) begin(r *request) {
+func (t *tally) hash(r *request) uint64 {
 	var h maphash.Hash
 	h.SetSeed(t.seed)
 	maphash.WriteComparable(&h, r.asked)
@@ -92,7 +93,10 @@ func (t *tally) begin(r *request) {
 		maphash.WriteComparable(&h, len(arg))
 		_, _ = h.WriteString(arg)
 	}
+	return h.Sum64()
+}
 
+func (t *tally) begin(r *request) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.inFlight[r] = struct{}{}
@@ -103,7 +107,7 @@ func (t *tally) begin(r *request) {
 		t.containers[c.ID] = c
 	}
 	if r.asked > 0 {
-		r.probe = c.probe(h.Sum64(), r)
+		r.probe = c.probe(r.hash, r)
 		r.probe.mode, r.probe.arrived = r.settings.Mode, r.arrived
 		r.probe.record.Arrive(r.arrived)
 	}
@@ -150,7 +154,13 @@ func (t *tally) cannotRun(r *request, answered time.Time) (periods int, retry bo
 func (t *tally) end(r *request, answered time.Time, run record.Run) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	if _, open := t.inFlight[r]; !open {
+		return
+	}
 	delete(t.inFlight, r)
+	if c := t.containers[r.container.ID]; c != nil && run.Ran != nil {
+		c.stall = stall{}
+	}
 	if run.Ran != nil && r.arrived.After(t.lastRan) {
 		t.lastRan = r.arrived
 	}
@@ -163,6 +173,7 @@ func (t *tally) end(r *request, answered time.Time, run record.Run) {
 // Prune forgets the containers that the index has forgotten, and the counts of
 // workloads that have none left.
 func (h *Handler) Prune() {
+	h.circuit.prune(h.opts.Index.Runs)
 	t := h.tally
 	t.mu.Lock()
 	defer t.mu.Unlock()

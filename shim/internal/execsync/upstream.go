@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/internal/proxy"
 )
 
@@ -21,7 +22,9 @@ func startUpstream(ctx context.Context, raw []byte, forward proxy.Forward) *upst
 	u := &upstream{stop: stop, done: make(chan struct{})}
 	go func() {
 		defer close(u.done)
-		u.reply = forward(ctx, raw)
+		if err := rescue.Run(func() { u.reply = forward(ctx, raw) }); err != nil {
+			u.reply.Err = err
+		}
 		u.answered = time.Now()
 	}()
 	return u

@@ -3,6 +3,8 @@ package proxy
 import (
 	"context"
 	"sync"
+
+	"github.com/criguard/criguard/runtime/rescue"
 )
 
 // Background runs the work that a handler leaves going after its call.
@@ -25,7 +27,7 @@ func (b *Background) Go(ctx context.Context, f func(context.Context)) {
 		ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
 		defer cancel()
 		defer context.AfterFunc(b.aborted, cancel)()
-		f(ctx)
+		_ = rescue.Run(func() { f(ctx) })
 	})
 }
 
@@ -37,4 +39,11 @@ func (b *Background) Abort() {
 // Wait returns once all work has.
 func (b *Background) Wait() {
 	b.running.Wait()
+}
+
+// Shutdown waits for the work, and aborts it when ctx ends.
+func (b *Background) Shutdown(ctx context.Context) {
+	defer b.Abort()
+	defer context.AfterFunc(ctx, b.Abort)()
+	b.Wait()
 }

@@ -12,8 +12,10 @@ import (
 	_ "google.golang.org/grpc/encoding/gzip" // accept compressed requests, as containerd does
 	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/runtime/cri"
+	"github.com/criguard/criguard/runtime/rescue"
 )
 
 // Every call is forwarded as a two-way stream: on the wire the other kinds
@@ -23,12 +25,13 @@ var anyCall = &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}
 type proxy struct {
 	upstream grpc.ClientConnInterface
 	handlers Handlers
+	streams  context.Context
 }
 
 // NewServer returns a server that forwards every call to upstream, except for
-// those that handlers picks.
-func NewServer(upstream grpc.ClientConnInterface, handlers Handlers) *grpc.Server {
-	p := &proxy{upstream: upstream, handlers: handlers}
+// those that handlers picks. Streams of events, which never finish, end with streams.
+func NewServer(streams context.Context, upstream grpc.ClientConnInterface, handlers Handlers) *grpc.Server {
+	p := &proxy{upstream: upstream, handlers: handlers, streams: streams}
 	return grpc.NewServer(
 		grpc.ForceServerCodecV2(rawCodec{}),
 		grpc.UnknownServiceHandler(p.serve),
@@ -38,6 +41,14 @@ func NewServer(upstream grpc.ClientConnInterface, handlers Handlers) *grpc.Serve
 }
 
 func (p *proxy) serve(_ any, caller grpc.ServerStream) error {
+	err := rescue.Call(func() error { return p.route(caller) })
+	if panicked, ok := errors.AsType[*rescue.Panic](err); ok {
+		return status.Error(codes.Internal, "criguard: "+panicked.Error())
+	}
+	return err
+}
+
+func (p *proxy) route(caller grpc.ServerStream) error {
 	method, ok := grpc.MethodFromServerStream(caller)
 	if !ok {
 		return status.Error(codes.Internal, "criguard: call has no method")
@@ -46,7 +57,16 @@ func (p *proxy) serve(_ any, caller grpc.ServerStream) error {
 	if handler := p.handlers(method); handler != nil {
 		return p.intercept(ctx, method, caller, handler)
 	}
-	return p.forward(ctx, method, caller)
+	if method != runtimeapi.RuntimeService_GetContainerEvents_FullMethodName {
+		return p.forward(ctx, method, caller)
+	}
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(p.streams, cancel)()
+	if err := p.forward(ctx, method, caller); p.streams.Err() == nil {
+		return err
+	}
+	return status.Error(codes.Unavailable, "criguard is exiting: subscribe again")
 }
 
 // outgoing passes the caller's metadata on, less what describes its own hop.
@@ -61,7 +81,7 @@ func (p *proxy) forward(ctx context.Context, method string, caller grpc.ServerSt
 	if err != nil {
 		return err
 	}
-	go forwardRequests(caller, runtime)
+	rescue.Go(func() { forwardRequests(caller, runtime) })
 
 	// A call that fails outright has trailers only, and stays that way.
 	if header, _ := runtime.Header(); header != nil {

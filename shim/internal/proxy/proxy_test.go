@@ -60,7 +60,7 @@ func pair(t *testing.T, handle func(grpc.ServerStream) error) (direct, proxied *
 	))
 	pass := func(ctx context.Context, request []byte, forward Forward) Reply { return forward(ctx, request) }
 	handlers := map[string]Handler{intercepted: pass}
-	return direct, start(t, NewServer(direct, func(method string) Handler { return handlers[method] }))
+	return direct, start(t, NewServer(t.Context(), direct, func(method string) Handler { return handlers[method] }))
 }
 
 func echo(s grpc.ServerStream) error {

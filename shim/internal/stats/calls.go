@@ -42,14 +42,17 @@ func (c *calls) begin(budget time.Duration) (done func(failed, whole bool)) {
 
 // stalled reports whether a call is overdue.
 func (c *calls) stalled() bool {
+	return c.overdue() > 0
+}
+
+// overdue returns by how much the oldest call is, or zero.
+func (c *calls) overdue() (longest time.Duration) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for due := range c.due {
-		if !time.Now().Before(*due) {
-			return true
-		}
+		longest = max(longest, time.Since(*due))
 	}
-	return false
+	return longest
 }
 
 // troubled reports whether the runtime cannot answer for the whole node.

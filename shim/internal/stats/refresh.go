@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/timeouts/policy"
 )
 
@@ -31,8 +32,11 @@ const (
 // Run refreshes the last answers while that is needed. When ctx ends, it ends
 // the calls that are still open. No call may be in a handler by then.
 func (h *Handler) Run(ctx context.Context) {
-	defer h.background.Wait()
-	defer h.background.Abort()
+	rescue.Keep(ctx, h.keepFresh)
+	h.background.Shutdown(ctx)
+}
+
+func (h *Handler) keepFresh(ctx context.Context) {
 	for troubled, swept := false, (time.Time{}); ; {
 		woken := false
 		select {
@@ -110,12 +114,14 @@ func (h *Handler) gather(ctx context.Context, containers []*runtimeapi.Container
 			continue
 		}
 		group.Go(func() error {
-			// If this fails the container has just exited, or the next answer will have it.
-			_, _ = h.opts.Index.Lookup(ctx, c.GetId())
-			if ask && !answered {
-				h.refreshOne(ctx, c, pods, gatherPatience)
-			}
-			return nil
+			return rescue.Call(func() error {
+				// If this fails the container has just exited, or the next answer will have it.
+				_, _ = h.opts.Index.Lookup(ctx, c.GetId())
+				if ask && !answered {
+					h.refreshOne(ctx, c, pods, gatherPatience)
+				}
+				return nil
+			})
 		})
 	}
 	_ = group.Wait()

@@ -27,6 +27,11 @@ func (h *Handler) Status() *criguardv1.Stats {
 	return s
 }
 
+// Stalled returns for how long a stats call has been overdue, or zero.
+func (h *Handler) Stalled() time.Duration {
+	return h.calls.overdue()
+}
+
 // Measure is Usage for a person who waits: it takes the time to have a CPU rate
 // and a recent writable layer for each container.
 func (h *Handler) Measure(ctx context.Context) ([]*criguardv1.PodUsage, error) {

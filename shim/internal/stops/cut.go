@@ -13,6 +13,7 @@ import (
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/timeouts/policy"
 )
 
@@ -63,7 +64,7 @@ func (h *Handler) cut(ctx context.Context, uid string, signal *criguardv1.Signal
 	})
 	if mode == policy.Enforce {
 		for c := range p.calls {
-			go h.stop(ctx, c)
+			rescue.Go(func() { h.stop(ctx, c) })
 		}
 	}
 	return blocked

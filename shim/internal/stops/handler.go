@@ -1,5 +1,5 @@
 // Package stops follows the stops that kubelet has in flight, and cuts one short
-// when it keeps kubelet from a hard eviction.
+// when it keeps kubelet from a hard eviction. It also keeps them whole across a crash.
 package stops
 
 import (

@@ -10,6 +10,7 @@ import (
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/timeouts/eviction"
 	"github.com/criguard/criguard/timeouts/policy"
 )
@@ -43,7 +44,7 @@ type pod struct {
 func (h *Handler) track(ctx context.Context, id string, isStop func(*index.Container) (grace time.Duration, ok bool)) (done func()) {
 	arrived := time.Now()
 	ctx, done = context.WithCancel(ctx)
-	go func() {
+	rescue.Go(func() {
 		c := h.lookUp(ctx, id, &arrived)
 		if c == nil {
 			return
@@ -60,7 +61,7 @@ func (h *Handler) track(ctx context.Context, id string, isStop func(*index.Conta
 			h.stop(ctx, c)
 		}
 		<-ctx.Done()
-	}()
+	})
 	return done
 }
 

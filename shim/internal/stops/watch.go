@@ -14,6 +14,7 @@ import (
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/pressure"
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/timeouts/eviction"
 	"github.com/criguard/criguard/timeouts/policy"
 )
@@ -34,6 +35,8 @@ const (
 func (h *Handler) Run(ctx context.Context) {
 	var following sync.WaitGroup
 	defer following.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
 	var reads *pressure.Reads
 	for {
 		select {
@@ -49,9 +52,9 @@ func (h *Handler) Run(ctx context.Context) {
 		if reads == nil {
 			if reads, err = pressure.NewReads(); err == nil {
 				context.AfterFunc(ctx, reads.Close)
-				following.Go(func() {
+				following.Go(rescue.Func(func() {
 					reads.Follow(func() { h.note((*eviction.Passes).TopRead) }, func() { h.note((*eviction.Passes).PodsRead) })
-				})
+				}))
 			}
 		}
 		if err == nil {

@@ -54,6 +54,8 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 	t.row("Stats calls:", stats(s.GetStats()))
 	t.row("Kubelet:", kubelet(s.GetKubelet()))
 	eviction(t, s.GetEviction())
+	t.row("Health lease:", lease(s.GetLease()))
+	t.row("Short circuit:", circuit(s.GetShortCircuit()))
 	for _, problem := range s.GetProblems() {
 		t.row("Problem:", problem)
 	}

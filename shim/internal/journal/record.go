@@ -1,0 +1,103 @@
+package journal
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"regexp"
+	"strings"
+
+	"go.uber.org/zap"
+
+	"github.com/criguard/criguard/runtime/execwatch"
+	"github.com/criguard/criguard/runtime/proc"
+)
+
+// Kind is what a record is of.
+type Kind string
+
+const (
+	// Run is a criguard that has not begun to shut down.
+	Run Kind = "run"
+	// Crash is one that never did. Its time is when that was noticed.
+	Crash Kind = "crash"
+	// Stop is a StopContainer call. Its time is when the grace period ends.
+	Stop Kind = "stop"
+	// Exec is a probe under enforcement. Its time is the earliest that its deadline can be.
+	Exec Kind = "exec"
+)
+
+// Content is what a record says. Only Exec has a trail.
+type Content struct {
+	Time      proc.Ticks
+	Container string
+	Trail     execwatch.Trail
+}
+
+// Record is one that is in the folder.
+type Record struct {
+	Content
+	kind   Kind
+	author author
+	number uint64
+}
+
+type author struct {
+	boot    string
+	process proc.ID
+}
+
+// Orphaned reports whether the criguard that wrote the record has gone.
+func (r Record) Orphaned() bool {
+	return !r.author.process.Runs()
+}
+
+// layout has spaces where a name has commas, and an underscore before text that may be empty.
+const layout = "%s _%s %d %d %d %d _%s %d _%s %d %d %t"
+
+var plain = regexp.MustCompile(`^[[:alnum:]]{0,64}$`)
+
+// name returns nothing for a record that no name can hold.
+func (r Record) name() string {
+	if !plain.MatchString(r.author.boot) || !plain.MatchString(r.Container) || !plain.MatchString(r.Trail.Key) {
+		return ""
+	}
+	return strings.ReplaceAll(fmt.Sprintf(layout, r.kind, r.author.boot, r.author.process.PID, r.author.process.Start, r.number,
+		r.Time, r.Container, r.Trail.NotBefore, r.Trail.Key, r.Trail.Leader, r.Trail.BornBy, r.Trail.Exited), " ", ",")
+}
+
+func parse(name string) (r Record, ok bool) {
+	_, err := fmt.Sscan(strings.ReplaceAll(name, ",", " "), &r.kind, &r.author.boot, &r.author.process.PID, &r.author.process.Start, &r.number,
+		&r.Time, &r.Container, &r.Trail.NotBefore, &r.Trail.Key, &r.Trail.Leader, &r.Trail.BornBy, &r.Trail.Exited)
+	for _, text := range []*string{&r.author.boot, &r.Container, &r.Trail.Key} {
+		*text = strings.TrimPrefix(*text, "_")
+	}
+	return r, err == nil && r.name() == name
+}
+
+// Others returns the records of a kind that other processes have written since
+// the machine booted. It removes those of earlier boots, and damaged ones.
+func (j *Journal) Others(kind Kind) []Record {
+	files, err := os.ReadDir(j.opts.Dir)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		j.opts.Log.Error("cannot read what an earlier criguard had in flight", zap.Error(err))
+	}
+	var records []Record
+	for _, file := range files {
+		switch r, ok := parse(file.Name()); {
+		case !ok:
+			j.opts.Log.Error("dropping a damaged record", zap.String("file", j.path(file.Name())), zap.Error(os.Remove(j.path(file.Name()))))
+		case r.author.boot != j.self.boot:
+			j.Drop(r)
+		case r.kind == kind && r.author != j.self:
+			records = append(records, r)
+		}
+	}
+	return records
+}
+
+// Drop removes another process's record, and reports whether it was this call that did.
+func (j *Journal) Drop(r Record) bool {
+	return os.Remove(j.path(r.name())) == nil
+}

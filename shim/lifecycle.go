@@ -1,0 +1,171 @@
+package shim
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+	"google.golang.org/grpc"
+
+	"github.com/criguard/criguard/runtime/rescue"
+	"github.com/criguard/criguard/shim/internal/journal"
+)
+
+const (
+	// drainTimeout is how long calls and kills in flight get to finish at shutdown.
+	drainTimeout = 5 * time.Second
+	// handOverTimeout is how long a successor gets to start.
+	handOverTimeout = time.Minute
+	// acceptLag is how long a connection that was just accepted gets to begin.
+	// gRPC would close it, where it tells the others to go elsewhere.
+	acceptLag = 250 * time.Millisecond
+	// sweepInterval is how soon a container that the runtime has removed is forgotten.
+	sweepInterval = 5 * time.Second
+	// flushPatience is how long a start or an exit waits for the journal.
+	flushPatience = time.Second
+
+	// That many crashes within crashWindow switch the bypass on.
+	maxCrashes  = 5
+	crashWindow = 2 * time.Minute
+)
+
+var errHandedOver = errors.New("handed over")
+
+// Run serves until ctx ends, and then lets the calls in flight finish for a few
+// seconds. After an Upgrade it returns when they have, however long that takes.
+func (s *Shim) Run(ctx context.Context) error {
+	defer s.runtime.conn.Close()
+	defer s.control.tagger.Unload()
+	if err := s.sockets.TakeOver(); err != nil {
+		return err
+	}
+	var parts sync.WaitGroup
+	defer parts.Wait()
+	keep := func(ctx context.Context, all ...func(context.Context)) {
+		for _, part := range all {
+			parts.Go(func() { rescue.Keep(ctx, part) })
+		}
+	}
+	// The calls that are draining still need these.
+	lasting, end := context.WithCancel(context.WithoutCancel(ctx))
+	defer end()
+	serving, stop := context.WithCancelCause(ctx)
+	defer stop(nil)
+	keep(lasting, s.stats.Run, s.sweep, func(ctx context.Context) {
+		if err := s.runtime.run(ctx); err != nil {
+			stop(err)
+		}
+	})
+	// A disk that hangs must not keep the process from exiting.
+	go rescue.Keep(lasting, s.journal.Run)
+
+	running := s.journal.Entry(journal.Run)
+	running.Set(journal.Content{})
+	s.journal.Flush(flushPatience)
+	parts.Go(func() {
+		if err := s.server.Serve(s.listener); err != nil && !errors.Is(err, grpc.ErrServerStopped) && !errors.Is(err, net.ErrClosed) {
+			stop(fmt.Errorf("serve: %w", err))
+		}
+	})
+	keep(serving, s.admin.Run, s.signals.Run, s.stops.Run, s.health.Run, s.execs.WatchSurvivors, s.service.run)
+	rescue.Go(func() { s.execs.Recover(lasting) })
+
+	s.awaitUpgrade(serving, stop)
+	running.Remove()
+	err := context.Cause(serving)
+	s.drain(ctx, errors.Is(err, errHandedOver))
+	if errors.Is(err, errHandedOver) || errors.Is(err, context.Cause(ctx)) {
+		return nil
+	}
+	return err
+}
+
+// Upgrade has Run start the program anew, and hand the sockets over to it. It does not block.
+func (s *Shim) Upgrade() {
+	select {
+	case s.upgrades <- struct{}{}:
+	default:
+	}
+}
+
+// awaitUpgrade returns when serving has ended.
+func (s *Shim) awaitUpgrade(serving context.Context, stop context.CancelCauseFunc) {
+	for serving.Err() == nil {
+		select {
+		case <-serving.Done():
+			return
+		case <-s.upgrades:
+		}
+		s.log.Info("upgrading", zap.String("program", s.service.program))
+		starting, cancel := context.WithTimeout(serving, handOverTimeout)
+		pid, err := s.sockets.HandOver(starting, s.service.program)
+		cancel()
+		if s.problems.Set("the upgrade failed, so the old criguard goes on", err); err == nil {
+			s.service.passOn(pid)
+			s.log.Info("handed over: exiting once the calls in flight are done", zap.Int("successor", pid))
+			stop(errHandedOver)
+		}
+	}
+}
+
+// drain breaks what is still open drainTimeout after ctx has ended. Without a
+// successor it does not wait for that.
+func (s *Shim) drain(ctx context.Context, handedOver bool) {
+	ctx, hurry := context.WithCancel(ctx)
+	defer hurry()
+	if handedOver {
+		_ = s.listener.Close()
+		time.Sleep(acceptLag)
+	} else {
+		hurry()
+	}
+	patience, giveUp := context.WithCancel(context.WithoutCancel(ctx))
+	defer giveUp()
+	context.AfterFunc(ctx, func() {
+		select {
+		case <-patience.Done():
+		case <-time.After(drainTimeout):
+			s.journal.Freeze()
+			giveUp()
+			s.server.Stop()
+		}
+	})
+	// By then a caller that subscribes again has been told to go elsewhere.
+	defer time.AfterFunc(acceptLag, s.endStreams).Stop()
+	s.server.GracefulStop()
+	s.execs.Shutdown(patience)
+	s.keeper.Shutdown(patience)
+	s.journal.Flush(flushPatience)
+}
+
+// countCrashes switches the bypass on if criguard keeps crashing.
+func (s *Shim) countCrashes() {
+	if s.journal.Crashes(crashWindow) >= maxCrashes {
+		s.control.bypassAfterCrashes()
+		s.journal.ForgetCrashes()
+	}
+}
+
+// sweep follows the state folder and forgets removed containers, until ctx ends.
+func (s *Shim) sweep(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(sweepInterval):
+		}
+		if s.control.followFile(); s.control.bypass.Load() {
+			continue
+		}
+		listing, cancel := context.WithTimeout(ctx, time.Minute)
+		if err := s.index.Sweep(listing); err != nil {
+			s.log.Debug("cannot tell which containers have gone", zap.Error(err))
+		}
+		cancel()
+		s.execs.Prune()
+	}
+}

@@ -1,0 +1,89 @@
+package shim
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"time"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+	"go.uber.org/zap"
+	"google.golang.org/protobuf/types/known/emptypb"
+
+	"github.com/criguard/criguard/runtime/cri"
+)
+
+// service is criguard as a process of its own, which systemd may be watching.
+// Its zero value, as in a plugin, tells systemd nothing.
+type service struct {
+	// program is the path that an upgrade starts.
+	program string
+	socket  string
+	// announced is set if a predecessor tells systemd of this process.
+	announced bool
+	log       *zap.Logger
+}
+
+// ownProgram keeps to a link that the process was started by, as an upgrade may move that.
+func ownProgram() string {
+	path, err := exec.LookPath(os.Args[0])
+	if err == nil {
+		path, err = filepath.Abs(path)
+	}
+	if err != nil {
+		path, _ = os.Executable() // an upgrade then fails, and says so
+	}
+	return path
+}
+
+// run says that criguard is ready, and feeds the watchdog for as long as its
+// socket answers, whether or not the runtime does.
+func (s *service) run(ctx context.Context) {
+	if s.socket == "" {
+		return
+	}
+	if !s.announced {
+		s.notify(daemon.SdNotifyReady)
+	}
+	patience, err := daemon.SdWatchdogEnabled(false)
+	if err != nil {
+		s.log.Error("cannot tell whether systemd has a watchdog", zap.Error(err))
+	}
+	for patience > 0 {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(patience / 5):
+		}
+		switch err := s.ping(ctx, patience/2); {
+		case ctx.Err() != nil:
+		case err != nil:
+			s.log.Error("criguard does not answer on its own socket", zap.Error(err))
+		default:
+			s.notify(daemon.SdNotifyWatchdog)
+		}
+	}
+}
+
+func (s *service) ping(ctx context.Context, patience time.Duration) error {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	conn, err := cri.Dial(s.socket)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	return conn.Invoke(ctx, PingMethod, &emptypb.Empty{}, &emptypb.Empty{})
+}
+
+func (s *service) passOn(pid int) {
+	s.notify(fmt.Sprintf("MAINPID=%d", pid))
+}
+
+func (s *service) notify(state string) {
+	if _, err := daemon.SdNotify(false, state); err != nil {
+		s.log.Error("cannot notify systemd", zap.String("state", state), zap.Error(err))
+	}
+}
