@@ -1,0 +1,58 @@
+package plugin
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+
+	"go.yaml.in/yaml/v3"
+
+	"github.com/criguard/criguard/shim"
+	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/state"
+)
+
+// source is what errors and `criguard config explain` call the section.
+const source = "containerd's config.toml"
+
+// section is the plugin's in config.toml: the keys of criguard's file, and
+// beside them those that are flags of the daemon.
+type section map[string]any
+
+// options fails only if it is not plain where to listen. Bad settings leave a
+// criguard that forwards, as a bad file does.
+func (s *section) options() (shim.Options, error) {
+	rest := section{}
+	if s != nil {
+		maps.Copy(rest, *s)
+	}
+	opts := shim.Options{Listen: shim.DefaultListen, StateDir: state.DefaultDir, ConfigFile: source}
+	if err := take(rest, "listen", &opts.Listen); err != nil {
+		return opts, err
+	}
+	bad := errors.Join(
+		take(rest, "stateDir", (*string)(&opts.StateDir)),
+		take(rest, "metricsAddress", &opts.MetricsAddress),
+		take(rest, "kubeletConfig", &opts.KubeletConfig),
+		take(rest, "showArgs", &opts.ShowArgs),
+	)
+	opts.Config = func() (config.Config, error) {
+		var tree yaml.Node
+		if err := errors.Join(bad, tree.Encode(rest)); err != nil {
+			return config.Config{}, err
+		}
+		return config.FromTree(source, &tree)
+	}
+	return opts, nil
+}
+
+func take[T string | bool](s section, key string, into *T) error {
+	given, set := s[key]
+	delete(s, key)
+	if value, ok := given.(T); ok {
+		*into = value
+	} else if set {
+		return fmt.Errorf("%s: %s must be a %T, not %v", source, key, value, given)
+	}
+	return nil
+}
