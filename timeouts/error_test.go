@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -59,6 +60,15 @@ func TestFromError(t *testing.T) {
 		if got, ok := timeouts.FromError(err); ok {
 			t.Errorf("%v: got %v", err, got)
 		}
+	}
+}
+
+func TestHeld(t *testing.T) {
+	hold := &criguardv1.Hold{Cause: criguardv1.HoldCause_HOLD_CAUSE_SHORT_CIRCUIT, TimingOut: 8, Probed: 10}
+	sent := (&timeouts.Error{Detail: &criguardv1.ExecTimeout{Reason: criguardv1.Reason_REASON_RAN_TOO_LONG, Hold: hold}}).GRPCStatus()
+	e, ok := timeouts.FromError(sent.Err())
+	if sent.Code() != codes.Aborted || !ok || !e.Held() || e.Reason() != timeouts.RanTooLong || !strings.Contains(sent.Message(), "8 of the 10") {
+		t.Errorf("got %v", sent)
 	}
 }
 

@@ -101,6 +101,13 @@ var mistakes = map[string]string{
 	"eviction:\n  exempt:\n  # - namespace: a":              "f:2: exempt has no value",
 	"eviction: {exempt: [kube-system]}":                     `exempt must consist of "key: value"`,
 	"eviction: {exempt: [{}]}":                              "needs a namespace or podLabels",
+	"health:\n  leaseDuration: 10s\n  renewInterval: 10s":   "f:3: renewInterval 10s must be below the lease's duration, 10s",
+	"health: {renewInterval: 0s}":                           "want 100ms or more",
+	"health: {leaseDuration: 40}":                           "needs a unit",
+	"shortCircuit: {maxUnhealthy: 0.4}":                     "a percentage from 0% to 100%",
+	"shortCircuit: {maxUnhealthy: 101%}":                    "a percentage from 0% to 100%",
+	"shortCircuit: {maxHold: none}":                         "want a duration",
+	"shortCircuit: {failedStartupTimeout: 0s}":              "want more than 0s, or none",
 	"exec: &a {<<: *a}":                                     "includes itself",
 	"exec: {mode: x, report: y}":                            "want enforce, audit or off\nf:1: report",
 	strings.Repeat("#", maxSize+1):                          "f: the file is over 1 MiB",
@@ -137,7 +144,7 @@ func TestOrigins(t *testing.T) {
 }
 
 func TestTheManual(t *testing.T) {
-	for _, page := range []string{"configuration", "rollout", "eviction"} {
+	for _, page := range []string{"configuration", "rollout", "eviction", "health"} {
 		text, err := os.ReadFile("../../docs/" + page + ".md")
 		examples := regexp.MustCompile("(?s)```yaml\n(.*?)```").FindAllSubmatch(text, -1)
 		if len(examples) == 0 {

@@ -22,6 +22,10 @@ type Node struct {
 
 	plan   plan
 	daemon *Process
+	// hosted is the guard that is a plugin of the runtime, or nil.
+	hosted *Guard
+	// baseConfig is containerd's file before anything was added, or nil.
+	baseConfig []byte
 }
 
 func runPayload(opts Options, p plan, payload func(*Node) int) (int, error) {
@@ -77,7 +81,7 @@ func (n *Node) setEnvironment() error {
 	)
 }
 
-// Runtime is Containerd, SystemContainerd or CRIO.
+// Runtime is Containerd, SystemContainerd, Plugin or CRIO.
 func (n *Node) Runtime() string {
 	return n.plan.Runtime
 }

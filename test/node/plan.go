@@ -18,6 +18,8 @@ const (
 	Containerd = "containerd"
 	// SystemContainerd is the containerd on PATH.
 	SystemContainerd = "system-containerd"
+	// Plugin is containerd-criguard. It runs only when asked for.
+	Plugin = "plugin"
 	// CRIO is the crio on PATH.
 	CRIO = "crio"
 )
@@ -57,6 +59,9 @@ func findTools(ctx context.Context) (string, error) {
 	}
 	build := exec.CommandContext(ctx, "go", "build", race, "-o", dir, "./cmd/criguard")
 	build.Dir, build.Env = root, append(os.Environ(), cgo)
+	if strings.Contains(os.Getenv(envRuntimes), Plugin) {
+		build.Args = append(build.Args, "./cmd/containerd-criguard")
+	}
 	if out, err := build.CombinedOutput(); err != nil {
 		return "", fmt.Errorf("build criguard: %w\n%s", err, out)
 	}
@@ -81,6 +86,7 @@ func findPlans(tools string) ([]plan, error) {
 	if len(asked) == 0 {
 		names = known
 	}
+	known = append(known, Plugin)
 
 	var plans []plan
 	for _, name := range names {
@@ -101,6 +107,8 @@ func findDaemon(tools, runtime string) (string, error) {
 	switch runtime {
 	case Containerd:
 		return filepath.Join(tools, "containerd"), nil
+	case Plugin:
+		return filepath.Join(tools, "containerd-criguard"), nil
 	case SystemContainerd:
 		return exec.LookPath("containerd")
 	default:

@@ -14,38 +14,50 @@ const tailLines = 15
 
 // Process is a daemon on the node, with its output in a file.
 type Process struct {
-	cmd     *exec.Cmd
+	name    string
+	process *os.Process
 	logPath string
-	exited  chan struct{}
+	// exited is closed once state is set.
+	exited chan struct{}
+	state  *os.ProcessState
 }
 
 // Start starts the program at path. It ends with the node at the latest.
 func Start(path string, args ...string) (*Process, error) {
-	log, err := os.CreateTemp(Dir, filepath.Base(path)+"-*.log")
+	return start(exec.CommandContext(context.Background(), path, args...))
+}
+
+func start(cmd *exec.Cmd) (*Process, error) {
+	name := filepath.Base(cmd.Path)
+	log, err := os.CreateTemp(Dir, name+"-*.log")
 	if err != nil {
 		return nil, err
 	}
 	defer log.Close()
-	p := &Process{cmd: exec.CommandContext(context.Background(), path, args...), logPath: log.Name(), exited: make(chan struct{})}
-	p.cmd.Stdout, p.cmd.Stderr = log, log
-	if err := p.cmd.Start(); err != nil {
+	cmd.Stdout, cmd.Stderr = log, log
+	if err := cmd.Start(); err != nil {
 		return nil, err
 	}
+	return watch(name, cmd.Process, log.Name()), nil
+}
+
+func watch(name string, process *os.Process, logPath string) *Process {
+	p := &Process{name: name, process: process, logPath: logPath, exited: make(chan struct{})}
 	go func() {
 		defer close(p.exited)
-		_ = p.cmd.Wait() // ExitCode tells
+		p.state, _ = process.Wait() // ExitCode tells
 	}()
-	return p, nil
+	return p
 }
 
 // PID returns the process's id.
 func (p *Process) PID() int {
-	return p.cmd.Process.Pid
+	return p.process.Pid
 }
 
 // Signal sends sig, unless the process has exited.
 func (p *Process) Signal(sig syscall.Signal) {
-	_ = p.cmd.Process.Signal(sig)
+	_ = p.process.Signal(sig)
 }
 
 // Stop sends sig and waits for the process to exit.
@@ -62,7 +74,7 @@ func (p *Process) Exited() <-chan struct{} {
 // ExitCode waits for the process to exit. It is -1 after a signal.
 func (p *Process) ExitCode() int {
 	<-p.exited
-	return p.cmd.ProcessState.ExitCode()
+	return p.state.ExitCode()
 }
 
 // Log returns all that the process has printed.
@@ -89,7 +101,7 @@ func (p *Process) AwaitReady(ctx context.Context, ready func(context.Context) er
 		}
 	}()
 	if err := Await(ctx, func() error { return ready(ctx) }); err != nil {
-		return fmt.Errorf("%s did not come up: %w\n%s", filepath.Base(p.cmd.Path), err, p.Tail())
+		return fmt.Errorf("%s did not come up: %w\n%s", p.name, err, p.Tail())
 	}
 	return nil
 }

@@ -63,6 +63,22 @@ func pair(t *testing.T, handle func(grpc.ServerStream) error) (direct, proxied *
 	return direct, start(t, NewServer(t.Context(), direct, func(method string) Handler { return handlers[method] }))
 }
 
+func TestPanicCostsOneCall(t *testing.T) {
+	direct, _ := pair(t, echo)
+	proxied := start(t, NewServer(t.Context(), direct, func(method string) Handler {
+		return map[string]Handler{intercepted: func(context.Context, []byte, Forward) Reply { panic("boom") }}[method]
+	}))
+	for _, test := range []struct {
+		method string
+		want   codes.Code
+	}{{intercepted, codes.Internal}, {forwarded, codes.OK}} {
+		var reply frame
+		if err := proxied.Invoke(t.Context(), test.method, newFrame(nil), &reply, grpc.ForceCodecV2(rawCodec{})); status.Code(err) != test.want {
+			t.Errorf("%s: want %s, got %v", test.method, test.want, err)
+		}
+	}
+}
+
 func echo(s grpc.ServerStream) error {
 	for {
 		var f frame

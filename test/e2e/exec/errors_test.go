@@ -51,7 +51,7 @@ func TestTypedError(t *testing.T) {
 		t.Errorf("want %q, got %v", want, d.GetProcesses())
 	}
 
-	log := guard.Process.Log()
+	log := guard.Log()
 	if strings.Contains(st.Message(), "\n") || !strings.Contains(log, "exec timed out") {
 		t.Errorf("want a one-line diagnosis that is logged, got %q and\n%s", st.Message(), log)
 	}

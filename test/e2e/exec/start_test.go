@@ -127,6 +127,7 @@ func startHung(t *testing.T, guard *node.Guard, c *node.Container, script string
 }
 
 func TestShimAndRuntimeStopAfterTheStart(t *testing.T) {
+	suite.NeedDaemon(t)
 	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
 	_, answered := startHung(t, guard, c, hang.ChildHoldsStdout.Script)
 	stop(t, monitor(t, c))

@@ -85,7 +85,9 @@ func TestStress(t *testing.T) {
 	if want := int(s.healthy.Load() + s.streamed.Load()); finished != want {
 		t.Errorf("%d commands ran to their end, want %d", finished, want)
 	}
-	wantNoGrowth(t, idle, s.guard)
+	if suite.Node.Runtime() != node.Plugin {
+		wantNoGrowth(t, idle, s.guard)
+	}
 }
 
 func (s *stress) run(execs int) {

@@ -65,6 +65,7 @@ func TestProcessThatCannotDie(t *testing.T) {
 			return nil
 		})
 		guard.WantMetrics(t, map[string]float64{"criguard_unkillable_processes": float64(n)})
+		guard.AwaitHealth(t, "unkillable", n, "outlived")
 	}
 	awaitSurvivors(1)
 	suite.WantLeft(t, c, 1)

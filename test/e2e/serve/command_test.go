@@ -82,6 +82,7 @@ func wantRefusal(t *testing.T, p *node.Process, cause string) {
 }
 
 func TestNoFlags(t *testing.T) {
+	suite.NeedDaemon(t)
 	p := serve(t)
 	awaitServing(t, defaultSocket)
 	awaitServing(t, crioLink)
@@ -109,6 +110,7 @@ func moveRuntime(t *testing.T, to string) {
 }
 
 func TestFindsK3sBesideASocketWithoutCRI(t *testing.T) {
+	suite.NeedDaemon(t)
 	moveRuntime(t, k3sSocket)
 	// Docker's containerd is like this.
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", suite.Node.RuntimeSocket())
@@ -122,6 +124,7 @@ func TestFindsK3sBesideASocketWithoutCRI(t *testing.T) {
 }
 
 func TestRefusesToChooseBetweenRuntimes(t *testing.T) {
+	suite.NeedDaemon(t)
 	serve(t, "--listen", k3sSocket, "--runtime-endpoint", suite.Node.RuntimeSocket(), "--state-dir", t.TempDir())
 	awaitServing(t, k3sSocket)
 	wantRefusal(t, serve(t), "choose one with --runtime-endpoint")
@@ -136,6 +139,7 @@ func TestRefusesALiveSocket(t *testing.T) {
 }
 
 func TestReplacesAStaleSocket(t *testing.T) {
+	suite.NeedDaemon(t)
 	guard := suite.Guard(t)
 	guard.Process.Stop(syscall.SIGKILL)
 	_, err := os.Stat(guard.Socket)
@@ -172,12 +176,14 @@ func TestRefusesBadFlags(t *testing.T) {
 }
 
 func TestServesWithoutAStateFolder(t *testing.T) {
+	suite.NeedDaemon(t)
 	p := serve(t, "--state-dir", "/dev/null/state")
 	awaitServing(t, defaultSocket)
 	awaitLog(t, p, "cannot create the state folder")
 }
 
 func TestJSONLog(t *testing.T) {
+	suite.NeedDaemon(t)
 	guard := suite.Guard(t, "--log-format", "json")
 	awaitLog(t, guard.Process, "ready")
 	for line := range strings.Lines(guard.Process.Log()) {

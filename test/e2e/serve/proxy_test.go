@@ -21,6 +21,7 @@ import (
 )
 
 func TestStartsBeforeTheRuntimeAndFollowsIt(t *testing.T) {
+	suite.NeedDaemon(t)
 	c := suite.Pod(t, node.PodOptions{})
 	suite.Node.KillRuntime()
 	awaitLog(t, serve(t), "waiting for the runtime")

@@ -54,7 +54,7 @@ func (o *Operated) Reload(t *testing.T, config string) {
 	t.Helper()
 	before := o.Status(t).GetConfig()
 	Must(t, os.WriteFile(o.File, []byte(config), 0o600))
-	o.Process.Signal(syscall.SIGHUP)
+	Must(t, o.Guard.Reload(Context(t, setupTimeout)))
 	Eventually(t, commandTimeout, func() error {
 		if proto.Equal(before, o.Status(t).GetConfig()) {
 			return errors.New("the file has not been read")
@@ -88,6 +88,41 @@ func (o *Operated) Status(t *testing.T) *criguardv1.GetStatusResponse {
 	reply := &criguardv1.GetStatusResponse{}
 	o.JSON(t, reply, "status")
 	return reply
+}
+
+// Health returns the exit status and the output of criguard health.
+func (o *Operated) Health(t *testing.T, args ...string) (int, string) {
+	t.Helper()
+	// This is node-problem-detector's limit.
+	cmd := o.Command(Context(t, 5*time.Second), append([]string{"health"}, args...)...)
+	out, _ := cmd.Output()
+	return cmd.ProcessState.ExitCode(), string(out)
+}
+
+// AwaitHealth waits until a check exits with status, and fails the test unless it then prints text.
+func (o *Operated) AwaitHealth(t *testing.T, check string, status int, text string) {
+	t.Helper()
+	Eventually(t, commandTimeout, func() error {
+		if got, out := o.Health(t, check); got != status || !strings.Contains(out, text) || len(out) > 80 {
+			time.Sleep(node.Scale(50 * time.Millisecond))
+			return fmt.Errorf("health %s: want exit %d and %q in 80 bytes, got exit %d and %q", check, status, text, got, out)
+		}
+		return nil
+	})
+}
+
+// Upgrade sends SIGUSR2, and returns the old process once the new one answers.
+func (o *Operated) Upgrade(t *testing.T) *node.Process {
+	t.Helper()
+	old := o.Process
+	old.Signal(syscall.SIGUSR2)
+	Eventually(t, commandTimeout, func() error {
+		if pid := int(o.Status(t).GetPid()); pid != old.PID() {
+			return o.Follow(pid)
+		}
+		return errors.New("the old criguard still answers")
+	})
+	return old
 }
 
 // Timeouts returns what criguard timeouts prints of one container.

@@ -83,6 +83,14 @@ func OnContainerd() bool {
 	return Node.Runtime() != node.CRIO
 }
 
+// NeedDaemon skips a test that is about criguard as a process of its own.
+func NeedDaemon(t *testing.T) {
+	t.Helper()
+	if Node.Runtime() == node.Plugin {
+		t.Skip("a plugin has no process of its own")
+	}
+}
+
 // Must fails the test if err is not nil.
 func Must(t *testing.T, err error) {
 	t.Helper()

@@ -1,0 +1,45 @@
+package kill
+
+import (
+	"os/exec"
+	"runtime"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+)
+
+// containerd starts some children with a parent-death signal, which the end of
+// the thread that forked them sends.
+func TestTracerTakesNoThreadThatHasChildren(t *testing.T) {
+	children := make([]*exec.Cmd, 8)
+	var forked, unlocked sync.WaitGroup
+	forked.Add(len(children))
+	for i := range children {
+		children[i] = exec.CommandContext(t.Context(), "sleep", "300")
+		children[i].SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM}
+		unlocked.Go(func() {
+			runtime.LockOSThread()
+			defer runtime.UnlockOSThread()
+			if err := children[i].Start(); err != nil {
+				t.Error(err)
+			}
+			forked.Done()
+			forked.Wait()
+		})
+	}
+	if unlocked.Wait(); t.Failed() {
+		return
+	}
+	for range 100 {
+		<-onOwnThread(func() {})
+	}
+	// A thread ends a moment after its goroutine.
+	time.Sleep(50 * time.Millisecond)
+	for _, child := range children {
+		_ = child.Process.Kill()
+		if signal := endedBy(child); signal != syscall.SIGKILL {
+			t.Errorf("a child got %s", signal)
+		}
+	}
+}

@@ -1,0 +1,119 @@
+package kubelet_test
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/criguard/criguard/test/e2e/internal/suite"
+	"github.com/criguard/criguard/test/node"
+)
+
+// stubborn notes each SIGTERM, and goes on.
+var stubborn = []string{"sh", "-c", "trap 'echo >>/shared/terms' TERM; : >/shared/up; while :; do sleep 0.2; done"}
+
+// terminating is a pod whose deletion has begun.
+type terminating struct {
+	*pod
+	id    string
+	grace time.Duration
+	began time.Time
+}
+
+// terminate returns once kubelet has sent the pod its SIGTERM, or has begun its hook.
+func (c *cluster) terminate(t *testing.T, hook string, graces ...time.Duration) []*terminating {
+	t.Helper()
+	container, sign := corev1.Container{Command: stubborn}, "terms"
+	if hook != "" {
+		container.Lifecycle = &corev1.Lifecycle{PreStop: &corev1.LifecycleHandler{Exec: &corev1.ExecAction{Command: []string{"sh", "-c", hook}}}}
+		sign = "hooks"
+	}
+	var all []*terminating
+	for _, grace := range graces {
+		all = append(all, &terminating{pod: c.run(t, container, int64(node.Scale(grace).Seconds())), grace: node.Scale(grace)})
+	}
+	for _, p := range all {
+		p.id = containerID(p.await(t, "running", running))
+		p.awaitFile(t, "up")
+	}
+	for _, p := range all {
+		p.began = time.Now()
+		suite.Must(t, c.DeletePod(t.Context(), p.name))
+	}
+	for _, p := range all {
+		p.awaitFile(t, sign)
+	}
+	return all
+}
+
+// wantEnd fails the test unless the container ends that long after its deletion.
+func (p *terminating) wantEnd(least, most time.Duration) func(*testing.T) {
+	return func(t *testing.T) {
+		t.Helper()
+		for len(node.Processes(p.id)) > 0 && time.Since(p.began) <= most {
+			time.Sleep(node.Scale(2 * poll))
+		}
+		lived := time.Since(p.began)
+		t.Logf("lived %s of its %s, with %d SIGTERM and %d hooks", lived.Round(poll), p.grace, len(p.read("terms")), len(p.read("hooks")))
+		if lived < least || lived > most || p.read("terms") == "" {
+			t.Errorf("want a SIGTERM, and %s to %s", least, most)
+		}
+	}
+}
+
+func TestCrash(t *testing.T) {
+	suite.NeedDaemon(t)
+	guard := suite.Operate(t, "")
+	suite.Must(t, guard.Activate(suite.Context(t, patience)))
+	c := startKubelet(t, startCluster(t), guard.Client)
+	c.impatient = true
+	slack := node.Scale(4 * time.Second)
+	crash := func() {
+		t.Helper()
+		suite.Must(t, guard.Crash(suite.Context(t, patience)))
+	}
+
+	// The control: under the bypass nothing keeps the grace.
+	if suite.OnContainerd() {
+		guard.Run(t, "bypass", "on")
+		p := c.terminate(t, "", time.Minute)[0]
+		crash()
+		t.Run("under the bypass", p.wantEnd(0, 2*slack))
+		guard.Run(t, "bypass", "off")
+	}
+
+	graces := []time.Duration{10 * time.Second}
+	if suite.Long() {
+		graces = []time.Duration{time.Minute, 3 * time.Minute}
+	}
+	hooked := c.terminate(t, "echo >>/shared/hooks; exec sleep 300", graces[0]+slack)[0]
+	forced := c.terminate(t, "", time.Hour)[0]
+	graceful := c.terminate(t, "", graces...)
+	crash()
+	tests := map[string]func(*testing.T){
+		// If the StopContainer after the broken hook is lost too, kubelet begins again.
+		"in a hook": hooked.wantEnd(hooked.grace-time.Second, 2*hooked.grace+node.Scale(patience)),
+		"forced": func(t *testing.T) {
+			t.Helper()
+			suite.Eventually(t, patience, func() error {
+				if !strings.Contains(guard.Log(), forced.id) {
+					return fmt.Errorf("no call is held for %s", forced.id)
+				}
+				return nil
+			})
+			forced.began = time.Now()
+			suite.Must(t, c.ForgetPod(t.Context(), forced.name))
+			forced.wantEnd(0, node.Scale(25*time.Second))(t)
+		},
+	}
+	for _, p := range graceful {
+		tests[fmt.Sprint("with a grace of ", p.grace)] = p.wantEnd(p.grace, p.grace+slack)
+	}
+	suite.Together(t, tests)
+	if strings.Contains(c.kubelet.Log(), "Node became not ready") && strings.Contains(c.kubelet.Log(), "container runtime is down") {
+		t.Error("the node was NotReady")
+	}
+}

@@ -1,0 +1,61 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"syscall"
+
+	"github.com/pelletier/go-toml/v2"
+	"github.com/spf13/pflag"
+	"go.yaml.in/yaml/v3"
+)
+
+// PluginID is the name of criguard's section in containerd's file.
+const PluginID = "io.containerd.internal.v1.criguard"
+
+// RestartRuntime starts the given containerd in place of the node's, with more
+// text at the end of its file. The containers go on.
+func (n *Node) RestartRuntime(ctx context.Context, program, more string) (*Process, error) {
+	n.daemon.Stop(syscall.SIGTERM)
+	n.plan.Daemon = program
+	path := filepath.Join(Dir, "containerd.toml")
+	if n.baseConfig == nil {
+		var err error
+		if n.baseConfig, err = os.ReadFile(path); err != nil {
+			return nil, err
+		}
+	}
+	if err := os.WriteFile(path, []byte(string(n.baseConfig)+"\n"+more), 0o644); err != nil {
+		return nil, err
+	}
+	err := n.StartRuntime(ctx)
+	return n.daemon, err
+}
+
+// restartWithPlugin turns the flags of criguard serve, and the file that they name, into the plugin's section.
+func (n *Node) restartWithPlugin(ctx context.Context, args []string) (*Process, error) {
+	section := map[string]any{}
+	flags := pflag.NewFlagSet("serve", pflag.ContinueOnError)
+	for flag, key := range map[string]string{"listen": "listen", "state-dir": "stateDir", "metrics-address": "metricsAddress", "kubelet-config": "kubeletConfig"} {
+		flags.Func(flag, "", func(value string) error { section[key] = value; return nil })
+	}
+	flags.Func("config", "", func(path string) error {
+		text, err := os.ReadFile(path)
+		return errors.Join(err, yaml.Unmarshal(text, section))
+	})
+	flags.Func("start-allowance", "", func(value string) error { section["exec"] = map[string]string{"startAllowance": value}; return nil })
+	flags.BoolFunc("show-args", "", func(string) error { section["showArgs"] = true; return nil })
+	// These two are containerd's to say.
+	flags.String("runtime-endpoint", "", "")
+	flags.String("log-level", "", "")
+	if err := flags.Parse(args); err != nil {
+		return nil, err
+	}
+	text, err := toml.Marshal(map[string]map[string]map[string]any{"plugins": {PluginID: section}})
+	if err != nil {
+		return nil, err
+	}
+	return n.RestartRuntime(ctx, n.plan.Daemon, string(text))
+}
