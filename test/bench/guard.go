@@ -1,0 +1,70 @@
+package main
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"time"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/shim/state"
+	"github.com/criguard/criguard/test/node"
+)
+
+// startUp covers what criguard does once: a second after its start it asks for
+// the whole node's stats.
+const startUp = 2 * time.Second
+
+// guard is a criguard. One that only stands by still polls the runtime, so each
+// measurement starts its own and stops it.
+type guard struct {
+	*route
+	admin     criguardv1.AdminServiceClient
+	adminConn *node.Client
+}
+
+// startGuard returns once criguard's start-up work is over. flags are added to `criguard serve`.
+func (b *bench) startGuard(ctx context.Context, flags ...string) (*guard, error) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	g, err := b.node.StartGuard(ctx, flags...)
+	if err != nil {
+		return nil, err
+	}
+	conn, err := node.Connect(state.Dir(g.StateDir).AdminSocket())
+	if err != nil {
+		g.Stop()
+		return nil, err
+	}
+	time.Sleep(startUp)
+	return &guard{
+		route: &route{Client: g.Client, name: "criguard", proxy: g.Process},
+		admin: criguardv1.NewAdminServiceClient(conn.Conn), adminConn: conn,
+	}, nil
+}
+
+// startCgroupGuard starts a criguard that answers every stats call itself.
+func (b *bench) startCgroupGuard(ctx context.Context, flags ...string) (*guard, error) {
+	config := filepath.Join(node.Dir, "no-budget.yaml")
+	if err := os.WriteFile(config, []byte("stats:\n  budget: 0\n"), 0o600); err != nil {
+		return nil, err
+	}
+	g, err := b.startGuard(ctx, append(flags, "--config", config)...)
+	if err == nil {
+		g.name = "criguard, budget 0"
+	}
+	return g, err
+}
+
+func (g *guard) stop() {
+	g.adminConn.Close()
+	g.route.stop()
+}
+
+// statsAnswers tells who has answered the stats calls so far.
+func (g *guard) statsAnswers(ctx context.Context) (*criguardv1.Stats, error) {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	status, err := g.admin.GetStatus(ctx, &criguardv1.GetStatusRequest{})
+	return status.GetStats(), err
+}
