@@ -18,7 +18,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-var calls = map[string]uint32{"wait4": unix.SYS_WAIT4, "exit_group": unix.SYS_EXIT_GROUP, "ptrace": unix.SYS_PTRACE, "bpf": unix.SYS_BPF}
+var calls = map[string]uint32{
+	"wait4": unix.SYS_WAIT4, "exit_group": unix.SYS_EXIT_GROUP, "ptrace": unix.SYS_PTRACE, "bpf": unix.SYS_BPF, "pidfd_open": unix.SYS_PIDFD_OPEN,
+}
 
 func main() {
 	// A tracer and a seccomp filter both belong to a thread.
