@@ -1,0 +1,51 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+)
+
+// proxyCheck is the daemon's check that kubelet has connected to it.
+const proxyCheck = "proxy"
+
+func (e *exam) askDaemon(ctx context.Context) (*criguardv1.GetStatusResponse, error) {
+	ctx, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	return e.Status(ctx)
+}
+
+func (e *exam) checkDaemon(context.Context) []Finding {
+	switch status, err := e.daemon(); {
+	case err != nil:
+		return failure("cannot ask criguard for its status: "+err.Error(), "Run this as root. If criguard hangs, read its log and restart it.")
+	case status == nil:
+		return skipped("criguard is not running, or has another --state-dir")
+	default:
+		return judgeDaemon(status)
+	}
+}
+
+func judgeDaemon(status *criguardv1.GetStatusResponse) []Finding {
+	var found []Finding
+	switch status.GetState() {
+	case criguardv1.State_STATE_BYPASSED:
+		found = warning("the bypass is on, so calls are only forwarded", "Run 'criguard bypass off' once its cause is gone.")
+	case criguardv1.State_STATE_BAD_CONFIG:
+		found = failure("criguard has no valid configuration, so calls are only forwarded", fixConfig)
+	default:
+		found = ok(fmt.Sprintf("criguard %s is active on %s", status.GetVersion(), status.GetListen()))
+	}
+	for _, problem := range status.GetProblems() {
+		found = append(found, warning(problem, "Remove the cause that is named. criguard's log tells since when it stands.")...)
+	}
+	for _, c := range status.GetChecks() {
+		// The check of the endpoint reports that one.
+		if c.GetResult() == criguardv1.CheckResult_CHECK_RESULT_PROBLEM && c.GetName() != proxyCheck {
+			found = append(found, failure(fmt.Sprintf("'criguard health %s' fails: %s", c.GetName(), c.GetMessage()),
+				"'criguard status' has the details, and docs/alerts.md says what to do.")...)
+		}
+	}
+	return found
+}

@@ -1,0 +1,105 @@
+// Package doctor examines a node, with or without the daemon, and changes nothing on it.
+package doctor
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/kubelet"
+)
+
+const (
+	// callTimeout bounds one call of the runtime or the daemon.
+	callTimeout = 3 * time.Second
+	// examTimeout bounds the whole, as a read of /proc or of a file can block for good.
+	examTimeout = 20 * time.Second
+)
+
+// Options say where to look. An empty path means to find it.
+type Options struct {
+	RuntimeSocket, KubeletConfig, ConfigFile string
+	// NodeMonitorGrace is kube-controller-manager's setting, or zero if that is unknown.
+	NodeMonitorGrace time.Duration
+	// Status asks the daemon. Its reply is nil if none runs.
+	Status func(context.Context) (*criguardv1.GetStatusResponse, error)
+}
+
+// exam is what the checks share. Each reading is taken once, by the first that needs it.
+type exam struct {
+	Options
+	daemon    func() (*criguardv1.GetStatusResponse, error)
+	settings  func() (settings, error)
+	kubelet   func() (*kubelet.Settings, error)
+	runtime   func() (*nodeRuntime, error)
+	workloads func() (*workloads, error)
+}
+
+type check struct {
+	name string
+	run  func(context.Context) []Finding
+}
+
+// Examine runs every check. It returns within 20 s, and leaves a check that
+// blocks in the kernel to end with the process.
+func Examine(ctx context.Context, opts Options) Report {
+	ctx, cancel := context.WithTimeout(ctx, examTimeout)
+	defer cancel()
+	e := &exam{Options: opts}
+	e.daemon = sync.OnceValues(func() (*criguardv1.GetStatusResponse, error) { return e.askDaemon(ctx) })
+	e.settings = sync.OnceValues(e.readSettings)
+	e.kubelet = sync.OnceValues(func() (*kubelet.Settings, error) { return (&kubelet.Finder{File: opts.KubeletConfig}).Settings(ctx) })
+	e.runtime = sync.OnceValues(func() (*nodeRuntime, error) { return e.connect(ctx) })
+	e.workloads = sync.OnceValues(func() (*workloads, error) { return e.listWorkloads(ctx) })
+
+	return runAll(ctx, []check{
+		{"daemon", e.checkDaemon},
+		{"config", e.checkConfig},
+		{"runtime", e.checkRuntime},
+		{"containers", e.checkContainers},
+		{"leaks", e.withWorkloads(checkLeaks)},
+		{"zombies", e.withWorkloads(checkZombies)},
+		{"shims", e.withWorkloads(checkShims)},
+		{"cgroups", checkCgroups},
+		{"pidfd", checkPidfd},
+		{"ptrace", checkPtrace},
+		{"ebpf", checkEBPF},
+		{"kubelet", e.checkKubelet},
+		{"endpoint", e.withKubelet(e.checkEndpoint)},
+		{"cgroup-driver", e.withKubelet(e.checkDriver)},
+		{"exec-probe-timeout", e.withKubelet(e.checkProbeGate)},
+		{"heartbeat", e.withKubelet(e.checkHeartbeat)},
+		{"soft-eviction", e.withKubelet(e.checkSoftEviction)},
+	})
+}
+
+// runAll runs the checks at once, and reports in their order.
+func runAll(ctx context.Context, checks []check) Report {
+	results := make([]chan []Finding, len(checks))
+	for i, c := range checks {
+		results[i] = make(chan []Finding, 1)
+		go func() { results[i] <- c.run(ctx) }()
+	}
+	var report Report
+	for i, c := range checks {
+		for _, f := range await(ctx, results[i]) {
+			f.Check = c.name
+			report.Findings = append(report.Findings, f)
+		}
+	}
+	return report
+}
+
+func await(ctx context.Context, result <-chan []Finding) []Finding {
+	select {
+	case findings := <-result:
+		return findings
+	case <-ctx.Done():
+	}
+	// It may have finished while an earlier check used up the time.
+	if len(result) > 0 {
+		return <-result
+	}
+	return failure("the check did not finish in time", "Look for processes in state D, a hung file system or a lack of memory.")
+}

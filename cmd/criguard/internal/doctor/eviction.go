@@ -1,0 +1,31 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	"github.com/criguard/criguard/runtime/kubelet"
+)
+
+// longGrace is twice the pods' default grace period.
+const longGrace = time.Minute
+
+func (e *exam) checkSoftEviction(_ context.Context, k *kubelet.Settings) []Finding {
+	wait := "up to " + k.MaxPodGrace.String()
+	if k.MaxPodGrace < 0 {
+		wait = "the pod's whole grace period"
+	}
+	blocks := "a soft eviction can keep kubelet from hard ones for " + wait
+	// The check of the configuration reports the error.
+	switch s, _ := e.settings(); {
+	case len(k.Soft) == 0:
+		return ok("kubelet has no soft threshold")
+	case k.MaxPodGrace >= 0 && k.MaxPodGrace <= longGrace:
+		return ok("a soft eviction takes " + wait)
+	case s.cuts:
+		return ok(blocks + ", but criguard is set to cut it short")
+	default:
+		return warning(blocks, fmt.Sprintf("Set evictionMaxPodGracePeriod to between 0 and %.0f, or criguard's eviction.mode to enforce.", longGrace.Seconds()))
+	}
+}

@@ -1,0 +1,93 @@
+package doctor
+
+import (
+	"testing"
+	"time"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/kubelet"
+)
+
+// These are the cases that the runtimes and the kubelet of the end-to-end suite cannot show.
+
+func wantLevel(t *testing.T, name string, found []Finding, want Level) {
+	t.Helper()
+	if len(found) == 0 || found[len(found)-1].Level != want {
+		t.Errorf("%s: got %+v, want %s", name, found, want)
+	}
+}
+
+func TestRuntimeVersions(t *testing.T) {
+	for _, test := range []struct {
+		name, version string
+		want          Level
+	}{
+		{"containerd", "v1.5.18", Failure},
+		{"containerd", "1.6.20~ds1", OK},
+		{"containerd", "v2.0.4-k3s2", OK},
+		{"containerd", "0.9", Failure},
+		{"containerd", "main", Warning},
+		{"cri-o", "1.25.4", Failure},
+		{"cri-o", "1.26.0", OK},
+		{"docker", "27.0.1", Warning},
+	} {
+		wantLevel(t, test.name+" "+test.version, judgeVersion(&nodeRuntime{name: test.name, version: test.version}), test.want)
+	}
+}
+
+func TestDriversDiffer(t *testing.T) {
+	for name, test := range map[string]struct {
+		kubelet kubelet.Settings
+		want    Level
+	}{
+		"1.30":               {kubelet.Settings{Minor: 30}, Failure},
+		"1.30 with the gate": {kubelet.Settings{Minor: 30, FeatureGates: map[string]bool{driverGate: true}}, OK},
+		"1.31":               {kubelet.Settings{Minor: 31}, OK},
+		"no version":         {kubelet.Settings{}, Warning},
+	} {
+		wantLevel(t, name, judgeDriver(&test.kubelet, true), test.want)
+	}
+}
+
+func defaultExam() *exam {
+	return &exam{settings: func() (settings, error) { return settings{}, nil }}
+}
+
+func TestProbeGate(t *testing.T) {
+	off := map[string]bool{probeGate: false}
+	wantLevel(t, "1.34", defaultExam().checkProbeGate(t.Context(), &kubelet.Settings{Minor: 34, FeatureGates: off}), Failure)
+	wantLevel(t, "1.35", defaultExam().checkProbeGate(t.Context(), &kubelet.Settings{Minor: 35, FeatureGates: off}), OK)
+	wantLevel(t, "not set", defaultExam().checkProbeGate(t.Context(), &kubelet.Settings{}), OK)
+}
+
+func TestSoftEvictionBounds(t *testing.T) {
+	soft := map[string]kubelet.Threshold{"memory.available": {}}
+	for grace, want := range map[time.Duration]Level{0: OK, 60 * time.Second: OK, 61 * time.Second: Warning} {
+		wantLevel(t, grace.String(), defaultExam().checkSoftEviction(t.Context(), &kubelet.Settings{Soft: soft, MaxPodGrace: grace}), want)
+	}
+	wantLevel(t, "no threshold", defaultExam().checkSoftEviction(t.Context(), &kubelet.Settings{MaxPodGrace: time.Hour}), OK)
+}
+
+func TestHeartbeatBounds(t *testing.T) {
+	for seconds, want := range map[time.Duration]Level{0: Skipped, 19: Failure, 20: Warning, 29: Warning, 30: OK} {
+		e := &exam{Options: Options{NodeMonitorGrace: seconds * time.Second}}
+		wantLevel(t, e.NodeMonitorGrace.String(), e.checkHeartbeat(t.Context(), &kubelet.Settings{LeaseDuration: 40 * time.Second}), want)
+	}
+}
+
+func TestChecksOfTheDaemon(t *testing.T) {
+	for _, test := range []struct {
+		name             string
+		result           criguardv1.CheckResult
+		daemon, endpoint Level
+	}{
+		{"proxy", criguardv1.CheckResult_CHECK_RESULT_PROBLEM, OK, Failure},
+		{"proxy", criguardv1.CheckResult_CHECK_RESULT_UNKNOWN, OK, OK},
+		{"unkillable", criguardv1.CheckResult_CHECK_RESULT_PROBLEM, Failure, OK},
+		{"unkillable", criguardv1.CheckResult_CHECK_RESULT_OK, OK, OK},
+	} {
+		status := &criguardv1.GetStatusResponse{Listen: "cri.sock", Checks: []*criguardv1.Check{{Name: test.name, Result: test.result}}}
+		wantLevel(t, test.name+" "+test.result.String(), judgeDaemon(status), test.daemon)
+		wantLevel(t, test.name+" "+test.result.String(), judgeEndpoint("cri.sock", status), test.endpoint)
+	}
+}

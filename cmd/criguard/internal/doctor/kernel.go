@@ -1,0 +1,47 @@
+package doctor
+
+import (
+	"context"
+
+	"github.com/criguard/criguard/runtime/cgroup"
+	"github.com/criguard/criguard/runtime/forktag"
+	"github.com/criguard/criguard/runtime/kill"
+)
+
+func checkCgroups(context.Context) []Finding {
+	const fix = "Run this, and criguard, where the node's /sys/fs/cgroup is mounted."
+	mounts, err := cgroup.ReadMounts()
+	if err != nil {
+		return failure(err.Error(), fix)
+	}
+	if mounts.Layout() == cgroup.Unmounted {
+		return failure("no cgroups are mounted, so no container's processes can be found", fix)
+	}
+	return ok("the node's cgroups are " + string(mounts.Layout()))
+}
+
+func checkPidfd(context.Context) []Finding {
+	if err := kill.Supported(); err != nil {
+		return failure("criguard cannot end any process: "+err.Error(), "Use Linux 5.3 or later, and allow pidfd_open in any seccomp filter.")
+	}
+	return ok("processes can be signalled safely")
+}
+
+func checkPtrace(context.Context) []Finding {
+	if err := kill.CanTrace(); err != nil {
+		return warning("kills are at-once, and can leave zombies: "+err.Error(),
+			"Allow ptrace: it takes CAP_SYS_PTRACE and a kernel.yama.ptrace_scope below 3. Or set 'kill: at-once' and accept that.")
+	}
+	return ok("clean kills are possible")
+}
+
+// checkEBPF loads the real program, as only the verifier can tell whether it runs here.
+func checkEBPF(context.Context) []Finding {
+	var tagger forktag.Tagger
+	defer tagger.Unload()
+	if err := tagger.Load(); err != nil {
+		return warning("'daemons: kill' would have no effect: "+err.Error(),
+			"If you want that setting, use Linux 5.13 or later with BTF, and allow the bpf call. Nothing else needs it.")
+	}
+	return ok("'daemons: kill' is possible")
+}

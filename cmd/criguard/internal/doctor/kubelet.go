@@ -1,0 +1,33 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/criguard/criguard/runtime/kubelet"
+)
+
+func (e *exam) checkKubelet(context.Context) []Finding {
+	switch k, err := e.kubelet(); {
+	case errors.Is(err, kubelet.ErrNotFound):
+		return skipped("no kubelet runs; name its file with --kubelet-config")
+	case err != nil:
+		return failure("cannot read kubelet's settings: "+err.Error(), "Name a valid KubeletConfiguration with --kubelet-config.")
+	case k.PID == 0:
+		return ok("settings from " + strings.Join(k.Files, ", ") + ", without any flags or drop-ins")
+	default:
+		return ok(fmt.Sprintf("settings from the running kubelet[%d]", k.PID))
+	}
+}
+
+func (e *exam) withKubelet(run func(context.Context, *kubelet.Settings) []Finding) func(context.Context) []Finding {
+	return func(ctx context.Context) []Finding {
+		k, err := e.kubelet()
+		if err != nil {
+			return skipped("kubelet's settings are unknown")
+		}
+		return run(ctx, k)
+	}
+}

@@ -1,0 +1,56 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/proc"
+)
+
+// settleTime is how long a process must have stayed, to count as left behind.
+const settleTime = time.Second
+
+const fixLeaks = "Restart the pod to be rid of them. criguard in mode enforce ends all of an exec that times out, but not what one that passes leaves running."
+
+func checkLeaks(_ context.Context, w *workloads) []Finding {
+	leaks, unread := byPod{}, byPod{}
+	for _, c := range w.visible() {
+		h, err := readHousehold(c, w.processes)
+		if err != nil {
+			unread.add(c, fmt.Sprintf("cannot read the processes of container %s: %v", c.Name, err))
+		} else if leaked := h.leaked(proc.Now() - proc.SinceBoot(settleTime)); len(leaked) > 0 {
+			leaks.add(c, fmt.Sprintf("execs have left %s in container %s: %s", count(len(leaked), "process", "processes"), c.Name, programs(leaked)))
+		}
+	}
+	return orOK(append(leaks.findings(Failure, fixLeaks), unread.findings(Skipped, "")...), "no exec has left a process behind")
+}
+
+func readHousehold(c *index.Container, processes map[int]proc.Process) (*household, error) {
+	pids, err := c.Host.Cgroup.PIDs()
+	if err != nil {
+		return nil, err
+	}
+	h := &household{init: c.Host.Init, node: processes, members: map[int]proc.Process{}, podInits: map[int]bool{}, pipes: map[int][]proc.PipeEnd{}}
+	sessions := map[int]bool{}
+	for _, pid := range pids {
+		if p, found := processes[pid]; found && !p.Exited {
+			h.members[pid], sessions[p.Session] = p, true
+		}
+	}
+	// That is the usual case, and an app may have very many descriptors.
+	if len(sessions) <= 1 {
+		return h, nil
+	}
+	for pid, p := range h.members {
+		if _, inside := h.members[p.Parent]; !inside && inPodPIDs(c, p.Parent) {
+			h.podInits[p.Parent] = true
+		}
+		if h.pipes[pid], err = proc.PipeEnds(pid); err != nil && !errors.Is(err, proc.ErrGone) {
+			return nil, err
+		}
+	}
+	return h, nil
+}

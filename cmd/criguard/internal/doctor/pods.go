@@ -1,0 +1,58 @@
+package doctor
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/proc"
+)
+
+// maxPrograms is how many programs a message names.
+const maxPrograms = 3
+
+func podName(c *index.Container) string {
+	return c.Pod.Namespace + "/" + c.Pod.Name
+}
+
+// byPod gathers what a check has to say of each pod.
+type byPod map[string][]string
+
+func (b byPod) add(c *index.Container, message string) {
+	b[podName(c)] = append(b[podName(c)], message)
+}
+
+// findings returns one for each pod.
+func (b byPod) findings(level Level, fix string) []Finding {
+	var found []Finding
+	for _, pod := range slices.Sorted(maps.Keys(b)) {
+		found = append(found, Finding{Level: level, Pod: pod, Message: strings.Join(b[pod], "; "), Fix: fix})
+	}
+	return found
+}
+
+// programs names the most common of the processes. It leaves out arguments, which may hold secrets.
+func programs(processes []proc.Process) string {
+	byName := map[string][]int{}
+	for _, p := range processes {
+		byName[p.Name] = append(byName[p.Name], p.PID)
+	}
+	names := slices.SortedFunc(maps.Keys(byName), func(a, b string) int {
+		return cmp.Or(len(byName[b])-len(byName[a]), strings.Compare(a, b))
+	})
+	var parts []string
+	for _, name := range names[:min(len(names), maxPrograms)] {
+		part := fmt.Sprintf("%s[%d]", name, slices.Min(byName[name]))
+		if n := len(byName[name]); n > 1 {
+			part += fmt.Sprintf(" and %d like it", n-1)
+		}
+		parts = append(parts, part)
+	}
+	if len(names) > maxPrograms {
+		parts = append(parts, "others")
+	}
+	return strings.Join(parts, ", ")
+}

@@ -1,0 +1,63 @@
+package doctor
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"text/tabwriter"
+
+	"github.com/criguard/criguard/cmd/criguard/internal/render"
+)
+
+// Report is all that was found.
+type Report struct {
+	Findings []Finding `json:"findings"`
+}
+
+// Err returns nil unless there is a failure.
+func (r Report) Err() error {
+	failures := 0
+	for _, f := range r.Findings {
+		if f.Level == Failure {
+			failures++
+		}
+	}
+	if failures == 0 {
+		return nil
+	}
+	return errors.New("doctor found " + count(failures, "failure", "failures"))
+}
+
+// oneCell escapes what render.Escaping lets pass, so that a pod cannot forge a line.
+var oneCell = strings.NewReplacer("\n", `\n`, "\t", `\t`)
+
+// WriteText writes a line for each finding, and one for its fix.
+func (r Report) WriteText(w io.Writer) error {
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	// tabwriter has control characters of its own, so escaping comes first.
+	rows := render.Escaping(table)
+	for _, f := range r.Findings {
+		level, message := string(f.Level), f.Message
+		if f.Level == Warning || f.Level == Failure {
+			level = strings.ToUpper(level)
+		}
+		if f.Pod != "" {
+			message = f.Pod + ": " + message
+		}
+		fmt.Fprintf(rows, "%s\t%s\t%s\n", level, f.Check, oneCell.Replace(message))
+		if f.Fix != "" {
+			fmt.Fprintf(rows, "\t\tFix: %s\n", oneCell.Replace(f.Fix))
+		}
+	}
+	return table.Flush()
+}
+
+// WriteJSON writes the report as one object.
+func (r Report) WriteJSON(w io.Writer) error {
+	encoder := json.NewEncoder(render.Escaping(w))
+	encoder.SetIndent("", "  ")
+	encoder.SetEscapeHTML(false)
+	return encoder.Encode(r)
+}

@@ -1,0 +1,97 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criguard/criguard/runtime/containerd"
+	"github.com/criguard/criguard/runtime/cri"
+	"github.com/criguard/criguard/runtime/crio"
+	"github.com/criguard/criguard/shim"
+)
+
+// oldestMinor is the minor version of the oldest 1.x release that is supported.
+var oldestMinor = map[string]int{containerd.RuntimeName: 6, crio.RuntimeName: 26}
+
+// nodeRuntime is a runtime that has answered.
+type nodeRuntime struct {
+	client                runtimeapi.RuntimeServiceClient
+	socket, name, version string
+}
+
+// connect keeps the connection until ctx ends.
+func (e *exam) connect(ctx context.Context) (*nodeRuntime, error) {
+	socket, err := e.locateRuntime(ctx)
+	if err != nil {
+		return nil, err
+	}
+	conn, err := cri.Dial(socket)
+	if err != nil {
+		return nil, err
+	}
+	context.AfterFunc(ctx, func() { _ = conn.Close() })
+	client := runtimeapi.NewRuntimeServiceClient(conn)
+	call, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	v, err := client.Version(call, &runtimeapi.VersionRequest{})
+	if err != nil {
+		return nil, fmt.Errorf("the runtime does not answer at %s: %w", socket, err)
+	}
+	// criguard's answers would hide a stuck shim.
+	if err := cri.NotSelf(socket, e.ownSocket()); err != nil {
+		return nil, err
+	}
+	return &nodeRuntime{client: client, socket: socket, name: v.GetRuntimeName(), version: v.GetRuntimeVersion()}, nil
+}
+
+func (e *exam) locateRuntime(ctx context.Context) (string, error) {
+	if e.RuntimeSocket != "" {
+		return e.RuntimeSocket, nil
+	}
+	if status, _ := e.daemon(); status.GetRuntime().GetSocket() != "" {
+		return status.GetRuntime().GetSocket(), nil
+	}
+	return cri.NewLocator(cri.WellKnownSockets(), e.ownSocket()).Locate(ctx)
+}
+
+func (e *exam) ownSocket() string {
+	status, _ := e.daemon()
+	return cmp.Or(status.GetListen(), shim.DefaultListen)
+}
+
+func (e *exam) checkRuntime(context.Context) []Finding {
+	switch r, err := e.runtime(); {
+	case errors.Is(err, cri.ErrSelf):
+		return failure("--runtime-endpoint is criguard's socket", "Name the runtime's own socket, or leave the flag out.")
+	case errors.Is(err, cri.ErrAmbiguous):
+		return failure(err.Error(), "Name kubelet's with --runtime-endpoint.")
+	case err != nil:
+		return failure(err.Error(), "Run this as root. Start or restart the runtime, or name its socket with --runtime-endpoint.")
+	default:
+		return judgeVersion(r)
+	}
+}
+
+func judgeVersion(r *nodeRuntime) []Finding {
+	described := fmt.Sprintf("%s %s at %s", r.name, r.version, r.socket)
+	oldest, known := oldestMinor[r.name]
+	if !known {
+		return warning(described+" is neither containerd nor CRI-O", "Use one of those. In front of another runtime criguard ends no exec.")
+	}
+	upgrade := fmt.Sprintf("Use %s 1.%d or later.", r.name, oldest)
+	for _, format := range []string{"%d.%d", "v%d.%d"} {
+		var major, minor int
+		if _, err := fmt.Sscanf(r.version, format, &major, &minor); err != nil {
+			continue
+		}
+		if major < 1 || major == 1 && minor < oldest {
+			return failure(described+" is too old", upgrade)
+		}
+		return ok(described)
+	}
+	return warning(described+" has a version that cannot be read", upgrade)
+}

@@ -1,0 +1,64 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io/fs"
+	"strings"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/timeouts/policy"
+)
+
+const fixConfig = "Mend the file until 'criguard config check' accepts it, then send criguard SIGHUP if it runs."
+
+// settings are those of criguard's that make up for some of kubelet's.
+type settings struct {
+	// source says where they come from.
+	source string
+	// exitCodes is true if every timeout is answered with an exit code.
+	exitCodes bool
+	// cuts is true if soft evictions are cut.
+	cuts bool
+}
+
+// readSettings returns with an error those that hold in spite of it.
+func (e *exam) readSettings() (settings, error) {
+	if status, _ := e.daemon(); status != nil {
+		return daemonSettings(status)
+	}
+	path := cmp.Or(e.ConfigFile, config.SystemFile)
+	c, err := config.Load(path)
+	if e.ConfigFile == "" && errors.Is(err, fs.ErrNotExist) {
+		c, path = config.Default(), "the defaults"
+	} else if err != nil {
+		return settings{}, err
+	}
+	return settings{
+		source:    path,
+		exitCodes: !c.Exec.Anywhere(func(s policy.Settings) bool { return s.Report == policy.AsError }),
+		cuts:      c.Eviction.Mode == policy.Enforce,
+	}, nil
+}
+
+func daemonSettings(status *criguardv1.GetStatusResponse) (s settings, err error) {
+	c, active := status.GetConfig(), status.GetState() == criguardv1.State_STATE_ACTIVE
+	if c.GetError() != "" {
+		err = errors.New(c.GetError())
+	}
+	return settings{
+		source:    cmp.Or(c.GetPath(), "the defaults") + ", as the daemon has them",
+		exitCodes: active && !c.GetReportsErrors(),
+		cuts:      active && status.GetEviction().GetMode() == criguardv1.Mode_MODE_ENFORCE,
+	}, err
+}
+
+func (e *exam) checkConfig(context.Context) []Finding {
+	s, err := e.settings()
+	if err != nil {
+		return failure("the configuration is refused: "+strings.ReplaceAll(err.Error(), "\n", "; "), fixConfig)
+	}
+	return ok("settings from " + s.source)
+}

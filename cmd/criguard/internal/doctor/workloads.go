@@ -1,0 +1,125 @@
+package doctor
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criguard/criguard/runtime/cgroup"
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/proc"
+)
+
+// lookupsAtOnce spares a runtime that has hundreds of containers.
+const lookupsAtOnce = 8
+
+// workloads are the running containers, and the node's processes just after.
+type workloads struct {
+	client runtimeapi.RuntimeServiceClient
+	// containers are in the order of their pods' names.
+	containers []*index.Container
+	// unknown has an error for each container that could not be looked up.
+	unknown   []error
+	processes map[int]proc.Process
+}
+
+func (e *exam) listWorkloads(ctx context.Context) (*workloads, error) {
+	r, err := e.runtime()
+	if err != nil {
+		return nil, err
+	}
+	mounts, err := cgroup.ReadMounts()
+	if err != nil {
+		return nil, err
+	}
+	call, cancel := context.WithTimeout(ctx, callTimeout)
+	defer cancel()
+	running, err := r.client.ListContainers(call, &runtimeapi.ListContainersRequest{Filter: &runtimeapi.ContainerFilter{
+		State: &runtimeapi.ContainerStateValue{State: runtimeapi.ContainerState_CONTAINER_RUNNING},
+	}})
+	if err != nil {
+		return nil, fmt.Errorf("the runtime does not list its containers: %w", err)
+	}
+	w := &workloads{client: r.client}
+	w.lookUp(ctx, index.New(r.client, mounts), running.GetContainers())
+	w.processes, err = proc.Census()
+	return w, err
+}
+
+func (w *workloads) lookUp(ctx context.Context, x *index.Index, listed []*runtimeapi.Container) {
+	// One limit for all leaves the checks their time, however many lookups hang.
+	ctx, cancel := context.WithTimeout(ctx, 2*callTimeout)
+	defer cancel()
+	found, errs := make([]*index.Container, len(listed)), make([]error, len(listed))
+	var lookups errgroup.Group
+	lookups.SetLimit(lookupsAtOnce)
+	for i, c := range listed {
+		lookups.Go(func() error {
+			found[i], errs[i] = x.Lookup(ctx, c.GetId())
+			return nil
+		})
+	}
+	_ = lookups.Wait() // errs has them
+
+	for i, err := range errs {
+		if err == nil {
+			w.containers = append(w.containers, found[i])
+		} else if !errors.Is(err, index.ErrNotRunning) && status.Code(err) != codes.NotFound {
+			w.unknown = append(w.unknown, fmt.Errorf("%.12s: %w", listed[i].GetId(), err))
+		}
+	}
+	slices.SortFunc(w.containers, func(a, b *index.Container) int {
+		return cmp.Or(strings.Compare(podName(a), podName(b)), strings.Compare(a.Name, b.Name))
+	})
+}
+
+func (e *exam) checkContainers(context.Context) []Finding {
+	if _, err := e.runtime(); err != nil {
+		return skipped("there is no runtime to ask")
+	}
+	w, err := e.workloads()
+	if err != nil {
+		return failure(err.Error(), "Read the runtime's log, and restart it if it hangs.")
+	}
+	var found []Finding
+	if len(w.unknown) > 0 {
+		found = warning(fmt.Sprintf("%s went unchecked, such as %v", count(len(w.unknown), "container", "containers"), w.unknown[0]),
+			"Run this again. If it stays, read the runtime's log.")
+	}
+	if hidden := len(w.containers) - len(w.visible()); hidden > 0 {
+		found = append(found, warning("cannot see the processes of "+count(hidden, "container", "containers"),
+			"Run this in the runtime's PID namespace. Under Kata or gVisor they stay hidden, from criguard too.")...)
+	}
+	return orOK(found, count(len(w.containers), "container runs", "containers run"))
+}
+
+func (e *exam) withWorkloads(run func(context.Context, *workloads) []Finding) func(context.Context) []Finding {
+	return func(ctx context.Context) []Finding {
+		w, err := e.workloads()
+		if err != nil {
+			return skipped("the containers are unknown")
+		}
+		return run(ctx, w)
+	}
+}
+
+// visible returns the containers whose processes can be read.
+func (w *workloads) visible() []*index.Container {
+	return slices.DeleteFunc(slices.Clone(w.containers), func(c *index.Container) bool { return c.Host == nil })
+}
+
+// inPodPIDs reports whether a process is in a container's PID namespace, and
+// that is not the node's. With shareProcessNamespace the pod's PID 1 is, though
+// it is in none of its containers.
+func inPodPIDs(c *index.Container, pid int) bool {
+	return proc.SamePIDs(c.Host.Init, pid) && !proc.SamePIDs(pid, os.Getpid())
+}
