@@ -1,0 +1,203 @@
+# promtool test rules alerts_test.yaml
+#
+# Each alert must fire for the node "sick" and no other, and not before its time.
+rule_files: [alerts.yaml]
+evaluation_interval: 1m
+tests:
+  - name: CriguardRuntimeUnresponsive
+    interval: 1m
+    input_series:
+      - series: 'criguard_health_problem{job="criguard", instance="sick", check="runtime"}'
+        values: 0x4 1x30
+      - series: 'criguard_health_problem{job="criguard", instance="well", check="runtime"}'
+        values: 0x30
+      - series: 'criguard_health_problem{job="criguard", instance="well", check="stuck"}'
+        values: 1x30
+    alert_rule_test:
+      - {eval_time: 5m, alertname: CriguardRuntimeUnresponsive, exp_alerts: []}
+      - eval_time: 6m
+        alertname: CriguardRuntimeUnresponsive
+        exp_alerts:
+          - exp_labels: {severity: critical, job: criguard, instance: sick, check: runtime}
+            exp_annotations:
+              summary: The container runtime on sick does not answer.
+  - name: CriguardShimStuck
+    interval: 1m
+    input_series:
+      - series: 'criguard_health_problem{job="criguard", instance="sick", check="stuck"}'
+        values: 0x4 1x30
+      - series: 'criguard_health_problem{job="criguard", instance="well", check="stuck"}'
+        values: 0x30
+      - series: 'criguard_health_problem{job="criguard", instance="well", check="runtime"}'
+        values: 1x30
+    alert_rule_test:
+      - {eval_time: 9m, alertname: CriguardShimStuck, exp_alerts: []}
+      - eval_time: 10m
+        alertname: CriguardShimStuck
+        exp_alerts:
+          - exp_labels: {severity: warning, job: criguard, instance: sick, check: stuck}
+            exp_annotations:
+              summary: A shim or the start of an exec is stuck on sick.
+  - name: CriguardUnkillableProcesses
+    interval: 1m
+    input_series:
+      - series: 'criguard_health_problem{job="criguard", instance="sick", check="unkillable"}'
+        values: 0x4 1x30
+      - series: 'criguard_health_problem{job="criguard", instance="well", check="unkillable"}'
+        values: 0x30
+      - series: 'criguard_health_problem{job="criguard", instance="well", check="stuck"}'
+        values: 1x30
+    alert_rule_test:
+      - {eval_time: 14m, alertname: CriguardUnkillableProcesses, exp_alerts: []}
+      - eval_time: 15m
+        alertname: CriguardUnkillableProcesses
+        exp_alerts:
+          - exp_labels: {severity: warning, job: criguard, instance: sick, check: unkillable}
+            exp_annotations:
+              summary: Processes of an exec have outlived SIGKILL on sick.
+  - name: CriguardShortCircuitOpen
+    interval: 1m
+    input_series:
+      - series: 'criguard_health_problem{job="criguard", instance="sick", check="short-circuit"}'
+        values: 0x4 1x30
+      - series: 'criguard_health_problem{job="criguard", instance="well", check="short-circuit"}'
+        values: 0x30
+      - series: 'criguard_health_problem{job="criguard", instance="well", check="stuck"}'
+        values: 1x30
+    alert_rule_test:
+      - {eval_time: 5m, alertname: CriguardShortCircuitOpen, exp_alerts: []}
+      - eval_time: 6m
+        alertname: CriguardShortCircuitOpen
+        exp_alerts:
+          - exp_labels: {severity: critical, job: criguard, instance: sick, check: short-circuit}
+            exp_annotations:
+              summary: Many probes time out on sick, and their failures are held back.
+  - name: CriguardNotInUse
+    interval: 1m
+    input_series:
+      - series: 'criguard_health_problem{job="criguard", instance="sick", check="proxy"}'
+        values: 0x4 1x30
+      - series: 'criguard_health_problem{job="criguard", instance="well", check="proxy"}'
+        values: 0x30
+      - series: 'criguard_health_problem{job="criguard", instance="well", check="stuck"}'
+        values: 1x30
+    alert_rule_test:
+      - {eval_time: 14m, alertname: CriguardNotInUse, exp_alerts: []}
+      - eval_time: 15m
+        alertname: CriguardNotInUse
+        exp_alerts:
+          - exp_labels: {severity: warning, job: criguard, instance: sick, check: proxy}
+            exp_annotations:
+              summary: kubelet on sick does not use criguard.
+  - name: CriguardDown
+    interval: 1m
+    input_series:
+      - series: 'up{job="criguard", instance="sick"}'
+        values: 1x4 0x30
+      - series: 'up{job="criguard", instance="well"}'
+        values: 1x30
+      - series: 'up{job="other", instance="well"}'
+        values: 0x30
+    alert_rule_test:
+      - {eval_time: 6m, alertname: CriguardDown, exp_alerts: []}
+      - eval_time: 7m
+        alertname: CriguardDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: criguard, instance: sick}
+            exp_annotations:
+              summary: criguard on sick cannot be scraped.
+  - name: CriguardNotActive
+    interval: 1m
+    input_series:
+      - series: 'criguard_state{job="criguard", instance="sick", state="bypassed"}'
+        values: 0x4 1x30
+      - series: 'criguard_state{job="criguard", instance="well", state="bypassed"}'
+        values: 0x30
+      - series: 'criguard_state{job="criguard", instance="well", state="active"}'
+        values: 1x30
+    alert_rule_test:
+      - {eval_time: 19m, alertname: CriguardNotActive, exp_alerts: []}
+      - eval_time: 20m
+        alertname: CriguardNotActive
+        exp_alerts:
+          - exp_labels: {severity: warning, job: criguard, instance: sick, state: bypassed}
+            exp_annotations:
+              summary: criguard on sick only forwards calls.
+  - name: CriguardConfigInvalid
+    interval: 1m
+    input_series:
+      - series: 'criguard_config_valid{job="criguard", instance="sick"}'
+        values: 1x4 0x30
+      - series: 'criguard_config_valid{job="criguard", instance="well"}'
+        values: 1x30
+    alert_rule_test:
+      - {eval_time: 9m, alertname: CriguardConfigInvalid, exp_alerts: []}
+      - eval_time: 10m
+        alertname: CriguardConfigInvalid
+        exp_alerts:
+          - exp_labels: {severity: warning, job: criguard, instance: sick}
+            exp_annotations:
+              summary: criguard on sick has refused its configuration file.
+  - name: CriguardTimeoutsHeld
+    interval: 1m
+    input_series:
+      - series: 'criguard_held_timeouts_total{job="criguard", instance="sick"}'
+        values: 0x4 1+1x30
+      - series: 'criguard_held_timeouts_total{job="criguard", instance="well"}'
+        values: 0x4 7x30
+    alert_rule_test:
+      - {eval_time: 19m, alertname: CriguardTimeoutsHeld, exp_alerts: []}
+      - eval_time: 20m
+        alertname: CriguardTimeoutsHeld
+        exp_alerts:
+          - exp_labels: {severity: warning, job: criguard, instance: sick}
+            exp_annotations:
+              summary: Timeouts on sick have been held back for a long time.
+  - name: CriguardPanicked
+    interval: 1m
+    input_series:
+      - series: 'criguard_panics_total{job="criguard", instance="sick"}'
+        values: 0x4 1x70
+      - series: 'criguard_panics_total{job="criguard", instance="well"}'
+        values: 0x70
+      - series: 'criguard_panics_total{job="criguard", instance="restarted"}'
+        values: 2x2 0x70
+    alert_rule_test:
+      - {eval_time: 4m, alertname: CriguardPanicked, exp_alerts: []}
+      - eval_time: 5m
+        alertname: CriguardPanicked
+        exp_alerts:
+          - exp_labels: {severity: warning, job: criguard, instance: sick}
+            exp_annotations:
+              summary: A part of criguard on sick has panicked in the last hour.
+      - {eval_time: 70m, alertname: CriguardPanicked, exp_alerts: []}
+  - name: CriguardStatsStalled
+    interval: 1m
+    input_series:
+      - series: 'criguard_stats_stalled{job="criguard", instance="sick"}'
+        values: 0x4 1x30
+      - series: 'criguard_stats_stalled{job="criguard", instance="well"}'
+        values: 0x30
+    alert_rule_test:
+      - {eval_time: 9m, alertname: CriguardStatsStalled, exp_alerts: []}
+      - eval_time: 10m
+        alertname: CriguardStatsStalled
+        exp_alerts:
+          - exp_labels: {severity: warning, job: criguard, instance: sick}
+            exp_annotations:
+              summary: The container runtime on sick gives no stats.
+  - name: CriguardEvictionBlocked
+    interval: 1m
+    input_series:
+      - series: 'criguard_eviction_blocked{job="criguard", instance="sick"}'
+        values: 0x4 1x30
+      - series: 'criguard_eviction_blocked{job="criguard", instance="well"}'
+        values: 0x30
+    alert_rule_test:
+      - {eval_time: 5m, alertname: CriguardEvictionBlocked, exp_alerts: []}
+      - eval_time: 6m
+        alertname: CriguardEvictionBlocked
+        exp_alerts:
+          - exp_labels: {severity: critical, job: criguard, instance: sick}
+            exp_annotations:
+              summary: kubelet on sick cannot act on a hard eviction threshold.

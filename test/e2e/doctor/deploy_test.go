@@ -1,0 +1,133 @@
+package doctor_test
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"sigs.k8s.io/yaml"
+
+	"github.com/criguard/criguard/test/e2e/internal/suite"
+)
+
+const monitoring = "../../../deploy/monitoring"
+
+func read(t *testing.T, name string) []byte {
+	t.Helper()
+	data, err := os.ReadFile(filepath.Join(monitoring, name))
+	suite.Must(t, err)
+	return data
+}
+
+type alert struct {
+	Alert, Expr string
+}
+
+func alerts(t *testing.T) []alert {
+	t.Helper()
+	var rules struct {
+		Groups []struct{ Rules []alert }
+	}
+	suite.Must(t, yaml.Unmarshal(read(t, "alerts.yaml"), &rules))
+	if len(rules.Groups) != 1 || len(rules.Groups[0].Rules) == 0 {
+		t.Fatalf("want one group of alerts, got %v", rules)
+	}
+	return rules.Groups[0].Rules
+}
+
+type condition struct {
+	Type string
+}
+
+type detector struct {
+	Conditions []condition
+	Rules      []struct {
+		Type, Condition, Path string
+		Args                  []string
+	}
+}
+
+func readDetector(t *testing.T) detector {
+	t.Helper()
+	var d detector
+	suite.Must(t, yaml.Unmarshal(read(t, "node-problem-detector.json"), &d))
+	if len(d.Rules) == 0 || len(d.Rules) != len(d.Conditions) {
+		t.Fatalf("want a rule for each condition, got %v", d)
+	}
+	return d
+}
+
+func TestAlertRules(t *testing.T) {
+	for _, a := range alerts(t) {
+		suite.WantText(t, string(read(t, "alerts_test.yaml")), "alertname: "+a.Alert+"\n")
+	}
+	promtool, err := suite.Node.Program("promtool")
+	if err != nil {
+		suite.Missing(t, "promtool", "promtool is not on PATH")
+	}
+	if out, stderr, exit := run(t, promtool, "test", "rules", filepath.Join(monitoring, "alerts_test.yaml")); exit != 0 {
+		t.Errorf("exit %d: %s%s", exit, out, stderr)
+	}
+}
+
+// standInForKubelet gives the test's process the name by which criguard knows kubelet's calls.
+func standInForKubelet(t *testing.T) {
+	t.Helper()
+	const path = "/proc/self/comm"
+	name, err := os.ReadFile(path)
+	suite.Must(t, err)
+	suite.Must(t, os.WriteFile(path, []byte("kubelet"), 0))
+	t.Cleanup(func() { suite.Must(t, os.WriteFile(path, bytes.TrimSpace(name), 0)) })
+}
+
+func TestMonitoringFitsCriguard(t *testing.T) {
+	standInForKubelet(t)
+	guard := suite.Operate(t, "")
+	for _, rule := range readDetector(t).Rules {
+		// A check is unknown until the runtime has first answered it.
+		suite.Eventually(t, 5*time.Second, func() error {
+			if out, stderr, exit := run(t, guard.Command(t.Context(), rule.Args...).Args...); exit != 0 || out == "" {
+				return fmt.Errorf("%s: exit %d: %s%s", rule.Args, exit, out, stderr)
+			}
+			return nil
+		})
+	}
+
+	_, page := guard.Get(t, "/metrics")
+	// A selector for one label is written as the page has it.
+	series := regexp.MustCompile(`criguard_\w+(\{\w+="[^"]*"\})?`)
+	for _, a := range alerts(t) {
+		for _, name := range series.FindAllString(a.Expr, -1) {
+			if !strings.Contains(page, "\n"+name+" ") && !strings.Contains(page, "\n"+name+"{") {
+				t.Errorf("%s: criguard has no %s", a.Alert, name)
+			}
+		}
+	}
+}
+
+func TestConditionsFit(t *testing.T) {
+	var check struct {
+		Spec struct{ UnhealthyConditions []condition }
+	}
+	suite.Must(t, yaml.Unmarshal(read(t, "machinehealthcheck.yaml"), &check))
+	d := readDetector(t)
+	var actedOn []string
+	for _, rule := range d.Rules {
+		// The detector refuses to start without the default.
+		if rule.Type != "permanent" || rule.Path != "/usr/bin/criguard" || !slices.Contains(d.Conditions, condition{rule.Condition}) {
+			t.Errorf("want a permanent rule that runs criguard and has a default condition, got %v", rule)
+		}
+		if slices.Contains(check.Spec.UnhealthyConditions, condition{rule.Condition}) {
+			actedOn = append(actedOn, rule.Args...)
+		}
+	}
+	if len(check.Spec.UnhealthyConditions) != 1 || !slices.Equal(actedOn, []string{"health", "runtime"}) {
+		t.Errorf("machines are replaced for %v, which is %q", check.Spec.UnhealthyConditions, actedOn)
+	}
+}
