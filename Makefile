@@ -2,6 +2,7 @@
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 include test/tools.mk
+include test/bench/bench.mk
 
 # Timing tests need the machine to themselves, so the node's suites run one at a time.
 UNIT := $(shell go list ./... | grep -v /test/e2e)
