@@ -9,6 +9,9 @@ import (
 
 	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
 	"github.com/containerd/containerd/api/types/task"
+	"github.com/containerd/containerd/api/types/runc/options"
+	"google.golang.org/grpc"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/index"
@@ -21,6 +24,17 @@ func (e *entry) trail() execwatch.Trail {
 	t := execwatch.Trail{NotBefore: e.noted.NotBefore}
 	if x := e.claim; x != nil && !x.started.IsZero() && !e.doubted && !e.contended {
 		t.Key, t.Leader, t.BornBy, t.Exited = x.id, x.pid, x.bornBy, !x.exited.IsZero() && !x.killed()
+	}
+	return t
+}
+
+// Trail names the exec even before it has a pid.
+func (c *call) Trail() execwatch.Trail {
+	c.watcher.mu.Lock()
+	defer c.watcher.mu.Unlock()
+	t := execwatch.Trail{NotBefore: c.notBefore}
+	if e := c.entry; e.claim != nil && !e.doubted && len(e.pool) == 1 {
+		t.Key = e.claim.id
 	}
 	return t
 }
@@ -44,12 +58,14 @@ type leftover struct {
 	notAfter proc.Ticks
 	// cutOff is set if the leader had gone by the time that we came.
 	cutOff bool
+	// starting is set if the trail had no leader.
+	starting bool
 }
 
 // Recover implements [execwatch.Watcher].
 func (w *Watcher) Recover(_ context.Context, c *index.Container, t execwatch.Trail) execwatch.Leftover {
-	l := &leftover{watcher: w, target: c, trail: t, notAfter: proc.Now().Add(gatePatience)}
-	if t.Leader != 0 {
+	l := &leftover{watcher: w, target: c, trail: t, notAfter: proc.Now().Add(gatePatience), starting: t.Leader == 0}
+	if !l.starting {
 		// containerd kills the leader of a call that breaks, and only that.
 		runs, err := l.exec().LeaderRuns()
 		l.cutOff = err == nil && !runs
@@ -63,7 +79,7 @@ func (l *leftover) exec() *lineage.Exec {
 }
 
 func (l *leftover) Look(ctx context.Context) execwatch.Sighting {
-	if l.trail.Key == "" {
+	if l.starting {
 		return l.lookForForgotten(ctx)
 	}
 	s := execwatch.Sighting{Phase: execwatch.Exited, Started: l.trail.BornBy.Time(), Exec: l.exec()}
@@ -74,7 +90,7 @@ func (l *leftover) Look(ctx context.Context) execwatch.Sighting {
 }
 
 // lookForForgotten finds the exec of a call that broke in mid-start. It runs as
-// a child of the shim, which does not know of it, and so it has no caller.
+// a child of the shim, which knows it by the trail's key, or not at all. Then it has no caller.
 func (l *leftover) lookForForgotten(ctx context.Context) execwatch.Sighting {
 	// In the node's PID namespace the shim adopts the app's orphans too.
 	if !proc.OtherPIDs(l.target.Host.Init, l.target.Host.Monitor) {
@@ -84,16 +100,21 @@ func (l *leftover) lookForForgotten(ctx context.Context) execwatch.Sighting {
 	if len(young) == 0 {
 		return execwatch.Sighting{Phase: execwatch.Starting}
 	}
-	ctx, cancel := context.WithTimeout(inNamespace(ctx), inquiryTimeout)
+	ctx, cancel := context.WithTimeout(inNamespace(ctx), horizon)
 	defer cancel()
-	reply, _ := l.watcher.tasks.ListPids(ctx, &tasksapi.ListPidsRequest{ContainerID: l.target.ID})
+	reply, _ := l.watcher.tasks.ListPids(ctx, &tasksapi.ListPidsRequest{ContainerID: l.target.ID}, grpc.WaitForReady(true))
 	for _, p := range young {
-		if slices.ContainsFunc(reply.GetProcesses(), func(i *task.ProcessInfo) bool { return int(i.GetPid()) == p.PID && i.GetInfo() == nil }) {
+		if slices.ContainsFunc(reply.GetProcesses(), func(i *task.ProcessInfo) bool { return int(i.GetPid()) == p.PID && l.mayBe(i) }) {
 			l.trail.Leader, l.trail.BornBy = p.PID, p.Start
 			return execwatch.Sighting{Phase: execwatch.Running, Started: time.Now(), Exec: l.exec()}
 		}
 	}
 	return execwatch.Sighting{Phase: execwatch.Starting}
+}
+
+func (l *leftover) mayBe(p *task.ProcessInfo) bool {
+	var details options.ProcessDetails
+	return p.GetInfo() == nil || l.trail.Key != "" && proto.Unmarshal(p.GetInfo().GetValue(), &details) == nil && details.GetExecID() == l.trail.Key
 }
 
 // leaders returns the first processes of the container's running execs.

@@ -185,6 +185,11 @@ func (c *call) recognize(pid int) (conmon, bool) {
 	return conmon{Process: p, pidFile: a.pidFile}, ours
 }
 
+// Trail is of no use to this process, as conmon keeps its timer without CRI-O.
+func (c *call) Trail() execwatch.Trail {
+	return execwatch.Trail{NotBefore: c.notBefore}
+}
+
 // Identify has no use for cancel, which CRI-O ignores.
 func (c *call) Identify(context.Context, func() bool) *lineage.Exec {
 	c.mu.Lock()

@@ -30,7 +30,7 @@ type Watcher interface {
 	// Admit registers a call that is about to be forwarded, and may hold it
 	// back for about a second. The call must then be forwarded at once.
 	Admit(ctx context.Context, r Request) (Call, error)
-	// Recover takes up a call that an earlier criguard had in flight, in a
+	// Recover takes up a call that has broken, in a
 	// container whose processes can be seen. It returns nil if it cannot.
 	Recover(ctx context.Context, c *index.Container, t Trail) Leftover
 }
@@ -91,6 +91,8 @@ type Call interface {
 	// Times tells when the command ran, once the runtime has replied. It does
 	// not block, and in doubt it guesses, so it is for statistics only.
 	Times() Times
+	// Trail is for a call that the runtime has dropped while the command was starting.
+	Trail() Trail
 	// Done ends the watch. failed is true unless the runtime replied with the
 	// command's result.
 	Done(failed bool)

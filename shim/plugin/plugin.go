@@ -2,7 +2,7 @@
 //
 //	import _ "github.com/criguard/criguard/shim/plugin"
 //
-// The plugin is io.containerd.internal.v1.criguard. It serves criguard's own
+// The plugin is io.criguard.proxy.v1.criguard. It serves criguard's own
 // sockets, and calls containerd on its socket as any client does.
 package plugin
 
@@ -30,7 +30,8 @@ const (
 
 func init() {
 	registry.Register(&plugin.Registration{
-		Type: plugins.InternalPlugin,
+		// No plugin requires this type, so it can be in no cycle.
+		Type: "io.criguard.proxy.v1",
 		ID:   id,
 		// What loads last is closed first, while containerd still answers the calls that drain.
 		Requires: []plugin.Type{plugins.GRPCPlugin, plugins.ServerPlugin},

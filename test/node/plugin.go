@@ -13,7 +13,7 @@ import (
 )
 
 // PluginID is the name of criguard's section in containerd's file.
-const PluginID = "io.containerd.internal.v1.criguard"
+const PluginID = "io.criguard.proxy.v1.criguard"
 
 // RestartRuntime starts the given containerd in place of the node's, with more
 // text at the end of its file. The containers go on.

@@ -3,6 +3,7 @@ package node
 import (
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 
 	"github.com/prometheus/procfs"
@@ -27,6 +28,11 @@ func Processes(containerID string) []Proc {
 		cgroups, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", p.PID))
 		return strings.Contains(strings.ReplaceAll(string(cgroups), "conmon-"+containerID, ""), containerID)
 	})
+}
+
+// Named returns the node's live processes with the given command line.
+func Named(command string) []Proc {
+	return slices.DeleteFunc(search(func(procfs.Proc, procfs.ProcStat) bool { return true }), func(p Proc) bool { return p.Command != command })
 }
 
 // Others returns the container's live processes other than its first.

@@ -20,7 +20,7 @@ const (
 	// trailLife is how long after its deadline an exec is still looked for.
 	// With time, its pids may come to mean other processes.
 	trailLife = 30 * time.Second
-	// startPatience is how long one that was starting at the crash is waited for.
+	// startPatience is how long one that was starting at the break is waited for.
 	startPatience = 10 * time.Second
 	recoverPoll   = 250 * time.Millisecond
 )
@@ -31,9 +31,11 @@ func (r *request) note() func(execwatch.Trail) {
 		return nil
 	}
 	r.entry = r.opts.Journal.Entry(journal.Exec)
-	return func(t execwatch.Trail) {
-		r.entry.Set(journal.Content{Time: t.NotBefore.Add(r.limit), Container: r.container.ID, Trail: t})
-	}
+	return func(t execwatch.Trail) { r.entry.Set(r.content(t)) }
+}
+
+func (r *request) content(t execwatch.Trail) journal.Content {
+	return journal.Content{Time: t.NotBefore.Add(r.limit), Container: r.container.ID, Trail: t}
 }
 
 // Recover ends, at their deadlines, the probes that were in flight when a
@@ -51,6 +53,7 @@ func (h *Handler) Recover(ctx context.Context) {
 	}
 }
 
+// recover ends the exec of a call that has broken, at its deadline.
 func (h *Handler) recover(ctx context.Context, record journal.Content) {
 	limit := record.Time.Until() - record.Trail.NotBefore.Until()
 	looking, cancel := context.WithTimeout(ctx, record.Time.Until()+trailLife)
@@ -81,7 +84,7 @@ func (h *Handler) recover(ctx context.Context, record journal.Content) {
 		find = family.Holders
 	}
 	if result, _ := r.end(ctx, *seen.Exec, find, OrphanAdopted); len(result.Ended) > 0 {
-		r.logger().Warn("ended a probe that was in flight when criguard last ended", zap.Strings("programs", names(result.Ended)))
+		r.logger().Warn("ended an overdue exec whose call broke", zap.Strings("programs", names(result.Ended)))
 	}
 }
 

@@ -82,7 +82,7 @@ func (s *supervisor) run(ctx context.Context, raw []byte, forward proxy.Forward)
 	if code == codes.Unavailable || code == codes.DeadlineExceeded {
 		last = s.call.Look(ctx)
 	}
-	times := s.call.Times()
+	times, trail := s.call.Times(), s.call.Trail()
 	s.call.Done(reply.Err != nil)
 
 	// Where the runtime's own timers fire first, the error still has our form.
@@ -101,8 +101,12 @@ func (s *supervisor) run(ctx context.Context, raw []byte, forward proxy.Forward)
 	default:
 		s.answer(func() proxy.Reply { return s.pass(s.upstream.answered, reply, times) })
 	}
-	if code == codes.Unavailable && last.Phase == execwatch.Running && last.Exec != nil {
+	switch {
+	case code != codes.Unavailable:
+	case last.Phase == execwatch.Running && last.Exec != nil:
 		s.endStranded(ctx, last)
+	case last.Phase == execwatch.Starting && trail.Key != "":
+		s.recover(ctx, s.content(trail))
 	}
 }
 

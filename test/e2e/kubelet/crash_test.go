@@ -2,7 +2,6 @@ package kubelet_test
 
 import (
 	"fmt"
-	"strings"
 	"testing"
 	"time"
 
@@ -64,12 +63,23 @@ func (p *terminating) wantEnd(least, most time.Duration) func(*testing.T) {
 	}
 }
 
+func (p *terminating) force(least, most time.Duration) func(*testing.T) {
+	return func(t *testing.T) {
+		t.Helper()
+		time.Sleep(node.Scale(time.Second))
+		p.began = time.Now()
+		suite.Must(t, p.ForgetPod(t.Context(), p.name))
+		p.wantEnd(least, most)(t)
+	}
+}
+
 func TestCrash(t *testing.T) {
 	suite.NeedDaemon(t)
 	guard := suite.Operate(t, "")
 	suite.Must(t, guard.Activate(suite.Context(t, patience)))
 	c := startKubelet(t, startCluster(t), guard.Client)
 	c.impatient = true
+	up := time.Now()
 	slack := node.Scale(4 * time.Second)
 	crash := func() {
 		t.Helper()
@@ -85,35 +95,32 @@ func TestCrash(t *testing.T) {
 		guard.Run(t, "bypass", "off")
 	}
 
-	graces := []time.Duration{10 * time.Second}
+	graces := []time.Duration{8 * time.Second}
 	if suite.Long() {
 		graces = []time.Duration{time.Minute, 3 * time.Minute}
 	}
-	hooked := c.terminate(t, "echo >>/shared/hooks; exec sleep 300", graces[0]+slack)[0]
-	forced := c.terminate(t, "", time.Hour)[0]
-	graceful := c.terminate(t, "", graces...)
+	forced := &terminating{pod: c.run(t, corev1.Container{Command: stubborn}, 3600), grace: time.Hour}
+	forced.id = containerID(forced.await(t, "running", running))
+	hooked := c.terminate(t, "echo >>/shared/hooks; exec sleep 300", graces[0]+2*time.Second)[0]
+	all := c.terminate(t, "", append(graces, time.Hour)...)
+	graceful, held := all[:len(graces)], all[len(graces)]
 	crash()
 	tests := map[string]func(*testing.T){
 		// If the StopContainer after the broken hook is lost too, kubelet begins again.
 		"in a hook": hooked.wantEnd(hooked.grace-time.Second, 2*hooked.grace+node.Scale(patience)),
-		"forced": func(t *testing.T) {
-			t.Helper()
-			suite.Eventually(t, patience, func() error {
-				if !strings.Contains(guard.Log(), forced.id) {
-					return fmt.Errorf("no call is held for %s", forced.id)
-				}
-				return nil
-			})
-			forced.began = time.Now()
-			suite.Must(t, c.ForgetPod(t.Context(), forced.name))
-			forced.wantEnd(0, node.Scale(25*time.Second))(t)
-		},
+		"forced":    forced.force(0, 2*slack),
+	}
+	if suite.Long() {
+		// kubelet sees to a forced deletion only when its call in flight has returned.
+		tests["forced while it is held"] = held.force(0, 2*time.Minute+node.Scale(patience/2))
+		unbroken := c.terminate(t, "", 150*time.Second)[0]
+		tests["forced, in a stop that did not break"] = unbroken.force(unbroken.grace-2*slack, unbroken.grace+slack)
 	}
 	for _, p := range graceful {
 		tests[fmt.Sprint("with a grace of ", p.grace)] = p.wantEnd(p.grace, p.grace+slack)
 	}
 	suite.Together(t, tests)
-	if strings.Contains(c.kubelet.Log(), "Node became not ready") && strings.Contains(c.kubelet.Log(), "container runtime is down") {
-		t.Error("the node was NotReady")
+	if since, err := c.ReadySince(t.Context(), time.Time{}); err != nil || since.After(up) {
+		t.Errorf("the node has been Ready since %s: %v", since, err)
 	}
 }

@@ -70,7 +70,9 @@ func (c *cluster) run(t *testing.T, container corev1.Container, grace int64) *po
 			}
 		}
 		if c.impatient {
-			suite.Must(t, c.ForgetPod(context.Background(), p.name))
+			if err := c.ForgetPod(context.Background(), p.name); !errors.Is(err, kube.ErrNotFound) {
+				suite.Must(t, err)
+			}
 		} else if err := p.remove(); err != nil {
 			t.Error(err)
 		}

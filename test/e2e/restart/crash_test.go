@@ -83,17 +83,28 @@ func TestProbesInFlightLeaveNoProcess(t *testing.T) {
 	suite.AwaitRunning(t, control, child, 1)
 }
 
-// The crash comes while containerd starts the command, which it then forgets.
+// The call breaks while the runtime starts the command.
 func TestProbeThatWasStarting(t *testing.T) {
 	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{Slow: true})
 	suite.Must(t, c.DelayExecs(suite.Timeout()/2))
-	go hung.Run(suite.Context(t, patience), guard.Client, c)
-	awaitRecords(t, guard, "exec", 1)
-	time.Sleep(suite.Timeout() / 4)
+	send := func() {
+		go hung.Run(suite.Context(t, patience), guard.Client, c)
+		awaitRecords(t, guard, "exec", 1)
+		time.Sleep(suite.Timeout() / 4)
+	}
+	send()
 	crash(t, guard)
 	awaitRecords(t, guard, "exec", 0)
 	suite.WantLeft(t, c, 0)
-	suite.WantText(t, guard.Log(), "in flight when criguard last ended")
+	suite.WantText(t, guard.Log(), "whose call broke")
+
+	if suite.OnContainerd() {
+		send()
+		suite.Node.KillRuntime()
+		suite.Must(t, suite.Node.StartRuntime(suite.Context(t, patience)))
+		awaitRecords(t, guard, "exec", 0)
+		suite.WantLeft(t, c, 0)
+	}
 }
 
 func runs(c *node.Container) bool {
