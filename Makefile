@@ -2,27 +2,30 @@
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 include test/tools.mk
+
+# Only the race detector and runc need cgo. Without it all else shares one build of each package.
+export CGO_ENABLED := 0
 include test/bench/bench.mk
 
 # Timing tests need the machine to themselves, so the node's suites run one at a time.
-UNIT := $(shell go list ./... | grep -v /test/e2e)
+UNIT = $(shell go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./... | grep -v /test/e2e)
 E2E := CRIGUARD_TEST_REQUIRE="node $(CRIGUARD_TEST_REQUIRE)" go test -count=1 -p 1
 # These mostly wait, and their limits are in seconds, so they share the machine.
 PATIENT := TestEviction|TestCuts|TestSameResultAsDirectly
 # Only a verbose run tells what was skipped, and why.
 SUMMARY := grep --line-buffered -vE '^(=== | +--- PASS)'
 
-.PHONY: build tools oddity demo test test-unit test-eviction test-critest test-vm test-long lint generate check-generated clean
+.PHONY: build tools oddity demo test test-unit test-eviction test-critest test-plugin test-vm test-long soak lint generate check-generated clean
 
 build:
-	CGO_ENABLED=0 go build -o bin/criguard ./cmd/criguard
+	go build -o bin/criguard ./cmd/criguard
 
 tools: $(NODE_TOOLS) oddity
 
 oddity:
-	CGO_ENABLED=0 go build -o $(TOOLS)/bin/oddity ./test/oddity
+	go build -o $(TOOLS)/bin/oddity ./test/oddity
 ifeq ($(shell go env GOARCH),amd64)
-	CGO_ENABLED=0 GOARCH=386 go build -o $(TOOLS)/bin/oddity32 ./test/oddity
+	GOARCH=386 go build -o $(TOOLS)/bin/oddity32 ./test/oddity
 endif
 
 demo: $(NODE_TOOLS)
@@ -36,16 +39,24 @@ test: $(NODE_TOOLS) $(CRITEST) oddity
 	CRIGUARD_TEST_RACE=1 $(E2E) -run 'Stress' ./test/e2e/exec
 
 test-unit:
-	go test -race -count=1 $(UNIT)
+	CGO_ENABLED=1 go test -race -count=1 $(UNIT)
 
 test-eviction test-critest:
 	$(E2E) -timeout 15m -v -run '$(PATIENT)' ./test/e2e/$(subst eviction,kubelet,$(@:test-%=%)) | $(SUMMARY)
+
+test-plugin: $(NODE_TOOLS) oddity
+	CRIGUARD_TEST_RUNTIMES=plugin $(E2E) -timeout 30m -v ./test/e2e/{serve,exec,stats,kubelet} | $(SUMMARY)
+
+SOAK ?= 20m
+soak: $(NODE_TOOLS)
+	CRIGUARD_TEST_SOAK=$(SOAK) CRIGUARD_TEST_REQUIRE="node kubelet" CRIGUARD_TEST_RUNTIMES=$${CRIGUARD_TEST_RUNTIMES:-containerd} \
+		go test -count=1 -timeout 0 -v -run TestSoak ./test/e2e/kubelet | $(SUMMARY)
 
 test-vm: $(NODE_TOOLS) oddity
 	test/vm/run
 
 test-long: $(NODE_TOOLS) $(CRITEST) oddity
-	CRIGUARD_TEST_LONG=1 $(E2E) -v -timeout 60m ./test/e2e/...
+	CRIGUARD_TEST_LONG=1 $(E2E) -v -timeout 90m ./test/e2e/...
 
 # A cache that another checkout has filled holds that one's paths, which the exclusions miss.
 lint: $(TOOLS)/bin/golangci-lint

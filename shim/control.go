@@ -215,7 +215,7 @@ func (c *control) Config() *criguardv1.Config {
 		described.Loaded = timestamppb.New(current.loaded)
 		described.Mode = execsync.DescribeMode(current.Exec.Base().Mode)
 		described.Rules = uint32(len(current.Exec.Rules))
-		described.ReportsErrors = current.Exec.Anywhere(func(s policy.Settings) bool { return s.Report == policy.AsError })
+		described.ReportsErrors = current.Exec.ReportsErrors()
 	}
 	return described
 }

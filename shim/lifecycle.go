@@ -38,8 +38,7 @@ var errHandedOver = errors.New("handed over")
 // Run serves until ctx ends, and then lets the calls in flight finish for a few
 // seconds. After an Upgrade it returns when they have, however long that takes.
 func (s *Shim) Run(ctx context.Context) error {
-	defer s.runtime.conn.Close()
-	defer s.control.tagger.Unload()
+	defer s.free()
 	if err := s.sockets.TakeOver(); err != nil {
 		return err
 	}
@@ -60,22 +59,18 @@ func (s *Shim) Run(ctx context.Context) error {
 			stop(err)
 		}
 	})
-	// A disk that hangs must not keep the process from exiting.
-	go rescue.Keep(lasting, s.journal.Run)
-
-	running := s.journal.Entry(journal.Run)
-	running.Set(journal.Content{})
-	s.journal.Flush(flushPatience)
 	parts.Go(func() {
 		if err := s.server.Serve(s.listener); err != nil && !errors.Is(err, grpc.ErrServerStopped) && !errors.Is(err, net.ErrClosed) {
 			stop(fmt.Errorf("serve: %w", err))
 		}
 	})
 	keep(serving, s.admin.Run, s.signals.Run, s.stops.Run, s.health.Run, s.execs.WatchSurvivors, s.service.run)
-	rescue.Go(func() { s.execs.Recover(lasting) })
+	var adopting sync.WaitGroup
+	adopting.Go(func() { rescue.Keep(serving, s.adopt) })
 
 	s.awaitUpgrade(serving, stop)
-	running.Remove()
+	s.running.Remove()
+	adopting.Wait()
 	err := context.Cause(serving)
 	s.drain(ctx, errors.Is(err, errHandedOver))
 	if errors.Is(err, errHandedOver) || errors.Is(err, context.Cause(ctx)) {
@@ -139,14 +134,45 @@ func (s *Shim) drain(ctx context.Context, handedOver bool) {
 	s.server.GracefulStop()
 	s.execs.Shutdown(patience)
 	s.keeper.Shutdown(patience)
-	s.journal.Flush(flushPatience)
 }
 
-// countCrashes switches the bypass on if criguard keeps crashing.
-func (s *Shim) countCrashes() {
+// begin notes that criguard runs, and switches the bypass on if it keeps crashing. free must follow.
+func (s *Shim) begin(ctx context.Context) {
+	// Nothing waits for it, as a disk that hangs must not keep the process from exiting.
+	ctx, s.endJournal = context.WithCancel(context.WithoutCancel(ctx))
+	go rescue.Keep(ctx, s.journal.Run)
+	s.running = s.journal.Entry(journal.Run)
+	s.running.Set(journal.Content{})
+	s.journal.Flush(flushPatience)
 	if s.journal.Crashes(crashWindow) >= maxCrashes {
 		s.control.bypassAfterCrashes()
 		s.journal.ForgetCrashes()
+	}
+}
+
+// free undoes New, as far as that has come.
+func (s *Shim) free() {
+	s.sockets.Close()
+	s.control.tagger.Unload()
+	if s.running != nil {
+		s.running.Remove()
+		s.journal.Flush(flushPatience)
+		s.endJournal()
+	}
+	if s.runtime != nil {
+		_ = s.runtime.conn.Close()
+	}
+}
+
+// adopt takes up the probes of a criguard that has gone. A predecessor may yet
+// do so while it drains.
+func (s *Shim) adopt(ctx context.Context) {
+	for s.execs.Recover(ctx); s.service.announced; s.execs.Recover(ctx) {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(sweepInterval):
+		}
 	}
 }
 

@@ -34,25 +34,27 @@ const PingMethod = "/criguard.v1.Proxy/Ping"
 
 // Shim is the proxy.
 type Shim struct {
-	sockets    *socket.Set
-	listener   *socket.Callers
-	journal    *journal.Journal
-	service    service
-	upgrades   chan struct{}
-	runtime    *nodeRuntime
-	control    *control
-	problems   *admin.Problems
-	index      *index.Index
-	execs      *execsync.Handler
-	stats      *stats.Handler
-	signals    *stats.Signals
-	stops      *stops.Handler
-	keeper     *stops.Keeper
-	health     *health.Handler
-	server     *grpc.Server
-	endStreams context.CancelFunc
-	admin      *admin.Server
-	log        *zap.Logger
+	sockets  *socket.Set
+	listener *socket.Callers
+	journal  *journal.Journal
+	service  service
+	upgrades chan struct{}
+	runtime  *nodeRuntime
+	control  *control
+	problems *admin.Problems
+	index    *index.Index
+	execs    *execsync.Handler
+	stats    *stats.Handler
+	signals  *stats.Signals
+	stops    *stops.Handler
+	keeper   *stops.Keeper
+	health   *health.Handler
+	server   *grpc.Server
+	// running is the record of this run.
+	running                *journal.Entry
+	endJournal, endStreams context.CancelFunc
+	admin                  *admin.Server
+	log                    *zap.Logger
 }
 
 // New checks opts and creates the sockets. The runtime need not be up.
@@ -82,7 +84,7 @@ func New(ctx context.Context, opts Options) (_ *Shim, err error) {
 		return nil, err
 	}
 	if err := rescue.Call(func() error { return s.assemble(ctx, opts, own, runtimes) }); err != nil {
-		s.sockets.Close()
+		s.free()
 		return nil, err
 	}
 	return s, nil
@@ -124,10 +126,16 @@ func (s *Shim) assemble(ctx context.Context, opts Options, own string, runtimes 
 	}
 
 	// What crashes criguard may be what a setting asks for.
-	s.countCrashes()
+	s.begin(ctx)
 	s.Reload()
-	if err := s.control.current.Load().err; err != nil && s.sockets.Succeeds() {
+	if !s.sockets.Succeeds() {
+		return nil
+	}
+	if err := s.control.current.Load().err; err != nil {
 		return fmt.Errorf("not taking over with a bad configuration: %w", err)
+	}
+	if _, err := s.runtime.locator.Locate(ctx); errors.Is(err, cri.ErrAmbiguous) {
+		return fmt.Errorf("not taking over: %w", err)
 	}
 	return nil
 }

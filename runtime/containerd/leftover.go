@@ -8,9 +8,11 @@ import (
 	"time"
 
 	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
-	"github.com/containerd/containerd/api/types/task"
 	"github.com/containerd/containerd/api/types/runc/options"
+	"github.com/containerd/containerd/api/types/task"
 	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/criguard/criguard/runtime/execwatch"
@@ -22,7 +24,11 @@ import (
 // trail is what can be said of e's exec without doubt.
 func (e *entry) trail() execwatch.Trail {
 	t := execwatch.Trail{NotBefore: e.noted.NotBefore}
-	if x := e.claim; x != nil && !x.started.IsZero() && !e.doubted && !e.contended {
+	switch x := e.claim; {
+	case e.doubted || e.contended:
+		// One that has exited unnamed is not looked for.
+		t.Exited = true
+	case x != nil && !x.started.IsZero():
 		t.Key, t.Leader, t.BornBy, t.Exited = x.id, x.pid, x.bornBy, !x.exited.IsZero() && !x.killed()
 	}
 	return t
@@ -54,23 +60,17 @@ type leftover struct {
 	watcher *Watcher
 	target  *index.Container
 	trail   execwatch.Trail
-	// notAfter is the latest that the exec can have been born.
+	// notAfter is the latest that an exec with no name is taken for the call's.
 	notAfter proc.Ticks
-	// cutOff is set if the leader had gone by the time that we came.
-	cutOff bool
 	// starting is set if the trail had no leader.
 	starting bool
+	// killed is set once the leader is known to have been cut off.
+	killed bool
 }
 
 // Recover implements [execwatch.Watcher].
 func (w *Watcher) Recover(_ context.Context, c *index.Container, t execwatch.Trail) execwatch.Leftover {
-	l := &leftover{watcher: w, target: c, trail: t, notAfter: proc.Now().Add(gatePatience), starting: t.Leader == 0}
-	if !l.starting {
-		// containerd kills the leader of a call that breaks, and only that.
-		runs, err := l.exec().LeaderRuns()
-		l.cutOff = err == nil && !runs
-	}
-	return l
+	return &leftover{watcher: w, target: c, trail: t, notAfter: proc.Now().Add(gatePatience), starting: t.Leader == 0}
 }
 
 func (l *leftover) exec() *lineage.Exec {
@@ -79,42 +79,68 @@ func (l *leftover) exec() *lineage.Exec {
 }
 
 func (l *leftover) Look(ctx context.Context) execwatch.Sighting {
+	// containerd may be away too.
+	ctx, cancel := context.WithTimeout(inNamespace(ctx), horizon)
+	defer cancel()
 	if l.starting {
 		return l.lookForForgotten(ctx)
 	}
 	s := execwatch.Sighting{Phase: execwatch.Exited, Started: l.trail.BornBy.Time(), Exec: l.exec()}
-	if runs, _ := s.Exec.LeaderRuns(); runs || l.cutOff && !l.trail.Exited {
+	runs, _ := s.Exec.LeaderRuns()
+	if l.killed = l.killed || !runs && !l.trail.Exited && l.cutOff(ctx); runs || l.killed {
 		s.Phase = execwatch.Running
 	}
 	return s
 }
 
+// cutOff reports whether containerd has killed the leader, as it does when a
+// call breaks. It then deletes the exec. If it died with us, it has done neither.
+func (l *leftover) cutOff(ctx context.Context) bool {
+	asked := time.Now()
+	if _, err := l.watcher.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: l.target.ID}, grpc.WaitForReady(true)); err != nil {
+		return false
+	}
+	// A shim that answers about the container is silent about an exec only while it deletes that.
+	ctx, cancel := context.WithTimeout(ctx, min(idleAfter+10*time.Since(asked), inquiryTimeout))
+	defer cancel()
+	reply, err := l.watcher.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: l.target.ID, ExecID: l.trail.Key})
+	code := status.Code(err)
+	return code == codes.NotFound || code == codes.DeadlineExceeded || reply.GetProcess().GetExitStatus() == killedStatus
+}
+
 // lookForForgotten finds the exec of a call that broke in mid-start. It runs as
-// a child of the shim, which knows it by the trail's key, or not at all. Then it has no caller.
+// a child of the shim, which knows it by the trail's key, or else not at all.
+// Such an exec has no caller, and is ours if there is no other like it.
 func (l *leftover) lookForForgotten(ctx context.Context) execwatch.Sighting {
 	// In the node's PID namespace the shim adopts the app's orphans too.
-	if !proc.OtherPIDs(l.target.Host.Init, l.target.Host.Monitor) {
+	if l.trail.Exited || !proc.OtherPIDs(l.target.Host.Init, l.target.Host.Monitor) {
 		return execwatch.Sighting{Phase: execwatch.Unseen}
 	}
-	young := slices.DeleteFunc(l.leaders(), func(p proc.Process) bool { return p.Start < l.trail.NotBefore || p.Start > l.notAfter })
+	young := slices.DeleteFunc(l.leaders(), func(p proc.Process) bool { return p.Start < l.trail.NotBefore })
 	if len(young) == 0 {
 		return execwatch.Sighting{Phase: execwatch.Starting}
 	}
-	ctx, cancel := context.WithTimeout(inNamespace(ctx), horizon)
-	defer cancel()
 	reply, _ := l.watcher.tasks.ListPids(ctx, &tasksapi.ListPidsRequest{ContainerID: l.target.ID}, grpc.WaitForReady(true))
-	for _, p := range young {
-		if slices.ContainsFunc(reply.GetProcesses(), func(i *task.ProcessInfo) bool { return int(i.GetPid()) == p.PID && l.mayBe(i) }) {
-			l.trail.Leader, l.trail.BornBy = p.PID, p.Start
-			return execwatch.Sighting{Phase: execwatch.Running, Started: time.Now(), Exec: l.exec()}
-		}
+	young = slices.DeleteFunc(young, func(p proc.Process) bool {
+		return !slices.ContainsFunc(reply.GetProcesses(), func(info *task.ProcessInfo) bool { return l.mayBe(p, info) })
+	})
+	if len(young) != 1 {
+		return execwatch.Sighting{Phase: execwatch.Starting}
 	}
-	return execwatch.Sighting{Phase: execwatch.Starting}
+	l.trail.Leader, l.trail.BornBy = young[0].PID, young[0].Start
+	return execwatch.Sighting{Phase: execwatch.Running, Started: time.Now(), Exec: l.exec()}
 }
 
-func (l *leftover) mayBe(p *task.ProcessInfo) bool {
+func (l *leftover) mayBe(p proc.Process, info *task.ProcessInfo) bool {
 	var details options.ProcessDetails
-	return p.GetInfo() == nil || l.trail.Key != "" && proto.Unmarshal(p.GetInfo().GetValue(), &details) == nil && details.GetExecID() == l.trail.Key
+	switch {
+	case int(info.GetPid()) != p.PID:
+		return false
+	case info.GetInfo() == nil:
+		return p.Start <= l.notAfter
+	default:
+		return l.trail.Key != "" && proto.Unmarshal(info.GetInfo().GetValue(), &details) == nil && details.GetExecID() == l.trail.Key
+	}
 }
 
 // leaders returns the first processes of the container's running execs.

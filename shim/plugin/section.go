@@ -1,9 +1,11 @@
 package plugin
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
+	"net"
 
 	"go.yaml.in/yaml/v3"
 
@@ -36,6 +38,10 @@ func (s *section) options() (shim.Options, error) {
 		take(rest, "kubeletConfig", &opts.KubeletConfig),
 		take(rest, "showArgs", &opts.ShowArgs),
 	)
+	if _, _, err := net.SplitHostPort(opts.MetricsAddress); err != nil && opts.MetricsAddress != "" {
+		bad, opts.MetricsAddress = errors.Join(bad, fmt.Errorf("%s: metricsAddress: want HOST:PORT or :PORT: %w", source, err)), ""
+	}
+	opts.StateDir = cmp.Or(opts.StateDir, state.DefaultDir)
 	opts.Config = func() (config.Config, error) {
 		var tree yaml.Node
 		if err := errors.Join(bad, tree.Encode(rest)); err != nil {

@@ -47,7 +47,8 @@ func simulate(terms policy.Health, length time.Duration, outcome outcome) (chang
 			}
 			return !now.Before(c.ends)
 		})
-		if l.Lapsed(now, terms) != (len(changes)%2 == 1) {
+		// Running out counts too, although it takes a failure to call that a lapse.
+		if (l.Lapsed(now, terms) || now.After(l.Expires(terms))) != (len(changes)%2 == 1) {
 			changes = append(changes, at)
 		}
 	}

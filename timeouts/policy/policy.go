@@ -107,6 +107,12 @@ func (p Policy) Anywhere(want func(Settings) bool) bool {
 	})
 }
 
+// ReportsErrors reports whether some container's timeouts are answered with an
+// error, criguard's or the runtime's, and not with an exit code.
+func (p Policy) ReportsErrors() bool {
+	return p.Anywhere(func(s Settings) bool { return s.Report == AsError }) || p.Anywhere(func(s Settings) bool { return s.Mode != Enforce })
+}
+
 // overrides returns those that apply to subject, weakest first.
 func (p Policy) overrides(subject Subject) []Override {
 	all := slices.Clip(p.Defaults)

@@ -45,10 +45,15 @@ func (h *Handler) Recover(ctx context.Context) {
 		if !record.Orphaned() {
 			continue
 		}
+		// As ours it is taken up once, and again if we crash too.
+		entry := h.opts.Journal.Entry(journal.Exec)
+		if entry.Set(record.Content); !h.opts.Journal.Drop(record) {
+			entry.Remove()
+			continue
+		}
 		h.background.Go(ctx, func(ctx context.Context) {
-			if h.recover(ctx, record.Content); ctx.Err() == nil {
-				h.opts.Journal.Drop(record)
-			}
+			defer entry.Remove()
+			h.recover(ctx, record.Content)
 		})
 	}
 }

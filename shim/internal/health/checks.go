@@ -57,7 +57,7 @@ func (h *Handler) stuck(lease *criguardv1.Lease) (criguardv1.CheckResult, string
 	case lease.GetLapsed():
 		return unknown, "the whole runtime is unresponsive"
 	case len(containers) > 0:
-		return problem, fmt.Sprintf("execs do not start in %d container(s), such as %s", len(containers), containers[0])
+		return problem, fmt.Sprintf("no exec starts in %s (1 of %d)", containers[0], len(containers))
 	case h.opts.StatsStalled() >= patience:
 		return problem, "the runtime gives no stats, as when a shim is stuck; see criguard doctor"
 	default:

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/rescue"
 )
 
 // Callers is a unix listener that notes who connects.
@@ -26,9 +27,11 @@ func (c *Callers) Accept() (net.Conn, error) {
 	conn, err := c.Listener.Accept()
 	if unix, ok := conn.(syscall.Conn); ok {
 		// One that has gone, or is in another PID namespace, stays unknown.
-		if p, err := proc.Read(peer(unix)); err == nil {
-			c.note(p)
-		}
+		_ = rescue.Run(func() {
+			if p, err := proc.Read(peer(unix)); err == nil {
+				c.note(p)
+			}
+		})
 	}
 	return conn, err
 }

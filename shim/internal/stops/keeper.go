@@ -107,10 +107,12 @@ func (k *Keeper) hold(ctx context.Context, pod string) error {
 	}
 	listing, cancel := context.WithTimeout(ctx, listPatience)
 	defer cancel()
-	// If this fails, so will the call.
-	reply, _ := k.opts.Runtime.ListContainers(listing, &runtimeapi.ListContainersRequest{Filter: &runtimeapi.ContainerFilter{
+	reply, err := k.opts.Runtime.ListContainers(listing, &runtimeapi.ListContainersRequest{Filter: &runtimeapi.ContainerFilter{
 		PodSandboxId: pod, State: &runtimeapi.ContainerStateValue{State: runtimeapi.ContainerState_CONTAINER_RUNNING},
 	}})
+	if err != nil && len(records) > 0 {
+		return status.Errorf(codes.Unavailable, "criguard: cannot tell whether the pod is in its grace period: %s", status.Convert(err).Message())
+	}
 	if len(reply.GetContainers()) == 0 {
 		return nil
 	}

@@ -34,6 +34,7 @@ func TestRunningKubelet(t *testing.T) {
 	r.want(t, "endpoint", "ok", "")
 	r.want(t, "soft-eviction", "warning", "1h")
 	doctor(t, "--state-dir", unused.StateDir).want(t, "endpoint", "failure", "bypasses criguard")
+	(&suite.Operated{Guard: unused}).AwaitHealth(t, "proxy", 1, "bypasses criguard")
 
 	used.Stop()
 	doctor(t, "--state-dir", used.StateDir).want(t, "endpoint", "failure", "nothing serves")

@@ -7,6 +7,7 @@ import (
 	"os"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -20,6 +21,8 @@ const (
 	// Of the pods that stay, soakHung have a readiness probe that hangs.
 	soakPods, soakHung = 30, 6
 	soakSeed           = 1
+	// lastLife is the share of the run, at its end, in which only the runtime is killed, so that a slow leak shows.
+	lastLife = 0.4
 )
 
 func healthy() corev1.Container {
@@ -53,13 +56,14 @@ func TestSoak(t *testing.T) {
 	ctx, cancel := context.WithTimeout(t.Context(), length)
 	defer cancel()
 	var churning sync.WaitGroup
-	visitors := 0
+	var visitors int
+	var runtimeKills atomic.Int64
 	churning.Go(func() {
 		for ; ctx.Err() == nil; visitors++ {
-			t.Run("a pod comes and goes", c.visit)
+			t.Run("a pod comes and goes", func(t *testing.T) { c.visit(t, &runtimeKills) })
 		}
 	})
-	resident := disrupt(ctx, t, guard)
+	resident := disrupt(ctx, t, guard, time.Duration(lastLife*float64(length)), &runtimeKills)
 	churning.Wait()
 
 	hangs := 0
@@ -84,14 +88,16 @@ func TestSoak(t *testing.T) {
 		return nil
 	})
 	early, late := slices.Max(resident[:len(resident)/2]), slices.Max(resident[len(resident)/2:])
-	t.Logf("%d hung probes, %d pods came and went; at most %.1f MiB resident in the first half, %.1f in the second", hangs, visitors, early, late)
+	t.Logf("%d hung probes, %d pods came and went; at most %.1f MiB resident in the first half, and %.1f in the second", hangs, visitors, early, late)
 	if late > 1.1*early || hangs == 0 || visitors == 0 {
 		t.Error("want flat memory, under load")
 	}
 }
 
 // visit runs a pod for a few seconds. Its app takes two more to shut down.
-func (c *cluster) visit(t *testing.T) {
+func (c *cluster) visit(t *testing.T, runtimeKills *atomic.Int64) {
+	t.Helper()
+	before := runtimeKills.Load()
 	container := healthy()
 	container.Command = []string{"sh", "-c", "trap 'sleep 2; : >/shared/done; exit' TERM; : >/shared/up; while :; do sleep 0.5; done"}
 	p := c.run(t, container, int64(seconds(30)))
@@ -103,16 +109,17 @@ func (c *cluster) visit(t *testing.T) {
 	}
 	suite.Must(t, p.remove())
 	// A stop that the runtime's own death breaks loses its grace without criguard too.
-	if _, err := os.Stat(p.file("done")); err != nil {
-		t.Log("its shutdown was cut short")
+	if _, err := os.Stat(p.file("done")); err != nil && runtimeKills.Load() == before {
+		t.Error("its shutdown was cut short")
 	}
 }
 
 // disrupt kills criguard or the runtime every 60 to 90 s until ctx ends. It
 // returns criguard's resident memory before each time, in MiB.
-func disrupt(ctx context.Context, t *testing.T, guard *suite.Operated) (resident []float64) {
+func disrupt(ctx context.Context, t *testing.T, guard *suite.Operated, spared time.Duration, runtimeKills *atomic.Int64) (resident []float64) {
 	t.Helper()
 	random := rand.New(rand.NewPCG(soakSeed, 0))
+	end, _ := ctx.Deadline()
 	for born := time.Now(); ; {
 		select {
 		case <-ctx.Done():
@@ -124,12 +131,13 @@ func disrupt(ctx context.Context, t *testing.T, guard *suite.Operated) (resident
 		switch {
 		case ctx.Err() != nil:
 			return resident
-		case random.IntN(2) == 0:
+		case time.Until(end) > spared && random.IntN(3) > 0:
 			t.Log("killing criguard")
 			suite.Must(t, guard.Crash(suite.Context(t, patience)))
 			born = time.Now()
 		default:
 			t.Log("killing the runtime")
+			runtimeKills.Add(1)
 			suite.Node.KillRuntime()
 			time.Sleep(time.Second)
 			suite.Must(t, suite.Node.StartRuntime(suite.Context(t, patience)))

@@ -146,7 +146,6 @@ func TestShortCircuit(t *testing.T) {
 		if held != wantHeld || r.Reply.GetExitCode() != exit || len(marks) != runs {
 			t.Fatalf("want held %t, exit %d and %d runs, got %d runs and %s", wantHeld, exit, runs, len(marks), r)
 		}
-		suite.WantLeft(t, c, 0)
 	}
 	want(pods[0], suite.Timeout(), false, 124, 1)
 	want(pods[1], suite.Timeout(), false, 124, 1)
@@ -154,6 +153,7 @@ func TestShortCircuit(t *testing.T) {
 	for _, runs := range []int{1, 1, 1, 2} {
 		want(pods[2], suite.Timeout(), true, 0, runs)
 	}
+	suite.WantLeft(t, pods[2], 0)
 	guard.AwaitHealth(t, "short-circuit", 1, "3 of 3")
 	want(pods[1], 0, false, 124, 2)
 

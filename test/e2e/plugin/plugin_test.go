@@ -128,6 +128,28 @@ func TestOneBlankImport(t *testing.T) {
 		start(t, program, "showArgs = true\nexec = {minTimout = '2s', hookTimeout = 30}").awaitServing(t)
 		suite.WantText(t, criguard(t, "status"), "BAD CONFIGURATION", `the nearest is "minTimeout"`, "needs a unit")
 	})
+	t.Run("with a bad address it forwards", func(t *testing.T) {
+		start(t, program, "metricsAddress = '9464'").awaitServing(t)
+		suite.WantText(t, criguard(t, "status"), "BAD CONFIGURATION", "HOST:PORT")
+	})
+	t.Run("containerd crashes under two probes", func(t *testing.T) {
+		h, passing := start(t, program, ""), suite.Pod(t, node.PodOptions{})
+		h.awaitServing(t)
+		ctx, timeout := suite.Context(t, patience), int64(2*suite.Timeout().Seconds())
+		go suite.Exec(ctx, h.via, c.ID, timeout, "sh", "-c", hung.Script)
+		go suite.Exec(ctx, h.via, passing.ID, timeout, "sh", "-c", "/bin/sleep 300 >/dev/null 2>&1 & until [ -e /shared/go ]; do :; done")
+		suite.AwaitRunning(t, c, "/bin/sleep 300", 1)
+		suite.AwaitRunning(t, passing, "/bin/sleep 300", 1)
+		time.Sleep(suite.Timeout() / 4)
+		suite.Node.KillRuntime()
+		suite.Must(t, os.WriteFile(filepath.Join(passing.Shared, "go"), nil, 0o644))
+		suite.WantLeft(t, passing, 1)
+		start(t, program, "").awaitServing(t)
+		suite.AwaitRunning(t, c, "/bin/sleep 300", 0)
+		time.Sleep(suite.Timeout() / 2)
+		// What a probe that passed has started is spared.
+		suite.WantLeft(t, passing, 1)
+	})
 	t.Run("an error at the start", func(t *testing.T) {
 		for section, cause := range map[string]string{"listen = 5": "listen must be a string", "listen = '/dev/null'": "not a socket"} {
 			start(t, program, section)

@@ -62,6 +62,11 @@ func TestEveryMethod(t *testing.T) {
 		}
 	}
 	t.Logf("%d methods", len(methods))
+	// containerd takes a RemoveImage that names none to mean every image, as its next start shows.
+	defer func() {
+		_, err := suite.Node.Direct.Images.PullImage(t.Context(), &runtimeapi.PullImageRequest{Image: &runtimeapi.ImageSpec{Image: node.Image}})
+		suite.Must(t, err)
+	}()
 	outcome := func(via *node.Client, method string) string {
 		ctx := suite.Context(t, patience)
 		if method == runtimeapi.RuntimeService_GetContainerEvents_FullMethodName {
@@ -129,4 +134,6 @@ func TestShutdownFinishesAProbeInFlight(t *testing.T) {
 	guard.Process.Stop(syscall.SIGTERM)
 	(<-answered).WantTimeout(t, timeouts.RanTooLong)
 	suite.WantLeft(t, c, 0)
+	// A plugin has taken the runtime with it.
+	suite.Must(t, guard.Start(suite.Context(t, patience)))
 }

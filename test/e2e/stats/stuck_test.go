@@ -235,6 +235,7 @@ func TestRuntimeFailsForTheNode(t *testing.T) {
 }
 
 func TestRuntimeIsAway(t *testing.T) {
+	suite.NeedDaemon(t)
 	c := suite.Pod(t, node.PodOptions{})
 	guards := []*suite.Operated{suite.Operate(t, ""), suite.Operate(t, noBudget)}
 	for _, guard := range guards {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"slices"
 	"strings"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
@@ -28,6 +29,11 @@ func (e *exam) checkEndpoint(ctx context.Context, k *kubelet.Settings) []Finding
 	switch status, err := e.daemon(); {
 	case err != nil:
 		found = skipped("criguard has not told its socket")
+	case k.PID == 0 && slices.ContainsFunc(status.GetChecks(), func(c *criguardv1.Check) bool {
+		return c.GetName() == proxyCheck && c.GetResult() == criguardv1.CheckResult_CHECK_RESULT_OK
+	}):
+		// A flag may have overridden the file.
+		return ok("kubelet's calls pass through criguard")
 	case status != nil:
 		found = judgeEndpoint(socket, status)
 	default:

@@ -35,6 +35,9 @@ func (h *household) leaked(settled proc.Ticks) []proc.Process {
 		if s.processes[0].Start > settled || !h.adopted(s.id) {
 			continue
 		}
+		if h.readsInit(s) {
+			continue
+		}
 		if h.writesOutside(s) {
 			leaked = append(leaked, s.processes...)
 		} else if _, led := h.members[s.id]; !led {
@@ -106,4 +109,13 @@ func (h *household) writesOutside(s session) bool {
 		}
 	}
 	return len(outputs) > 0
+}
+
+// readsInit reports whether the session reads what init writes, as PostgreSQL's logger does.
+func (h *household) readsInit(s session) bool {
+	return slices.ContainsFunc(s.processes, func(p proc.Process) bool {
+		return slices.ContainsFunc(h.pipes[p.PID], func(end proc.PipeEnd) bool {
+			return end.Reads && slices.ContainsFunc(h.pipes[h.init], func(inits proc.PipeEnd) bool { return inits.Pipe == end.Pipe && !inits.Reads })
+		})
+	})
 }

@@ -38,7 +38,7 @@ func (e *exam) readSettings() (settings, error) {
 	}
 	return settings{
 		source:    path,
-		exitCodes: !c.Exec.Anywhere(func(s policy.Settings) bool { return s.Report == policy.AsError }),
+		exitCodes: !c.Exec.ReportsErrors(),
 		cuts:      c.Eviction.Mode == policy.Enforce,
 	}, nil
 }
