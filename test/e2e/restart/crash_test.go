@@ -2,7 +2,6 @@ package restart_test
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -46,7 +45,11 @@ func TestProbesInFlightLeaveNoProcess(t *testing.T) {
 	ctx := suite.Context(t, patience)
 	// Each probe has a twin in the app, and another that was sent straight to the runtime.
 	const child = "/bin/sleep 300"
-	scripts := []string{child + "; true", child + " >/dev/null 2>&1; true", "setsid " + child + " & wait", child + " & echo ok"}
+	scripts := []string{child + "; true", child + " >/dev/null 2>&1; true", "setsid " + child + " & wait"}
+	if suite.OnContainerd() {
+		// CRI-O answers this one at once.
+		scripts = append(scripts, child+" & echo ok")
+	}
 	var pods []*node.Container
 	for range scripts {
 		c := suite.Pod(t, node.PodOptions{Script: child + " & exec sleep 2147483647"})
@@ -144,7 +147,9 @@ func TestBrokenStop(t *testing.T) {
 	if !runs(forced) || !runs(twice) {
 		t.Error("a held call has got through")
 	}
-	suite.Must(t, errors.Join(stop(forced, 0), stopPod(ctx, twice)))
+	suite.Must(t, stop(forced, 0))
+	// CRI-O gives the containers until this call's deadline, so only their end shows that it got through.
+	_ = stopPod(suite.Context(t, 2*time.Second), twice)
 	held.Wait()
 	awaitRecords(t, guard, "stop", 0)
 }
