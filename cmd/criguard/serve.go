@@ -4,6 +4,7 @@ import (
 	"context"
 	"os"
 	"os/signal"
+	"runtime"
 	"syscall"
 	"time"
 
@@ -12,6 +13,9 @@ import (
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim"
 )
+
+// maxProcs keeps a node with many cores from costing more memory, which Go sets aside for each.
+const maxProcs = 4
 
 func newServe() *cobra.Command {
 	var (
@@ -59,6 +63,9 @@ now at the same path, and drops no call.`,
 }
 
 func serve(ctx context.Context, opts shim.Options) error {
+	if os.Getenv("GOMAXPROCS") == "" {
+		runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), maxProcs))
+	}
 	// The proxy must outlive whatever reads its log.
 	signal.Ignore(syscall.SIGPIPE)
 	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)

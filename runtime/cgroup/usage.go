@@ -1,13 +1,14 @@
 package cgroup
 
 import (
-	"os"
+	"errors"
 	"path/filepath"
 	"strconv"
 	"strings"
 	"time"
 
 	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
 )
 
 // unlimited is the least limit that means none: cgroup v1 rounds "no limit" down to whole pages.
@@ -137,13 +138,32 @@ func minus(a, b uint64) uint64 {
 	return a - min(a, b)
 }
 
-// read returns nothing for a group that is gone, or lacks the controller.
+// read returns nothing for a group that is gone, or lacks the controller. It
+// makes under half the system calls of os.ReadFile, which offers the file to the poller.
 func (g Group) read(file string) string {
 	if g == "" {
 		return ""
 	}
-	data, _ := os.ReadFile(filepath.Join(string(g), file))
-	return string(data)
+	fd, err := unix.Open(string(g)+"/"+file, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return ""
+	}
+	defer unix.Close(fd)
+	var (
+		buffer [4096]byte
+		text   string
+	)
+	for {
+		switch n, err := unix.Read(fd, buffer[:]); {
+		case errors.Is(err, unix.EINTR):
+		case err != nil:
+			return ""
+		case n < len(buffer):
+			return text + string(buffer[:n])
+		default:
+			text += string(buffer[:])
+		}
+	}
 }
 
 func (g Group) number(file string) *uint64 {

@@ -16,6 +16,14 @@ import (
 // CRI-O's limit; kubelet and containerd allow less.
 const MaxMessageSize = 80 << 20
 
+const (
+	// Window is HTTP/2's, in bytes. It holds a large listing. As it is fixed,
+	// gRPC sends no pings to size it, which would cost each call two more wake-ups.
+	Window = 4 << 20
+	// BufferSize is how much one system call moves at most.
+	BufferSize = 128 << 10
+)
+
 // redial bounds how long after the runtime's return calls still fail.
 var redial = grpc.ConnectParams{
 	Backoff:           backoff.Config{BaseDelay: 50 * time.Millisecond, Multiplier: 1.5, Jitter: 0.2, MaxDelay: 200 * time.Millisecond},
@@ -40,6 +48,9 @@ func NewConn(locate func(context.Context) (string, error)) (*grpc.ClientConn, er
 		grpc.WithTransportCredentials(insecure.NewCredentials()),
 		grpc.WithConnectParams(redial),
 		grpc.WithIdleTimeout(0),
+		grpc.WithStaticStreamWindowSize(Window),
+		grpc.WithStaticConnWindowSize(Window),
+		grpc.WithReadBufferSize(BufferSize),
 		grpc.WithDisableRetry(),
 		grpc.WithUserAgent("criguard"),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(MaxMessageSize)),

@@ -5,6 +5,7 @@ import (
 	"os"
 
 	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
 )
 
 // Named returns the processes with the given name. It searches the whole node.
@@ -21,6 +22,13 @@ func Named(name string) ([]Process, error) {
 		return nil, err
 	}
 	return ReadAll(pids)
+}
+
+// Count returns how many processes and threads the machine has, or zero if that cannot be told.
+func Count() int {
+	var info unix.Sysinfo_t
+	_ = unix.Sysinfo(&info)
+	return int(info.Procs)
 }
 
 // IsPeer reports whether a process has our user, in our user and PID namespaces.

@@ -60,11 +60,8 @@ func (p *proxy) intercept(ctx context.Context, method string, caller grpc.Server
 }
 
 func (p *proxy) call(ctx context.Context, method string, request []byte) Reply {
-	runtime, err := p.upstream.NewStream(ctx, &grpc.StreamDesc{ServerStreams: true}, method, grpc.ForceCodecV2(rawCodec{}))
+	runtime, err := p.open(ctx, method, request)
 	if err != nil {
-		return Reply{Err: err}
-	}
-	if err := runtime.SendMsg(newFrame(request)); err != nil {
 		return Reply{Err: err}
 	}
 	var r Reply

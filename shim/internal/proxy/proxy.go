@@ -18,7 +18,10 @@ import (
 	"github.com/criguard/criguard/runtime/rescue"
 )
 
-// Every call is forwarded as a two-way stream: on the wire the other kinds
+// workers spare a call the growing of a new stack. One that finds them all busy gets a goroutine.
+const workers = 4
+
+// Any call can be forwarded as a two-way stream: on the wire the other kinds
 // are special cases of it.
 var anyCall = &grpc.StreamDesc{ClientStreams: true, ServerStreams: true}
 
@@ -37,6 +40,10 @@ func NewServer(streams context.Context, upstream grpc.ClientConnInterface, handl
 		grpc.UnknownServiceHandler(p.serve),
 		grpc.MaxRecvMsgSize(cri.MaxMessageSize),
 		grpc.WaitForHandlers(true),
+		grpc.StaticStreamWindowSize(cri.Window),
+		grpc.StaticConnWindowSize(cri.Window),
+		grpc.WriteBufferSize(cri.BufferSize),
+		grpc.NumStreamWorkers(workers),
 	)
 }
 
@@ -56,6 +63,9 @@ func (p *proxy) route(caller grpc.ServerStream) error {
 	ctx := outgoing(caller.Context())
 	if handler := p.handlers(method); handler != nil {
 		return p.intercept(ctx, method, caller, handler)
+	}
+	if unary[method] {
+		return p.forwardUnary(ctx, method, caller)
 	}
 	if method != runtimeapi.RuntimeService_GetContainerEvents_FullMethodName {
 		return p.forward(ctx, method, caller)
@@ -82,10 +92,13 @@ func (p *proxy) forward(ctx context.Context, method string, caller grpc.ServerSt
 		return err
 	}
 	rescue.Go(func() { forwardRequests(caller, runtime) })
+	return forwardReplies(runtime, caller, caller.SendHeader)
+}
 
+func forwardReplies(runtime grpc.ClientStream, caller grpc.ServerStream, passHeader func(metadata.MD) error) error {
 	// A call that fails outright has trailers only, and stays that way.
 	if header, _ := runtime.Header(); header != nil {
-		if err := caller.SendHeader(header); err != nil {
+		if err := passHeader(header); err != nil {
 			return err
 		}
 	}

@@ -27,6 +27,7 @@ import (
 const (
 	forwarded   = "/future.v9.Service/Forwarded"
 	intercepted = "/future.v9.Service/Intercepted"
+	known       = "/runtime.v1.RuntimeService/Version"
 )
 
 func TestMain(m *testing.M) {
@@ -145,7 +146,7 @@ func TestCallsLookAsTheyDoDirectly(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			direct, proxied := pair(t, handle)
 			ctx := metadata.AppendToOutgoingContext(t.Context(), "traceparent", "00-1", "key-bin", "\x00\xfe", "many", "a", "many", "b")
-			for _, method := range []string{forwarded, intercepted} {
+			for _, method := range []string{forwarded, known, intercepted} {
 				for _, request := range [][]byte{[]byte("\xff is not protobuf"), {}} {
 					if want, got := call(ctx, direct, method, request), call(ctx, proxied, method, request); got.String() != want.String() {
 						t.Errorf("%s\ndirect:  %s\nproxied: %s", method, want, got)
@@ -184,7 +185,7 @@ func TestTwoWayStreamIsNotBuffered(t *testing.T) {
 func TestMessageSize(t *testing.T) {
 	_, proxied := pair(t, echo)
 	message := bytes.Repeat([]byte("criguard"), 80<<20/8)
-	for _, method := range []string{forwarded, intercepted} {
+	for _, method := range []string{forwarded, known, intercepted} {
 		if x := call(t.Context(), proxied, method, message); x.err != nil || !bytes.Equal(x.replies[0], message) {
 			t.Errorf("%s, 80 MiB: %v", method, x.err)
 		}
@@ -203,7 +204,7 @@ func TestDeadlineAndCancellationReachTheRuntime(t *testing.T) {
 		ended <- s.Context().Err()
 		return nil
 	})
-	for _, method := range []string{forwarded, intercepted} {
+	for _, method := range []string{forwarded, known, intercepted} {
 		deadline := time.Now().Add(time.Hour)
 		ctx, cancel := context.WithDeadline(t.Context(), deadline)
 		go call(ctx, proxied, method, nil)

@@ -16,11 +16,15 @@ import (
 	"github.com/criguard/criguard/runtime/cgroup"
 	"github.com/criguard/criguard/runtime/kubelet"
 	"github.com/criguard/criguard/runtime/pressure"
+	"github.com/criguard/criguard/runtime/proc"
 )
 
 const (
 	// signalInterval is how often kubelet and the signals are looked at.
 	signalInterval = 5 * time.Second
+	// The search for a kubelet reads every process. While it finds none, it pauses for this long for each.
+	searchPause    = 4 * time.Millisecond
+	maxSearchPause = 30 * time.Second
 	imageFSTimeout = 5 * time.Second
 )
 
@@ -50,9 +54,12 @@ type threshold struct {
 
 // Run logs each crossing of a threshold, until ctx ends.
 func (s *Signals) Run(ctx context.Context) {
-	for {
+	for search := time.Now(); ; {
 		if !s.Paused() {
-			s.Update(ctx)
+			if s.Found() != nil || !time.Now().Before(search) {
+				s.Update(ctx)
+				search = time.Now().Add(min(time.Duration(proc.Count())*searchPause, maxSearchPause))
+			}
 			s.Read()
 		}
 		select {
