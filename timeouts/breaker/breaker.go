@@ -134,11 +134,12 @@ func (b *Breaker) State(now time.Time, settings policy.Circuit) State {
 		}
 	}
 	s := State{Probed: len(b.containers), TimingOut: len(b.sick), Pods: len(pods)}
-	if settings.MaxUnhealthy == nil || s.Pods < minPods || !settings.MaxUnhealthy.Exceeded(s.TimingOut, s.Probed) {
+	switch {
+	case settings.MaxUnhealthy == nil || s.Pods < minPods || !settings.MaxUnhealthy.Exceeded(s.TimingOut, s.Probed):
 		b.opened, b.released = time.Time{}, time.Time{}
-	} else if b.opened.IsZero() {
+	case b.opened.IsZero():
 		b.opened = now
-	} else if now.Sub(b.opened) >= settings.MaxHold && now.Sub(b.released) >= releaseInterval {
+	case now.Sub(b.opened) >= settings.MaxHold && now.Sub(b.released) >= releaseInterval:
 		b.release(now, settings)
 	}
 	for _, c := range b.sick {

@@ -122,13 +122,14 @@ func TestKubectlExecsAlongside(t *testing.T) {
 			streams.Wait()
 			streamsEnded := time.Now()
 			r := <-answered
-			if shape != hang.HeldReply {
+			switch {
+			case shape != hang.HeldReply:
 				r.WantTimeout(t, timeouts.RanTooLong)
 				r.WantOnTime(t)
-			} else if !r.Passed() || r.Answered.Sub(streamsEnded) > node.Scale(suite.Promptly) {
+			case !r.Passed() || r.Answered.Sub(streamsEnded) > node.Scale(suite.Promptly):
 				// A cancel would lose the result, so this doubt has to be waited out.
 				t.Errorf("want exit 0 as soon as the other execs are over, got %s, %s after them", r, r.Answered.Sub(streamsEnded))
-			} else {
+			default:
 				t.Logf("answered %s after the other execs", r.Answered.Sub(streamsEnded).Round(time.Millisecond))
 			}
 			suite.WantLeft(t, c, 0)
