@@ -1,0 +1,79 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/criguard/criguard/cmd/criguard/internal/install"
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/kubelet"
+)
+
+func newInstall() *cobra.Command {
+	var (
+		flags   installFlags
+		enforce bool
+	)
+	cmd := &cobra.Command{
+		Use:   "install",
+		Short: "Put criguard between kubelet and the runtime",
+		Long: `Start criguard's systemd units, check that calls pass, add one drop-in that
+gives kubelet the endpoint, and restart kubelet. Running pods go on.
+
+If kubelet does not come up, or on Ctrl-C, all of it is rolled back. It is safe
+to repeat. Where kubelet is not a systemd unit of its own, it prints the steps.`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return flags.run(cmd, func(ctx context.Context, m *install.Machine) error { return m.Install(ctx, enforce) })
+		},
+	}
+	flags.register(cmd)
+	cmd.Flags().BoolVar(&enforce, "enforce", false, "write a new configuration file with mode enforce, not audit")
+	return cmd
+}
+
+// installFlags are those that install and uninstall share.
+type installFlags struct {
+	admin   adminFlags
+	dryRun  bool
+	timeout time.Duration
+}
+
+func (f *installFlags) register(cmd *cobra.Command) {
+	stateDirFlag(cmd, &f.admin.stateDir)
+	cmd.Flags().BoolVar(&f.dryRun, "dry-run", false, "print what would be done, and change nothing")
+	cmd.Flags().DurationVar(&f.timeout, "timeout", install.DefaultTimeout, "how long to wait for each step, such as kubelet's restart")
+}
+
+func (f *installFlags) run(cmd *cobra.Command, do func(context.Context, *install.Machine) error) error {
+	if f.timeout <= install.Settle {
+		return fmt.Errorf("--timeout %s: want more than the %s for which kubelet is watched", f.timeout, install.Settle)
+	}
+	if os.Geteuid() != 0 {
+		return errors.New("run this as root")
+	}
+	// Neither a lost terminal nor a second Ctrl-C may leave kubelet halfway.
+	signal.Ignore(syscall.SIGPIPE)
+	ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
+	defer stop()
+	return do(ctx, &install.Machine{
+		Out: cmd.OutOrStdout(), DryRun: f.dryRun, Timeout: f.timeout, Status: f.status, Kubelet: new(kubelet.Finder).Settings,
+	})
+}
+
+func (f *installFlags) status(ctx context.Context) (reply *criguardv1.GetStatusResponse, err error) {
+	ctx, cancel := context.WithTimeout(ctx, adminTimeout)
+	defer cancel()
+	err = f.admin.call(ctx, func(admin criguardv1.AdminServiceClient) (err error) {
+		reply, err = admin.GetStatus(ctx, &criguardv1.GetStatusRequest{})
+		return err
+	})
+	return reply, err
+}

@@ -1,0 +1,59 @@
+package install
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/criguard/criguard/shim/config"
+)
+
+const installSteps = `criguard cannot install itself here: %[1]v.
+To do it by hand:
+
+1. Write %[2]s, unless it exists:
+
+%[3]s
+2. Name the runtime's socket in %[4]s, if it is not where
+   containerd, k3s or CRI-O have it by default, or if the node has two:
+
+    CRIGUARD_RUNTIME_ENDPOINT=unix:///path/to/runtime.sock
+
+3. Start criguard, and check that calls pass. In an image, leave out --now and the check.
+
+    systemctl enable --now criguard.socket criguard.service
+    crictl --runtime-endpoint %[5]s version
+
+4. Give kubelet this flag, and restart it:
+
+    --container-runtime-endpoint=%[5]s
+
+   On CRI-O the endpoint is %[6]s.
+   On k3s and RKE2, add it to /etc/rancher/k3s/config.yaml or /etc/rancher/rke2/config.yaml as below.
+   Their own container-runtime-endpoint option would switch their containerd off.
+
+    kubelet-arg:
+      - container-runtime-endpoint=%[5]s
+
+5. See that 'criguard status' shows no problem.
+
+`
+
+const uninstallSteps = `kubelet would be left with a dead socket under %[1]s:
+
+%[2]s
+To take criguard out:
+
+1. Set kubelet's container runtime endpoint back to the runtime's socket, wherever
+   it names criguard's. On k3s and RKE2, remove the kubelet-arg.
+2. Run 'systemctl daemon-reload', and restart kubelet, k3s or RKE2.
+3. Run 'criguard uninstall', or remove the package, again.
+
+`
+
+func (m *Machine) explainInstall(why error, enforce bool) {
+	fmt.Fprintf(m.Out, installSteps, why, config.SystemFile, indent(newConfig(enforce)), pinFile, endpointFor(""), endpointFor(crioSuffix))
+}
+
+func (m *Machine) explainUninstall(users []string) {
+	fmt.Fprintf(m.Out, uninstallSteps, runDir, indent(strings.Join(users, "\n")))
+}

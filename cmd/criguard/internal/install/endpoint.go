@@ -1,0 +1,41 @@
+package install
+
+import (
+	"fmt"
+	"strings"
+
+	"github.com/criguard/criguard/runtime/cri"
+	"github.com/criguard/criguard/shim"
+)
+
+const (
+	// runDir holds criguard's socket, and the link to it.
+	runDir = "/run/criguard/"
+	// kubelet picks its stats provider by whether its endpoint ends in crioSuffix.
+	crioSuffix = "run/crio/crio.sock"
+
+	// pinFile is the unit's EnvironmentFile.
+	pinFile   = "/etc/criguard/runtime.env"
+	pinFormat = `# Written by 'criguard install': the runtime that kubelet used until then.
+CRIGUARD_RUNTIME_ENDPOINT="unix://%s"
+`
+)
+
+// isCriguard reports whether an endpoint of kubelet's leads to criguard.
+func isCriguard(endpoint string) bool {
+	path, err := cri.SocketPath(endpoint)
+	return err == nil && (strings.Contains(path, runDir) || cri.SameSocket(path, shim.DefaultListen))
+}
+
+// endpointFor returns the endpoint of criguard's that kubelet treats as it does current.
+func endpointFor(current string) string {
+	if strings.HasSuffix(current, crioSuffix) {
+		return "unix://" + runDir + crioSuffix
+	}
+	return "unix://" + shim.DefaultListen
+}
+
+// pin returns the content of pinFile for a socket.
+func pin(socket string) string {
+	return fmt.Sprintf(pinFormat, strings.NewReplacer(`\`, `\\`, `"`, `\"`, "$", `\$`, "`", "\\`").Replace(socket))
+}

@@ -1,0 +1,82 @@
+package install
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+func (m *Machine) exists(path string) bool {
+	_, err := os.Lstat(m.Root + path)
+	return err == nil
+}
+
+// read returns nothing for what is not a regular file that can be read.
+func (m *Machine) read(path string) string {
+	if info, err := os.Stat(m.Root + path); err != nil || !info.Mode().IsRegular() {
+		return ""
+	}
+	data, _ := os.ReadFile(m.Root + path)
+	return string(data)
+}
+
+func (m *Machine) glob(pattern string) []string {
+	paths, _ := filepath.Glob(m.Root + pattern) // a bad pattern matches nothing
+	for i, path := range paths {
+		paths[i] = strings.TrimPrefix(path, m.Root)
+	}
+	return paths
+}
+
+// writing returns the step that gives a file its content, or none if it has it.
+func (m *Machine) writing(path, content string) []step {
+	before := m.read(path)
+	if before == content {
+		return nil
+	}
+	write := func(text string) action {
+		return func(context.Context) error { return replaceFile(m.Root+path, text) }
+	}
+	undo := m.removing(path)
+	if m.exists(path) {
+		undo = step{what: "restore " + path, do: write(before)}
+	}
+	return []step{{what: "write " + path, detail: content, do: write(content), undo: []step{undo}}}
+}
+
+// removing takes the file's folder too, if that is left empty.
+func (m *Machine) removing(path string) step {
+	return step{what: "remove " + path, do: func(context.Context) error {
+		// A read-only file system refuses even to remove what is not there.
+		if err := os.Remove(m.Root + path); err != nil && m.exists(path) {
+			return err
+		}
+		// os.Remove would take a link to a folder, however full.
+		_ = unix.Rmdir(filepath.Dir(m.Root + path))
+		return nil
+	}}
+}
+
+// replaceFile leaves the old file or the new, even if the power fails: half a
+// drop-in would keep kubelet from starting.
+func replaceFile(path, content string) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return err
+	}
+	file, err := os.CreateTemp(filepath.Dir(path), ".criguard-*")
+	if err != nil {
+		return err
+	}
+	_, err = file.WriteString(content)
+	if err = errors.Join(err, file.Chmod(0o644), file.Sync(), file.Close()); err == nil {
+		err = os.Rename(file.Name(), path)
+	}
+	if err != nil {
+		_ = os.Remove(file.Name())
+	}
+	return err
+}

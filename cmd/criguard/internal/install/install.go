@@ -1,0 +1,170 @@
+package install
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/cri"
+	"github.com/criguard/criguard/runtime/kubelet"
+)
+
+// ErrByHand means that the user has to take the steps that were printed.
+var ErrByHand = errors.New("nothing was changed; follow the steps above")
+
+// target is the kubelet that install moves.
+type target struct {
+	// command is its ExecStart, and endpoint the one that it uses now.
+	command, endpoint string
+}
+
+// Install points kubelet at criguard. If it fails or ctx ends, it rolls back.
+func (m *Machine) Install(ctx context.Context, enforce bool) error {
+	end, err := m.begin(ctx)
+	if err != nil {
+		return err
+	}
+	defer end()
+	all, err := m.showUnits(ctx)
+	if err != nil {
+		return err
+	}
+	t, err := m.findTarget(ctx, all.kubelet)
+	if err != nil {
+		m.explainInstall(err, enforce)
+		if m.DryRun {
+			return nil
+		}
+		return ErrByHand
+	}
+	configSteps, mode, err := m.planConfig(enforce)
+	if err != nil {
+		return err
+	}
+	serviceSteps, err := m.planService(ctx, all, t, len(configSteps) > 0)
+	if err != nil {
+		return err
+	}
+	if err := m.run(ctx, slices.Concat(configSteps, serviceSteps, m.planKubelet(t))); err != nil {
+		return err
+	}
+	if m.DryRun {
+		fmt.Fprintf(m.Out, "The mode would be %s. Nothing was changed.\n", mode)
+		return nil
+	}
+	return m.report(context.WithoutCancel(ctx))
+}
+
+// findTarget says why, if kubelet is not a running systemd unit of its own.
+func (m *Machine) findTarget(ctx context.Context, u unit) (target, error) {
+	switch {
+	case !m.hasSystemd():
+		return target{}, errors.New("systemd is not running")
+	case !u.loaded:
+		return target{}, errors.New("there is no " + kubeletUnit)
+	case u.pid == 0:
+		return target{}, errors.New(kubeletUnit + " is not running")
+	}
+	command, err := m.kubeletCommand(u.files)
+	if err != nil {
+		return target{}, err
+	}
+	settings, err := m.Kubelet(ctx)
+	if errors.Is(err, kubelet.ErrNotFound) || err == nil && settings.PID != u.pid {
+		return target{}, fmt.Errorf("the main process of %s is not the node's kubelet", kubeletUnit)
+	} else if err != nil {
+		return target{}, err
+	}
+	return target{command: command, endpoint: settings.RuntimeEndpoint}, nil
+}
+
+// planService returns the steps that have criguard serve, in front of kubelet's runtime.
+func (m *Machine) planService(ctx context.Context, all units, t target, configIsNew bool) (steps []step, err error) {
+	for _, u := range []unit{all.socket, all.service} {
+		if !u.loaded {
+			return nil, fmt.Errorf("%s is missing or masked: install the package, or copy deploy/systemd/* to /etc/systemd/system", u.name)
+		}
+	}
+	status, err := m.Status(ctx)
+	if err == nil && !all.service.running {
+		// The socket unit would take the socket from under it.
+		return nil, fmt.Errorf("a criguard that is not %s is running (pid %d): stop it first", serviceUnit, status.GetPid())
+	}
+
+	served, moved := status.GetRuntime().GetSocket(), false
+	if !isCriguard(t.endpoint) {
+		socket, err := cri.SocketPath(t.endpoint)
+		if err != nil {
+			return nil, fmt.Errorf("kubelet's endpoint: %w", err)
+		}
+		steps, moved = m.writing(pinFile, pin(socket)), !cri.SameSocket(served, socket)
+	} else if served != "" && !m.exists(pinFile) {
+		steps = m.writing(pinFile, pin(served))
+	}
+
+	if all.service.running && moved && len(steps) > 0 {
+		steps[0].undo = append(steps[0].undo, telling("restart", serviceUnit))
+	}
+
+	for _, u := range []unit{all.socket, all.service} {
+		if !u.enabled {
+			steps = append(steps, telling("enable", u.name, telling("disable", u.name)))
+		}
+	}
+	for _, u := range []unit{all.socket, all.service} {
+		if !u.running {
+			steps = append(steps, telling("start", u.name, telling("stop", u.name)))
+		}
+	}
+	switch {
+	case all.service.running && moved:
+		steps = append(steps, telling("restart", serviceUnit))
+	case all.service.running && configIsNew:
+		steps = append(steps, telling("reload", serviceUnit))
+	}
+	return append(steps, checkCalls(endpointFor(t.endpoint))), nil
+}
+
+// planKubelet returns the steps that move kubelet, unless it is there already.
+func (m *Machine) planKubelet(t target) []step {
+	write := m.writing(dropInFile, dropIn(t.command, endpointFor(t.endpoint)))
+	// Without a drop-in, it is kubelet's own settings that name criguard.
+	if isCriguard(t.endpoint) && (len(write) == 0 || !m.exists(dropInFile)) {
+		return []step{m.checkConnected(0)}
+	}
+	// The way back also has the file first, and then the restart.
+	back := []step{m.removing(dropInFile)}
+	if isCriguard(t.endpoint) {
+		back = write[0].undo
+	} else if len(write) > 0 {
+		// One left by a run that was killed would point at a criguard that has been stopped.
+		write[0].undo = back
+	}
+	restart := restartKubelet()
+	restart.undo = slices.Concat(back, []step{restartKubelet(), checkStaysUp()})
+	return append(write, restart, m.checkConnected(Settle))
+}
+
+func restartKubelet() step {
+	// A kubelet that has hit its start limit would not be started again.
+	return step{what: "restart kubelet", do: sequence(
+		systemctlAction("daemon-reload"), systemctlAction("reset-failed", kubeletUnit), systemctlAction("restart", kubeletUnit),
+	)}
+}
+
+// report goes by the running criguard, which may not have read the file's latest change.
+func (m *Machine) report(ctx context.Context) error {
+	status, err := m.Status(ctx)
+	if err != nil {
+		return fmt.Errorf("criguard is installed, but has no status: %w", err)
+	}
+	mode := strings.ToLower(strings.TrimPrefix(status.GetConfig().GetMode().String(), "MODE_"))
+	fmt.Fprintf(m.Out, "kubelet now calls %s through criguard. The mode is %s.\n", status.GetRuntime().GetSocket(), mode)
+	if status.GetState() != criguardv1.State_STATE_ACTIVE {
+		fmt.Fprintln(m.Out, "For now criguard only forwards calls; 'criguard status' says why.")
+	}
+	return nil
+}

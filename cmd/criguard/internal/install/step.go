@@ -1,0 +1,109 @@
+package install
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+)
+
+const pollInterval = 250 * time.Millisecond
+
+type action func(context.Context) error
+
+// step is one change or check.
+type step struct {
+	// what completes "Would ...".
+	what string
+	// detail is shown in a dry run.
+	detail string
+	do     action
+	// undo must also work after a do that failed halfway.
+	undo []step
+}
+
+// run does the steps in order. If one fails or ctx ends, it undoes them.
+func (m *Machine) run(ctx context.Context, steps []step) error {
+	var undo []step
+	for _, s := range steps {
+		undo = slices.Concat(s.undo, undo)
+		err := m.perform(ctx, s)
+		if ctx.Err() != nil {
+			err = errors.New("interrupted")
+		}
+		if err != nil {
+			return m.rollBack(context.WithoutCancel(ctx), undo, err)
+		}
+	}
+	return nil
+}
+
+// rollBack stops at the first failure: criguard must not be stopped under a
+// kubelet that may still use it.
+func (m *Machine) rollBack(ctx context.Context, undo []step, cause error) error {
+	if len(undo) == 0 {
+		return cause
+	}
+	fmt.Fprintln(m.Out, "Rolling back.")
+	done := map[string]bool{}
+	for _, s := range undo {
+		// A later step may have had to undo an earlier one first.
+		if done[s.what] {
+			continue
+		}
+		done[s.what] = true
+		if err := m.perform(ctx, s); err != nil {
+			return fmt.Errorf("%w\nThe rollback stopped halfway: %w\n'criguard uninstall' finishes it", cause, err)
+		}
+	}
+	return fmt.Errorf("%w\nAll changes were rolled back", cause)
+}
+
+func (m *Machine) perform(ctx context.Context, s step) error {
+	if m.DryRun {
+		fmt.Fprintf(m.Out, "Would %s\n%s", s.what, indent(s.detail))
+		return nil
+	}
+	fmt.Fprintf(m.Out, "==> %s%s\n", strings.ToUpper(s.what[:1]), s.what[1:])
+	if err := m.limited(ctx, s.do); err != nil {
+		return fmt.Errorf("%s: %w", s.what, err)
+	}
+	return nil
+}
+
+func (m *Machine) limited(ctx context.Context, do action) error {
+	ctx, cancel := context.WithTimeout(ctx, m.Timeout)
+	defer cancel()
+	return do(ctx)
+}
+
+func sequence(actions ...action) action {
+	return func(ctx context.Context) error {
+		for _, do := range actions {
+			if err := do(ctx); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+}
+
+// pause reports whether there is time for another try.
+func pause(ctx context.Context) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(pollInterval):
+		return true
+	}
+}
+
+func indent(text string) string {
+	var b strings.Builder
+	for line := range strings.Lines(text) {
+		b.WriteString(strings.TrimRight("    "+line, " \n") + "\n")
+	}
+	return b.String()
+}

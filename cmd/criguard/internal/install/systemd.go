@@ -1,0 +1,91 @@
+package install
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"fmt"
+	"os/exec"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+)
+
+const (
+	socketUnit  = "criguard.socket"
+	serviceUnit = "criguard.service"
+	kubeletUnit = "kubelet.service"
+)
+
+// unit is what systemd knows of one. The zero value is a unit that does not exist.
+type unit struct {
+	name            string
+	loaded, enabled bool
+	// running includes a unit that is starting, or waits to be restarted.
+	running bool
+	// pid is zero while it has no main process.
+	pid int
+	// files are the unit's own and then its drop-ins, as they apply.
+	files []string
+}
+
+func showUnit(ctx context.Context, name string) (unit, error) {
+	out, err := systemctl(ctx, "show", "--property=LoadState,UnitFileState,ActiveState,MainPID,FragmentPath,DropInPaths", name)
+	properties := map[string]string{}
+	for line := range strings.Lines(out) {
+		key, value, _ := strings.Cut(strings.TrimSpace(line), "=")
+		properties[key] = value
+	}
+	u := unit{
+		name:    name,
+		loaded:  properties["LoadState"] == "loaded",
+		enabled: properties["UnitFileState"] == "enabled",
+		running: !slices.Contains([]string{"", "inactive", "failed"}, properties["ActiveState"]),
+		files:   append([]string{properties["FragmentPath"]}, words(properties["DropInPaths"])...),
+	}
+	u.pid, _ = strconv.Atoi(properties["MainPID"]) // a socket has none
+	return u, err
+}
+
+// units are the three that matter here.
+type units struct {
+	socket, service, kubelet unit
+}
+
+func (m *Machine) showUnits(ctx context.Context) (all units, err error) {
+	if !m.hasSystemd() {
+		return all, nil
+	}
+	for name, u := range map[string]*unit{socketUnit: &all.socket, serviceUnit: &all.service, kubeletUnit: &all.kubelet} {
+		if *u, err = showUnit(ctx, name); err != nil {
+			break
+		}
+	}
+	return all, err
+}
+
+func systemctl(ctx context.Context, args ...string) (string, error) {
+	var stderr bytes.Buffer
+	cmd := exec.CommandContext(ctx, "systemctl", args...)
+	cmd.Stderr = &stderr
+	// Ctrl-C must not reach the commands of a rollback.
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
+	out, err := cmd.Output()
+	if err != nil {
+		return "", fmt.Errorf("systemctl %s: %s", strings.Join(args, " "), cmp.Or(strings.TrimSpace(stderr.String()), cmp.Or(ctx.Err(), err).Error()))
+	}
+	return string(out), nil
+}
+
+func systemctlAction(args ...string) action {
+	return func(ctx context.Context) error {
+		_, err := systemctl(ctx, args...)
+		return err
+	}
+}
+
+// telling returns the step that is `systemctl verb name`.
+func telling(verb, name string, undo ...step) step {
+	return step{what: verb + " " + name, do: systemctlAction(verb, name), undo: undo}
+}

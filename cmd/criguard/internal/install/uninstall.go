@@ -1,0 +1,119 @@
+package install
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/criguard/criguard/shim/config"
+)
+
+// Uninstall points kubelet back at the runtime, and only then stops criguard.
+// Once it has begun to, it goes on whatever becomes of ctx.
+func (m *Machine) Uninstall(ctx context.Context) error {
+	end, err := m.begin(ctx)
+	if err != nil {
+		return err
+	}
+	defer end()
+	all, err := m.showUnits(ctx)
+	if err != nil {
+		return err
+	}
+	users := m.otherUsers(ctx, all.kubelet)
+	if ctx.Err() != nil {
+		return errors.New("interrupted; nothing was changed")
+	}
+	if len(users) > 0 {
+		m.explainUninstall(users)
+		if m.DryRun {
+			return nil
+		}
+		return ErrByHand
+	}
+
+	ctx = context.WithoutCancel(ctx)
+	release, removal := m.planRelease(all.kubelet), m.planRemoval(all)
+	if err := m.run(ctx, release); err != nil {
+		return fmt.Errorf("%w\ncriguard is left running; run this again to finish", err)
+	}
+	if err := m.run(ctx, removal); err != nil {
+		return err
+	}
+	if m.exists(config.SystemFile) && !m.configIsOurs() {
+		fmt.Fprintf(m.Out, "Keeping %s, which has your changes.\n", config.SystemFile)
+	}
+	switch {
+	case len(release)+len(removal) == 0:
+		fmt.Fprintln(m.Out, "criguard is not installed; there is nothing to do.")
+	case m.DryRun:
+		fmt.Fprintln(m.Out, "Nothing was changed.")
+	default:
+		fmt.Fprintln(m.Out, "criguard is uninstalled.")
+	}
+	return nil
+}
+
+// planRelease returns the steps that take kubelet off criguard. They start no
+// kubelet that is not running.
+func (m *Machine) planRelease(u unit) []step {
+	if !m.exists(dropInFile) {
+		return nil
+	}
+	steps := []step{m.removing(dropInFile)}
+	switch {
+	case u.pid != 0:
+		return append(steps, restartKubelet(), checkStaysUp(), m.checkReleased())
+	case u.running:
+		// It fails for reasons of its own, as before kubeadm has joined the node.
+		return append(steps, restartKubelet())
+	case m.hasSystemd():
+		return append(steps, step{what: "reload systemd's units", do: systemctlAction("daemon-reload")})
+	default:
+		return steps
+	}
+}
+
+// checkReleased catches an endpoint that is set where otherUsers does not look.
+func (m *Machine) checkReleased() step {
+	return step{what: "check that kubelet has left criguard", do: func(ctx context.Context) error {
+		u, err := showUnit(ctx, kubeletUnit)
+		if err != nil {
+			return err
+		}
+		if users := m.otherUsers(ctx, u); len(users) > 0 {
+			m.explainUninstall(users)
+			return errors.New("it has not")
+		}
+		return nil
+	}}
+}
+
+// planRemoval returns the steps that stop criguard and remove its files.
+func (m *Machine) planRemoval(all units) (steps []step) {
+	// While the socket listens, any caller would start the service again.
+	for _, u := range []unit{all.socket, all.service} {
+		if u.running {
+			steps = append(steps, telling("stop", u.name))
+		}
+		if u.enabled {
+			steps = append(steps, telling("disable", u.name))
+		}
+	}
+	var files []string
+	if !m.hasSystemd() {
+		const wants = "/etc/systemd/system/*.wants/"
+		files = slices.Concat(m.glob(wants+socketUnit), m.glob(wants+serviceUnit))
+	}
+	if m.exists(pinFile) {
+		files = append(files, pinFile)
+	}
+	if m.configIsOurs() {
+		files = append(files, config.SystemFile)
+	}
+	for _, path := range files {
+		steps = append(steps, m.removing(path))
+	}
+	return steps
+}

@@ -1,0 +1,81 @@
+package install
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+)
+
+// settingsFiles are where kubeadm, EKS, OpenShift, k3s and RKE2 keep kubelet's settings.
+var settingsFiles = []string{
+	"/var/lib/kubelet/*.yaml", "/var/lib/kubelet/*.env", "/etc/default/kubelet", "/etc/sysconfig/kubelet",
+	"/etc/kubernetes/kubelet.conf", "/etc/kubernetes/kubelet.conf.d/*.conf",
+	"/etc/kubernetes/kubelet/*.json", "/etc/kubernetes/kubelet/config.json.d/*.conf",
+	"/etc/rancher/*/config.yaml", "/etc/rancher/*/config.yaml.d/*.y*ml", "/var/lib/rancher/*/agent/etc/kubelet.conf.d/*.conf",
+}
+
+var (
+	unitFolders = []string{"/etc/systemd/system/", "/run/systemd/system/", "/usr/local/lib/systemd/system/", "/usr/lib/systemd/system/"}
+	// kubelets begin the names of kubelet and of the programs that embed it, and of their units.
+	kubelets = []string{"kubelet", "k3s", "rke2"}
+)
+
+// otherUsers lists all that would still point a kubelet at criguard, now or at
+// its next start, once the drop-in has gone and u has been restarted.
+func (m *Machine) otherUsers(ctx context.Context, u unit) (found []string) {
+	moved := func(pid int) bool { return pid == u.pid && m.exists(dropInFile) }
+	files := m.kubeletFiles(u)
+	running := map[int]string{}
+	if settings, err := m.Kubelet(ctx); err == nil {
+		files = append(files, settings.Files...)
+		if isCriguard(settings.RuntimeEndpoint) {
+			running[settings.PID] = "kubelet"
+		}
+	}
+	// A criguard that is not running has no callers.
+	status, _ := m.Status(ctx)
+	for _, c := range status.GetCallers() {
+		if slices.ContainsFunc(kubelets, func(name string) bool { return strings.HasPrefix(c.GetProgram(), name) }) {
+			running[int(c.GetPid())] = c.GetProgram()
+		}
+	}
+
+	for pid, program := range running {
+		if !moved(pid) {
+			found = append(found, fmt.Sprintf("%q (pid %d) uses it now", program, pid))
+		}
+	}
+	for _, path := range files {
+		if path != dropInFile && slices.ContainsFunc(logicalLines(m.read(path)), namesCriguard) {
+			found = append(found, path+" names it")
+		}
+	}
+	slices.Sort(found)
+	return slices.Compact(found)
+}
+
+func namesCriguard(line string) bool {
+	setting, _, _ := strings.Cut(line, " #")
+	return strings.Contains(setting, runDir)
+}
+
+// kubeletFiles returns the files that may set a kubelet's endpoint.
+func (m *Machine) kubeletFiles(u unit) []string {
+	files := slices.Clone(u.files)
+	for _, folder := range unitFolders {
+		for _, name := range kubelets {
+			files = slices.Concat(files, m.glob(folder+name+"*.service"), m.glob(folder+name+"*.service.d/*.conf"))
+		}
+	}
+	patterns := slices.Clone(settingsFiles)
+	for _, path := range files {
+		for _, pattern := range serviceValues(m.read(path), "EnvironmentFile") {
+			patterns = append(patterns, strings.TrimPrefix(pattern, "-"))
+		}
+	}
+	for _, pattern := range patterns {
+		files = append(files, m.glob(pattern)...)
+	}
+	return files
+}
