@@ -35,9 +35,9 @@ authorization: {mode: AlwaysAllow}
 evictionHard: {memory.available: 1Mi}
 `
 
-// StartKubelet starts kubelet on a CRI socket, and returns once it has
-// reported the node Ready.
-func (c *Cluster) StartKubelet(ctx context.Context, via *node.Client, flags ...string) (*node.Process, error) {
+// KubeletCommand writes kubelet's configuration, and returns its command line
+// less the endpoint.
+func (c *Cluster) KubeletCommand() ([]string, error) {
 	driver := "cgroupfs"
 	if node.Systemd() {
 		driver = "systemd"
@@ -47,27 +47,44 @@ func (c *Cluster) StartKubelet(ctx context.Context, via *node.Client, flags ...s
 		return nil, err
 	}
 	config := fmt.Appendf(nil, kubeletConfigFormat, driver, strings.TrimSpace(string(score)), c.dir, node.Address)
-	if err := os.WriteFile(c.file("kubelet.yaml"), config, 0o600); err != nil {
+	return []string{
+		c.programs["kubelet"],
+		"--config", c.file("kubelet.yaml"), "--kubeconfig", c.file("kubeconfig"), "--node-ip", node.Address, "--v", "2",
+	}, os.WriteFile(c.file("kubelet.yaml"), config, 0o600)
+}
+
+// StartKubelet starts kubelet on a CRI socket, and returns once it has
+// reported the node Ready.
+func (c *Cluster) StartKubelet(ctx context.Context, via *node.Client, flags ...string) (*node.Process, error) {
+	command, err := c.KubeletCommand()
+	if err != nil {
 		return nil, err
 	}
 
 	// Heartbeat times are in whole seconds, and an earlier kubelet's must not count.
 	time.Sleep(time.Until(time.Now().Truncate(time.Second).Add(time.Second)))
 	since := time.Now().Truncate(time.Second)
-	kubelet, err := node.Start(c.programs["kubelet"], append([]string{
-		"--container-runtime-endpoint", via.Endpoint(),
-		"--config", c.file("kubelet.yaml"), "--kubeconfig", c.file("kubeconfig"), "--node-ip", node.Address, "--v", "2",
-	}, flags...)...)
+	kubelet, err := node.Start(command[0], slices.Concat([]string{"--container-runtime-endpoint", via.Endpoint()}, command[1:], flags)...)
 	if err != nil {
 		return nil, err
 	}
 	return kubelet, kubelet.AwaitReady(ctx, func(ctx context.Context) error {
-		n, err := get[corev1.Node](ctx, c, apiURL+"/api/v1/nodes/"+node.Name)
-		if err == nil && !slices.ContainsFunc(n.Status.Conditions, func(c corev1.NodeCondition) bool {
-			return c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue && !c.LastHeartbeatTime.Time.Before(since)
-		}) {
-			return errors.New("the node is not Ready")
-		}
+		_, err := c.ReadySince(ctx, since)
 		return err
 	})
+}
+
+// ReadySince returns when the node last became Ready. It fails unless kubelet
+// has reported so at or after heartbeat.
+func (c *Cluster) ReadySince(ctx context.Context, heartbeat time.Time) (time.Time, error) {
+	n, err := get[corev1.Node](ctx, c, apiURL+"/api/v1/nodes/"+node.Name)
+	if err != nil {
+		return time.Time{}, err
+	}
+	for _, c := range n.Status.Conditions {
+		if c.Type == corev1.NodeReady && c.Status == corev1.ConditionTrue && !c.LastHeartbeatTime.Time.Before(heartbeat) {
+			return c.LastTransitionTime.Time, nil
+		}
+	}
+	return time.Time{}, errors.New("the node is not Ready")
 }

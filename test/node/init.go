@@ -32,7 +32,7 @@ var machineSysctls = []string{
 	"kernel/keys/root_maxkeys", "kernel/keys/root_maxbytes",
 }
 
-func runInit(p plan) (int, error) {
+func runInit(opts Options, p plan) (int, error) {
 	// A cgroup namespace belongs to a thread, which must also start the payload.
 	runtime.LockOSThread()
 	all, err := hierarchies()
@@ -47,6 +47,9 @@ func runInit(p plan) (int, error) {
 	// kubelet's mounts must reach containers. They were all made private
 	// first, so none is shared with the machine.
 	steps = append(steps, func() error { return mount("", "/", "", unix.MS_REC|unix.MS_SHARED, "") })
+	if opts.WholeGuest {
+		steps = []func() error{clearDir, tree.join, configureNetwork}
+	}
 	for _, step := range steps {
 		if err := step(); err != nil {
 			return 1, fmt.Errorf("set up the node: %w", err)
@@ -112,6 +115,11 @@ func mountPrivate() error {
 		}
 	}
 	return nil
+}
+
+// clearDir removes what an earlier node has left in a /run that is not private.
+func clearDir() error {
+	return errors.Join(os.RemoveAll(Dir), os.MkdirAll(filepath.Join(Dir, "tmp"), 0o755))
 }
 
 // shieldMachine puts stand-ins over what kubelet would change or read of the machine.

@@ -27,6 +27,9 @@ const (
 type Options struct {
 	// FirstRuntimeOnly runs one node, instead of one for each runtime.
 	FirstRuntimeOnly bool
+	// WholeGuest makes the guest itself the node, with no namespaces or private
+	// folders, so that systemd's units are on it too. Elsewhere there is no node.
+	WholeGuest bool
 	// Progress is told of each step of the set-up. It may be nil.
 	Progress io.Writer
 }
@@ -41,6 +44,9 @@ func (o Options) progress(format string, args ...any) {
 // status that is not zero. It runs the calling binary again with the same
 // arguments, so it must be called at the start of main or TestMain.
 func Main(opts Options, payload func(*Node) int) (status int, err error) {
+	if opts.WholeGuest && !Systemd() {
+		return 1, ErrNotGuest
+	}
 	stage := os.Getenv(envStage)
 	if stage == "" {
 		return runHost(opts)
@@ -50,7 +56,7 @@ func Main(opts Options, payload func(*Node) int) (status int, err error) {
 		return 1, fmt.Errorf("%s: %w", envPlan, err)
 	}
 	if stage == stageInit {
-		return runInit(p)
+		return runInit(opts, p)
 	}
 	return runPayload(opts, p, payload)
 }
@@ -77,7 +83,7 @@ func runHost(opts Options) (int, error) {
 	worst := 0
 	for _, p := range plans {
 		opts.progress("Creating a throwaway node for %s", p.Runtime)
-		status, err := runNode(ctx, p)
+		status, err := runNode(ctx, opts, p)
 		if err != nil {
 			return 1, err
 		}
@@ -94,7 +100,7 @@ func runHost(opts Options) (int, error) {
 
 // runNode ends the node by killing its PID 1, which takes every other process
 // and with them every mount.
-func runNode(ctx context.Context, p plan) (status int, err error) {
+func runNode(ctx context.Context, opts Options, p plan) (status int, err error) {
 	tree, err := newCgroupTree()
 	if err != nil {
 		return 1, err
@@ -117,6 +123,9 @@ func runNode(ctx context.Context, p plan) (status int, err error) {
 	}
 	if !Systemd() {
 		cmd.SysProcAttr.Cloneflags |= syscall.CLONE_NEWPID
+	}
+	if opts.WholeGuest {
+		cmd.SysProcAttr.Cloneflags = 0
 	}
 	cmd.Cancel = func() error {
 		defer tree.thaw()

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"errors"
 	"os"
 	"slices"
 	"strconv"
@@ -16,6 +17,9 @@ const (
 	envRace     = "CRIGUARD_TEST_RACE"
 	envScale    = "CRIGUARD_TEST_SCALE"
 )
+
+// ErrNotGuest is why [Options.WholeGuest] gives no node on any other machine.
+var ErrNotGuest = errors.New("it changes the machine's systemd and /etc, so it runs only in the guest of make test-vm")
 
 // Systemd reports whether containers get their cgroups from systemd. The node
 // then shares the machine's PID and cgroup namespaces, as systemd must see its

@@ -1,0 +1,190 @@
+package install_test
+
+import (
+	"bufio"
+	"io"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/criguard/criguard/test/e2e/internal/suite"
+	"github.com/criguard/criguard/test/node"
+)
+
+// TestLifeOfAPackage is one story, as a cluster takes minutes to start in an emulated guest.
+func TestLifeOfAPackage(t *testing.T) {
+	if suite.Node == nil {
+		t.Skip(node.ErrNotGuest)
+	}
+	t.Run("without kubelet", withoutKubelet)
+	c := startCluster(t)
+	for _, stage := range []struct {
+		name string
+		run  func(*testing.T)
+		// vital is true if the later stages build on this one.
+		vital bool
+	}{
+		{"the package starts nothing", installPackage, true},
+		{"dry run", dryRun, false},
+		{"a bad file is refused", badConfig, false},
+		{"kubelet does not come up", failingInstall, false},
+		{"Ctrl-C", interruptedInstall, false},
+		{"install", install, true},
+		{"again", installAgain, false},
+		{"upgrade under load", c.upgrade, false},
+		{"kill -9", c.crash, false},
+		{"watchdog", watchdog, false},
+		{"capabilities", capabilities, false},
+		{"removal is refused", refusedRemoval, false},
+		{"uninstall", uninstall, true},
+		{"remove while installed", removeWhileInstalled, false},
+	} {
+		passed := t.Run(stage.name, func(t *testing.T) {
+			t.Cleanup(func() {
+				if t.Failed() {
+					logJournal(t)
+				}
+			})
+			stage.run(t)
+			c.wantPodUntouched(t)
+		})
+		if !passed && stage.vital {
+			return
+		}
+	}
+}
+
+func guardedEndpoint() string {
+	if suite.OnContainerd() {
+		return "unix://" + socket
+	}
+	return "unix:///run/criguard/run/crio/crio.sock"
+}
+
+func wantNotInstalled(t *testing.T) {
+	t.Helper()
+	wantEndpoint(t, suite.Node.Direct.Endpoint())
+	wantUnits(t, "inactive", "disabled")
+	wantGone(t, dropIn, pinFile, socket)
+}
+
+func withoutKubelet(t *testing.T) {
+	run(t, "dpkg", "--install", deb("0.0.1"))
+	suite.WantText(t, runFailing(t, criguard, "install"), "there is no kubelet.service", "kubelet-arg")
+	run(t, "dpkg", "--purge", "criguard")
+	wantGone(t, criguard, configFile)
+}
+
+func installPackage(t *testing.T) {
+	defer keeping(t, "kubelet")()
+	run(t, "dpkg", "--install", deb("0.0.1"))
+	wantNotInstalled(t)
+	wantGone(t, configFile)
+}
+
+func dryRun(t *testing.T) {
+	defer keeping(t, "kubelet")()
+	out := run(t, criguard, "install", "--dry-run")
+	t.Log("\n" + out)
+	suite.WantText(t, out, "Would write "+dropIn, "$KUBELET_EXTRA_ARGS --container-runtime-endpoint="+guardedEndpoint(), "mode would be audit")
+	wantNotInstalled(t)
+	wantGone(t, configFile)
+}
+
+func badConfig(t *testing.T) {
+	defer keeping(t, "kubelet")()
+	write(t, configFile, "exec:\n  mode: enforced\n")
+	out := runFailing(t, criguard, "install")
+	suite.Must(t, os.Remove(configFile))
+	suite.WantText(t, out, configFile+":2:")
+	wantNotInstalled(t)
+}
+
+func failingInstall(t *testing.T) {
+	const blind = dropIns + "20-blind.conf"
+	write(t, blind, "[Service]\nInaccessiblePaths=-/run/criguard\n")
+	out := runFailing(t, criguard, "install")
+	suite.Must(t, os.Remove(blind))
+	t.Log("\n" + out)
+	suite.WantText(t, out, "kubelet has exited", "All changes were rolled back")
+	wantNotInstalled(t)
+	wantGone(t, configFile)
+}
+
+func interruptedInstall(t *testing.T) {
+	cmd := exec.CommandContext(suite.Context(t, 3*patience), criguard, "install")
+	pipe, err := cmd.StdoutPipe()
+	suite.Must(t, err)
+	cmd.Stderr = cmd.Stdout
+	suite.Must(t, cmd.Start())
+	var out strings.Builder
+	for lines := bufio.NewScanner(io.TeeReader(pipe, &out)); lines.Scan(); {
+		// The second must not cut the rollback short.
+		if strings.Contains(lines.Text(), "kubelet has connected") || strings.Contains(lines.Text(), "Remove "+dropIn) {
+			suite.Must(t, cmd.Process.Signal(os.Interrupt))
+		}
+	}
+	if cmd.Wait() == nil {
+		t.Error("it exited 0")
+	}
+	suite.WantText(t, out.String(), "interrupted", "All changes were rolled back")
+	wantNotInstalled(t)
+	wantGone(t, configFile)
+}
+
+func install(t *testing.T) {
+	out := run(t, criguard, "install")
+	t.Log("\n" + out)
+	suite.WantText(t, out, "The mode is audit")
+	wantEndpoint(t, guardedEndpoint())
+	wantUnits(t, "active", "enabled")
+	awaitKubeletConnected(t)
+	suite.WantText(t, read(t, pinFile), suite.Node.Direct.Endpoint())
+	suite.WantText(t, run(t, "stat", "--format", "%a %U", socket), "600 root")
+}
+
+func installAgain(t *testing.T) {
+	defer keeping(t, "kubelet", "criguard")()
+	suite.WantText(t, run(t, criguard, "install", "--enforce"), "Keeping "+configFile, "The mode is audit")
+}
+
+func refusedRemoval(t *testing.T) {
+	defer keeping(t, "kubelet", "criguard")()
+	const byHand = "/etc/default/kubelet"
+	write(t, byHand, "KUBELET_EXTRA_ARGS=--container-runtime-endpoint="+guardedEndpoint()+"\n")
+	out := runFailing(t, "dpkg", "--remove", "criguard")
+	suite.Must(t, os.Remove(byHand))
+	suite.WantText(t, out, byHand+" names it")
+	suite.WantText(t, run(t, "dpkg", "--status", "criguard"), "ok installed")
+	wantUnits(t, "active", "enabled")
+}
+
+func uninstall(t *testing.T) {
+	const changed = "exec: {minTimeout: 2s}\n"
+	write(t, configFile, changed)
+	kept := keeping(t, "kubelet", "criguard")
+	suite.WantText(t, run(t, criguard, "uninstall", "--dry-run"), "Would remove "+dropIn)
+	kept()
+
+	t.Log("\n" + run(t, criguard, "uninstall"))
+	wantNotInstalled(t)
+	suite.WantText(t, read(t, configFile), changed)
+
+	defer keeping(t, "kubelet")()
+	suite.WantText(t, run(t, criguard, "uninstall"), "nothing to do")
+	suite.Must(t, os.Remove(configFile))
+}
+
+func removeWhileInstalled(t *testing.T) {
+	suite.WantText(t, run(t, criguard, "install", "--enforce"), "The mode is enforce")
+	wantEndpoint(t, guardedEndpoint())
+	run(t, "dpkg", "--remove", "criguard")
+	wantEndpoint(t, suite.Node.Direct.Endpoint())
+	wantGone(t, criguard, dropIn, socket, "/etc/criguard", "/etc/systemd/system/sockets.target.wants/criguard.socket")
+	if left, err := try(t, "pgrep", "--list-full", "--exact", "criguard"); err == nil {
+		t.Errorf("still running: %s", left)
+	}
+	run(t, "dpkg", "--purge", "criguard")
+	wantGone(t, "/var/lib/criguard")
+}
