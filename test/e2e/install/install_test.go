@@ -77,6 +77,7 @@ func withoutKubelet(t *testing.T) {
 }
 
 func installPackage(t *testing.T) {
+	t.Helper()
 	defer keeping(t, "kubelet")()
 	run(t, "dpkg", "--install", deb("0.0.1"))
 	wantNotInstalled(t)
@@ -84,6 +85,7 @@ func installPackage(t *testing.T) {
 }
 
 func dryRun(t *testing.T) {
+	t.Helper()
 	defer keeping(t, "kubelet")()
 	out := run(t, criguard, "install", "--dry-run")
 	t.Log("\n" + out)
@@ -93,6 +95,7 @@ func dryRun(t *testing.T) {
 }
 
 func badConfig(t *testing.T) {
+	t.Helper()
 	defer keeping(t, "kubelet")()
 	write(t, configFile, "exec:\n  mode: enforced\n")
 	out := runFailing(t, criguard, "install")
@@ -102,6 +105,7 @@ func badConfig(t *testing.T) {
 }
 
 func failingInstall(t *testing.T) {
+	t.Helper()
 	const blind = dropIns + "20-blind.conf"
 	write(t, blind, "[Service]\nInaccessiblePaths=-/run/criguard\n")
 	out := runFailing(t, criguard, "install")
@@ -113,6 +117,7 @@ func failingInstall(t *testing.T) {
 }
 
 func interruptedInstall(t *testing.T) {
+	t.Helper()
 	cmd := exec.CommandContext(suite.Context(t, 3*patience), criguard, "install")
 	pipe, err := cmd.StdoutPipe()
 	suite.Must(t, err)
@@ -134,6 +139,7 @@ func interruptedInstall(t *testing.T) {
 }
 
 func install(t *testing.T) {
+	t.Helper()
 	out := run(t, criguard, "install")
 	t.Log("\n" + out)
 	suite.WantText(t, out, "The mode is audit")
@@ -145,11 +151,13 @@ func install(t *testing.T) {
 }
 
 func installAgain(t *testing.T) {
+	t.Helper()
 	defer keeping(t, "kubelet", "criguard")()
 	suite.WantText(t, run(t, criguard, "install", "--enforce"), "Keeping "+configFile, "The mode is audit")
 }
 
 func refusedRemoval(t *testing.T) {
+	t.Helper()
 	defer keeping(t, "kubelet", "criguard")()
 	const byHand = "/etc/default/kubelet"
 	write(t, byHand, "KUBELET_EXTRA_ARGS=--container-runtime-endpoint="+guardedEndpoint()+"\n")
@@ -161,6 +169,7 @@ func refusedRemoval(t *testing.T) {
 }
 
 func uninstall(t *testing.T) {
+	t.Helper()
 	const changed = "exec: {minTimeout: 2s}\n"
 	write(t, configFile, changed)
 	kept := keeping(t, "kubelet", "criguard")
@@ -177,6 +186,7 @@ func uninstall(t *testing.T) {
 }
 
 func removeWhileInstalled(t *testing.T) {
+	t.Helper()
 	suite.WantText(t, run(t, criguard, "install", "--enforce"), "The mode is enforce")
 	wantEndpoint(t, guardedEndpoint())
 	run(t, "dpkg", "--remove", "criguard")

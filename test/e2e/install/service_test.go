@@ -68,6 +68,7 @@ func load(t *testing.T, calls ...func() error) (stop func() int64) {
 }
 
 func (c *cluster) upgrade(t *testing.T) {
+	t.Helper()
 	defer keeping(t, "kubelet")()
 	old, restarts, client := mainPID(t, "criguard"), property(t, "criguard", "NRestarts"), connect(t)
 	ctx, shared := suite.Context(t, 3*patience), filepath.Dir(c.probed)
@@ -124,6 +125,7 @@ func (c *cluster) upgrade(t *testing.T) {
 }
 
 func (c *cluster) crash(t *testing.T) {
+	t.Helper()
 	defer keeping(t, "kubelet")()
 	ready := c.readySince(t)
 	// The first is the upgrade's process, which systemd did not start itself.
@@ -150,6 +152,7 @@ func (c *cluster) crash(t *testing.T) {
 }
 
 func watchdog(t *testing.T) {
+	t.Helper()
 	kept := keeping(t, "criguard")
 	suite.Node.SignalRuntime(syscall.SIGSTOP)
 	time.Sleep(watchdogPeriod + 3*time.Second)
@@ -170,6 +173,7 @@ func watchdog(t *testing.T) {
 }
 
 func capabilities(t *testing.T) {
+	t.Helper()
 	defer keeping(t, "criguard")()
 	pid := mainPID(t, "criguard")
 	// DAC_READ_SEARCH, KILL, SYS_PTRACE, PERFMON and BPF.
