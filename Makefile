@@ -2,6 +2,7 @@
 SHELL := bash
 .SHELLFLAGS := -o pipefail -c
 include test/tools.mk
+include deploy/package/dist.mk
 
 # Only the race detector and runc need cgo. Without it all else shares one build of each package.
 export CGO_ENABLED := 0
