@@ -176,6 +176,14 @@ func uninstall(t *testing.T) {
 	suite.WantText(t, run(t, criguard, "uninstall", "--dry-run"), "Would remove "+dropIn)
 	kept()
 
+	// This kubelet fails without the drop-in, which sorts after it.
+	const stale = dropIns + "zy-stale.conf"
+	write(t, stale, "[Service]\nExecStart=\nExecStart=/bin/false\n")
+	out := runFailing(t, criguard, "uninstall")
+	suite.Must(t, os.Remove(stale))
+	suite.WantText(t, out, "All changes were rolled back")
+	wantEndpoint(t, guardedEndpoint())
+
 	t.Log("\n" + run(t, criguard, "uninstall"))
 	wantNotInstalled(t)
 	suite.WantText(t, read(t, configFile), changed)

@@ -6,10 +6,11 @@ import (
 	"github.com/criguard/criguard/shim/config"
 )
 
-const configFormat = `# criguard's settings. After a change: systemctl reload criguard
+// configFormat names the mode twice, so that a change of it shows.
+const configFormat = `# criguard's settings, installed with mode %[1]s. After a change: systemctl reload criguard
 exec:
   # audit only records the probes that overrun their timeout; enforce ends them.
-  mode: %s
+  mode: %[1]s
 `
 
 func newConfig(enforce bool) string {

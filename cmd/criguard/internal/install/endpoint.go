@@ -39,3 +39,9 @@ func endpointFor(current string) string {
 func pin(socket string) string {
 	return fmt.Sprintf(pinFormat, strings.NewReplacer(`\`, `\\`, `"`, `\"`, "$", `\$`, "`", "\\`").Replace(socket))
 }
+
+// pinIsOurs reports whether install wrote pinFile.
+func (m *Machine) pinIsOurs() bool {
+	header, _, _ := strings.Cut(pinFormat, "\n")
+	return strings.HasPrefix(m.read(pinFile), header)
+}

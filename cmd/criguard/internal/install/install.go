@@ -65,6 +65,8 @@ func (m *Machine) findTarget(ctx context.Context, u unit) (target, error) {
 		return target{}, errors.New("systemd is not running")
 	case !u.loaded:
 		return target{}, errors.New("there is no " + kubeletUnit)
+	case u.pid == 0 && m.exists(dropInFile):
+		return target{}, fmt.Errorf("%s is not running, and its command comes from %s. If that is out of date, run 'criguard uninstall', start kubelet, and install again", kubeletUnit, dropInFile)
 	case u.pid == 0:
 		return target{}, errors.New(kubeletUnit + " is not running")
 	}
@@ -100,7 +102,12 @@ func (m *Machine) planService(ctx context.Context, all units, t target, configIs
 		if err != nil {
 			return nil, fmt.Errorf("kubelet's endpoint: %w", err)
 		}
-		steps, moved = m.writing(pinFile, pin(socket)), !cri.SameSocket(served, socket)
+		moved = !cri.SameSocket(served, socket)
+		if !m.exists(pinFile) || m.pinIsOurs() {
+			steps = m.writing(pinFile, pin(socket))
+		} else if !strings.Contains(m.read(pinFile), socket) {
+			return nil, fmt.Errorf("your %s does not name kubelet's runtime, %s: mend or remove it", pinFile, socket)
+		}
 	} else if served != "" && !m.exists(pinFile) {
 		steps = m.writing(pinFile, pin(served))
 	}
@@ -117,6 +124,12 @@ func (m *Machine) planService(ctx context.Context, all units, t target, configIs
 	for _, u := range []unit{all.socket, all.service} {
 		if !u.running {
 			steps = append(steps, telling("start", u.name, telling("stop", u.name)))
+		}
+	}
+	if isCriguard(t.endpoint) {
+		// kubelet needs it, whatever fails later.
+		for i := range steps {
+			steps[i].undo = nil
 		}
 	}
 	switch {

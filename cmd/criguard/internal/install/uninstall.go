@@ -36,7 +36,7 @@ func (m *Machine) Uninstall(ctx context.Context) error {
 	ctx = context.WithoutCancel(ctx)
 	release, removal := m.planRelease(all.kubelet), m.planRemoval(all)
 	if err := m.run(ctx, release); err != nil {
-		return fmt.Errorf("%w\ncriguard is left running; run this again to finish", err)
+		return fmt.Errorf("%w\ncriguard is left running. See that kubelet's own settings name the runtime, and run this again", err)
 	}
 	if err := m.run(ctx, removal); err != nil {
 		return err
@@ -64,6 +64,10 @@ func (m *Machine) planRelease(u unit) []step {
 	steps := []step{m.removing(dropInFile)}
 	switch {
 	case u.pid != 0:
+		// The endpoint that the drop-in has been hiding may no longer work.
+		text := m.read(dropInFile)
+		restore := step{what: "restore " + dropInFile, do: func(context.Context) error { return replaceFile(m.Root+dropInFile, text) }}
+		steps[0].undo = []step{restore, restartKubelet()}
 		return append(steps, restartKubelet(), checkStaysUp(), m.checkReleased())
 	case u.running:
 		// It fails for reasons of its own, as before kubeadm has joined the node.
@@ -106,7 +110,7 @@ func (m *Machine) planRemoval(all units) (steps []step) {
 		const wants = "/etc/systemd/system/*.wants/"
 		files = slices.Concat(m.glob(wants+socketUnit), m.glob(wants+serviceUnit))
 	}
-	if m.exists(pinFile) {
+	if m.pinIsOurs() {
 		files = append(files, pinFile)
 	}
 	if m.configIsOurs() {

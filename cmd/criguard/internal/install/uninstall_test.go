@@ -23,9 +23,11 @@ func installed(others map[string]string) map[string]string {
 
 func TestUninstallFromAnImage(t *testing.T) {
 	for name, kept := range map[string]map[string]string{
-		"as installed":     {},
-		"a changed config": {config.SystemFile: newConfig(false) + "  minTimeout: 2s\n"},
-		"comments":         {"/etc/rancher/k3s/config.yaml": "kubelet-arg: [] # was /run/criguard/cri.sock\n  # - x=/run/criguard/cri.sock\n"},
+		"as installed":        {},
+		"a changed config":    {config.SystemFile: newConfig(false) + "  minTimeout: 2s\n"},
+		"a changed mode":      {config.SystemFile: strings.Replace(newConfig(false), "mode: audit", "mode: enforce", 1)},
+		"a pin of the user's": {pinFile: "CRIGUARD_RUNTIME_ENDPOINT=unix:///run/own.sock\n"},
+		"comments":            {"/etc/rancher/k3s/config.yaml": "kubelet-arg: [] # was /run/criguard/cri.sock\n  # - x=/run/criguard/cri.sock\n"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			m, _ := newMachine(t, installed(kept))
@@ -61,9 +63,10 @@ func TestUninstallRefusesForAFile(t *testing.T) {
 		"/etc/rancher/k3s/config.yaml.d/50-guard.yaml":   "kubelet-arg:\n  - " + flag,
 		"/etc/systemd/system/k3s-agent.service":          "[Service]\nExecStart=/usr/local/bin/k3s \\\n\tagent \\\n\t'--kubelet-arg=" + flag + "' \\\n\n",
 		"/etc/systemd/system/kubelet.service.d/own.conf": "[Service]\nEnvironment=KUBELET_EXTRA_ARGS=--" + flag,
+		"/srv/kubelet.yaml":                              "containerRuntimeEndpoint: unix:///run/criguard/cri.sock",
 		"/srv/kubelet.env":                               "ARGS=--" + flag,
 	} {
-		m, out := newMachine(t, installed(map[string]string{path: text, unitPath: "[Service]\nEnvironmentFile=-/srv/*.env\n"}))
+		m, out := newMachine(t, installed(map[string]string{path: text, unitPath: "[Service]\nEnvironmentFile=-/srv/*.env\nExecStart=/bin/kubelet --config=/srv/kubelet.yaml\n"}))
 		wantRefusal(t, m, out, path)
 	}
 }

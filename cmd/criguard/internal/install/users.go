@@ -3,6 +3,7 @@ package install
 import (
 	"context"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 )
@@ -77,5 +78,12 @@ func (m *Machine) kubeletFiles(u unit) []string {
 	for _, pattern := range patterns {
 		files = append(files, m.glob(pattern)...)
 	}
+	for _, path := range slices.Clone(files) {
+		for _, flag := range configFlag.FindAllStringSubmatch(m.read(path), -1) {
+			files = slices.Concat(files, m.glob(flag[1]), m.glob(flag[1]+"/*.conf"))
+		}
+	}
 	return files
 }
+
+var configFlag = regexp.MustCompile(`--config(?:-dir)?[= ]["']?(/[^\s"'\\]+)`)
