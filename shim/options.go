@@ -36,7 +36,7 @@ type Options struct {
 	// Config, unless nil, stands in for reading ConfigFile, which then only names it.
 	Config func() (config.Config, error)
 	// Daemon is set if criguard has the process to itself. It then takes the
-	// sockets that it was started with, and talks to systemd.
+	// sockets that it was started with, talks to systemd, and sets its number of threads.
 	Daemon bool
 	// KubeletConfig is kubelet's file, or empty to go by the running kubelet.
 	KubeletConfig string

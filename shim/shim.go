@@ -38,6 +38,7 @@ type Shim struct {
 	listener *socket.Callers
 	journal  *journal.Journal
 	service  service
+	pace     *pace
 	upgrades chan struct{}
 	runtime  *nodeRuntime
 	control  *control
@@ -78,6 +79,7 @@ func New(ctx context.Context, opts Options) (_ *Shim, err error) {
 		if s.sockets, err = socket.Inherit(); err != nil {
 			return nil, err
 		}
+		s.pace = newPace()
 		s.service = service{program: ownProgram(), socket: own, announced: s.sockets.Succeeds(), log: opts.Log}
 	}
 	if s.listener.Listener, err = s.sockets.Listen(ctx, "unix", own); err != nil {
@@ -178,6 +180,7 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Watcher:  s.runtime,
 		Settings: s.control.settings,
 		Circuit:  s.control.circuit,
+		Slow:     s.pace.hurry,
 		Journal:  s.journal,
 		Bypassed: s.control.bypass.Load,
 		CanTrace: s.control.tracing.Load,

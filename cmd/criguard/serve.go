@@ -4,7 +4,6 @@ import (
 	"context"
 	"os"
 	"os/signal"
-	"runtime"
 	"syscall"
 	"time"
 
@@ -13,9 +12,6 @@ import (
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim"
 )
-
-// maxProcs keeps a node with many cores from costing more memory, which Go sets aside for each.
-const maxProcs = 4
 
 func newServe() *cobra.Command {
 	var (
@@ -63,9 +59,6 @@ now at the same path, and drops no call.`,
 }
 
 func serve(ctx context.Context, opts shim.Options) error {
-	if os.Getenv("GOMAXPROCS") == "" {
-		runtime.GOMAXPROCS(min(runtime.GOMAXPROCS(0), maxProcs))
-	}
 	// The proxy must outlive whatever reads its log.
 	signal.Ignore(syscall.SIGPIPE)
 	ctx, stop := signal.NotifyContext(ctx, os.Interrupt, syscall.SIGTERM)

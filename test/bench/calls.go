@@ -45,10 +45,10 @@ func (b *bench) calls(ctx context.Context) error {
 	}
 	stats := statsCall(len(b.pods), nil)
 	for _, c := range []comparison{
-		{versionCall(b.node.Version), 3 * time.Second, 2.2},
+		{versionCall(b.node.Version), 10 * time.Second, 2.2},
 		{listCall(len(b.pods)), 8 * time.Second, 1.3},
-		{execCall(b.containerPerRoute()), 30 * time.Second, 1.05},
-		{stats, 30 * time.Second, 1.1},
+		{execCall(b.containerPerRoute()), time.Minute, 1.05},
+		{stats, time.Minute, 1.1},
 	} {
 		if err := b.compareAll(ctx, table, c, peers); err != nil {
 			return err

@@ -36,6 +36,8 @@ type Options struct {
 	Circuit func() policy.Circuit
 	// Journal gets the probes in flight.
 	Journal *journal.Journal
+	// Slow is called for each look at an exec that nears its deadline.
+	Slow func()
 	// Bypassed reports whether the execs in flight are to be left to the runtime.
 	Bypassed func() bool
 	// CanTrace reports whether a clean kill is possible.

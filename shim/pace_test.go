@@ -1,0 +1,29 @@
+package shim
+
+import (
+	"runtime"
+	"testing"
+	"testing/synctest"
+	"time"
+)
+
+func TestPace(t *testing.T) {
+	t.Setenv("GOMAXPROCS", "")
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(2 * maxProcs))
+	synctest.Test(t, func(t *testing.T) {
+		p := newPace()
+		for i, step := range []struct {
+			hurry bool
+			wait  time.Duration
+			want  int
+		}{{false, 0, 1}, {true, calm / 2, maxProcs}, {true, calm - time.Second, maxProcs}, {false, time.Second, 1}} {
+			if step.hurry {
+				p.hurry()
+			}
+			time.Sleep(step.wait)
+			if synctest.Wait(); runtime.GOMAXPROCS(0) != step.want {
+				t.Errorf("step %d: %d threads, want %d", i, runtime.GOMAXPROCS(0), step.want)
+			}
+		}
+	})
+}
