@@ -10,7 +10,7 @@ import (
 const (
 	// maxProcs keeps a node with many cores from costing more memory, which Go sets aside for each.
 	maxProcs = 4
-	// calm is how long after the last slow exec one thread is enough again.
+	// calm is how long after the last hurry one thread is enough again.
 	calm = 10 * time.Second
 )
 

@@ -180,7 +180,7 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Watcher:  s.runtime,
 		Settings: s.control.settings,
 		Circuit:  s.control.circuit,
-		Slow:     s.pace.hurry,
+		Busy:     s.pace.hurry,
 		Journal:  s.journal,
 		Bypassed: s.control.bypass.Load,
 		CanTrace: s.control.tracing.Load,

@@ -25,6 +25,9 @@ import (
 // lookupPatience is how long a call waits for the index before it goes unguarded.
 const lookupPatience = time.Second
 
+// crowd is more execs in flight than healthy probes come to.
+const crowd = 8
+
 // Options configure a Handler.
 type Options struct {
 	Index   *index.Index
@@ -36,8 +39,8 @@ type Options struct {
 	Circuit func() policy.Circuit
 	// Journal gets the probes in flight.
 	Journal *journal.Journal
-	// Slow is called for each look at an exec that nears its deadline.
-	Slow func()
+	// Busy is called while execs crowd, or one nears its deadline.
+	Busy func()
 	// Bypassed reports whether the execs in flight are to be left to the runtime.
 	Bypassed func() bool
 	// CanTrace reports whether a clean kill is possible.
@@ -84,7 +87,9 @@ func (h *Handler) Handle(ctx context.Context, raw []byte, forward proxy.Forward)
 	if err := h.circuit.arrive(r); err != nil {
 		return proxy.Reply{Err: err}
 	}
-	h.tally.begin(r)
+	if h.tally.begin(r) >= crowd {
+		h.opts.Busy()
+	}
 	enforced := r.limit > 0 && r.settings.Mode == policy.Enforce
 	seconds := r.message.GetTimeout()
 	if enforced {

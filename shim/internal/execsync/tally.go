@@ -96,7 +96,8 @@ func (t *tally) hash(r *request) uint64 {
 	return h.Sum64()
 }
 
-func (t *tally) begin(r *request) {
+// begin returns how many execs are now in flight.
+func (t *tally) begin(r *request) int {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.inFlight[r] = struct{}{}
@@ -111,6 +112,7 @@ func (t *tally) begin(r *request) {
 		r.probe.mode, r.probe.arrived = r.settings.Mode, r.arrived
 		r.probe.record.Arrive(r.arrived)
 	}
+	return len(t.inFlight)
 }
 
 func (c *probed) probe(hash uint64, r *request) *probe {

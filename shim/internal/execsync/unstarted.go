@@ -18,7 +18,7 @@ type stall struct {
 
 // look also notes whether the container starts its execs.
 func (r *request) look(ctx context.Context, call execwatch.Call) execwatch.Sighting {
-	r.opts.Slow()
+	r.opts.Busy()
 	seen := call.Look(ctx)
 	r.tally.noteStart(r, seen.Phase >= execwatch.Running)
 	return seen
