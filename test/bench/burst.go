@@ -16,7 +16,7 @@ import (
 
 const (
 	burstProbes = 50
-	bursts      = 10
+	bursts      = 30
 	// burstPause, between rounds, keeps the sampling from being a load of its own.
 	burstPause = 5 * time.Millisecond
 
