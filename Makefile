@@ -12,11 +12,14 @@ include test/bench/bench.mk
 UNIT = $(shell go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./... | grep -v /test/e2e)
 E2E := CRIGUARD_TEST_REQUIRE="node $(CRIGUARD_TEST_REQUIRE)" go test -count=1 -p 1
 # These mostly wait, and their limits are in seconds, so they share the machine.
-PATIENT := TestEviction|TestCuts|TestSameResultAsDirectly
+PATIENT_eviction := TestEviction|TestCuts
+PATIENT_faults := TestCrash|TestStalledNode
+PATIENT_critest := TestSameResultAsDirectly
+PATIENT := $(PATIENT_eviction)|$(PATIENT_faults)|$(PATIENT_critest)
 # Only a verbose run tells what was skipped, and why.
 SUMMARY := grep --line-buffered -vE '^(=== | +--- PASS)'
 
-.PHONY: build tools oddity demo test test-unit test-eviction test-critest test-plugin test-vm test-long soak lint generate check-generated clean
+.PHONY: build tools oddity demo test test-unit test-eviction test-faults test-critest test-plugin test-vm test-long soak lint generate check-generated clean
 
 build:
 	go build -o bin/criguard ./cmd/criguard
@@ -36,14 +39,14 @@ demo: $(NODE_TOOLS)
 
 test: $(NODE_TOOLS) $(CRITEST) oddity
 	$(E2E) -timeout 15m -v -skip '$(PATIENT)' ./test/e2e/... | $(SUMMARY)
-	$(MAKE) --no-print-directory -j 3 --output-sync test-unit test-eviction test-critest
+	$(MAKE) --no-print-directory -j 3 --output-sync test-unit test-eviction test-critest test-faults
 	CRIGUARD_TEST_RACE=1 $(E2E) -run 'Stress' ./test/e2e/exec
 
 test-unit:
 	CGO_ENABLED=1 go test -race -count=1 $(UNIT)
 
-test-eviction test-critest:
-	$(E2E) -timeout 15m -v -run '$(PATIENT)' ./test/e2e/$(subst eviction,kubelet,$(@:test-%=%)) | $(SUMMARY)
+test-eviction test-faults test-critest: test-%:
+	$(E2E) -timeout 15m -v -run '$(PATIENT_$*)' ./test/e2e/$(if $(filter critest,$*),critest,kubelet) | $(SUMMARY)
 
 test-plugin: $(NODE_TOOLS) oddity
 	CRIGUARD_TEST_RUNTIMES=plugin $(E2E) -timeout 30m -v ./test/e2e/{serve,exec,stats,kubelet} | $(SUMMARY)

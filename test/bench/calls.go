@@ -97,6 +97,7 @@ func (b *bench) compareAll(ctx context.Context, table *callsTable, c comparison,
 	if n := answers.GetAnsweredByCgroups(); n > 0 {
 		table.notes = append(table.notes, fmt.Sprintf(
 			"The runtime overran the stats budget: criguard answered %d calls itself, which flatters its ratio.", n))
+		b.targets[len(b.targets)-1].name += fmt.Sprintf(", WITH %d OF ITS OWN ANSWERS", n)
 	}
 	return err
 }

@@ -162,7 +162,7 @@ func (b *bench) watchGuard(ctx context.Context, g *guard, cluster *kube.Cluster)
 		{"PROBES SEEN", "DUE", "OF A CORE", "RESIDENT MEAN", "OF THAT ANONYMOUS", "PEAK", "PEAK SINCE ITS START"},
 		{strconv.FormatUint(seen, 10), fmt.Sprintf("%.0f", due), percent(share), mib(mean), mib(anonymous), mib(peak), mib(last.peak)},
 	})
-	b.hold("kubelet: peak resident memory", peak, residentLimit, mib)
+	b.hold("kubelet: peak resident memory", last.peak, residentLimit, mib)
 	b.hold("kubelet: share of a core", share, coreLimit, percent)
 	return nil
 }

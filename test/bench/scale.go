@@ -93,7 +93,13 @@ func (b *bench) reportScale(points []scalePoint) {
 		b.hold(fmt.Sprintf("scale, SIMULATED: %s per container, at %d to the best below", name, points[last].containers),
 			each[last]/slices.Min(each[:last]), flat, times)
 	}
-	linear("ListContainers", func(p scalePoint) float64 { return p.list.took.median().Seconds() })
+	linear("ListContainers", func(p scalePoint) float64 { return p.list.cpuPerCall.Seconds() })
 	linear("ListContainerStats", func(p scalePoint) float64 { return p.stats.took.median().Seconds() })
-	linear("memory", func(p scalePoint) float64 { return p.stats.resident })
+	// Most of the memory is there with no container, and would hide any growth.
+	added := func(from, to scalePoint) float64 {
+		return (to.stats.resident - from.stats.resident) / float64(to.containers-from.containers)
+	}
+	last := len(points) - 1
+	b.hold("scale, SIMULATED: memory per added container, in the upper half to the lower",
+		added(points[last-1], points[last])/added(points[0], points[last-1]), flat, times)
 }

@@ -75,6 +75,7 @@ func (h *Handler) recover(ctx context.Context, record journal.Content) {
 		return
 	}
 
+	h.opts.Busy()
 	r := &request{Handler: h, arrived: record.Trail.NotBefore.Time(), container: container, settings: h.opts.Settings(container)}
 	// The ties are read now, as the runtime is about to close the exec's pipes.
 	family := r.family(*seen.Exec, r.survey(), &finding{})

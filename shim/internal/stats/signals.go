@@ -25,6 +25,8 @@ const (
 	// The search for a kubelet reads every process. While it finds none, it pauses for this long for each.
 	searchPause    = 4 * time.Millisecond
 	maxSearchPause = 30 * time.Second
+	// restartWindow is how long after its loss a kubelet is expected back.
+	restartWindow  = time.Minute
 	imageFSTimeout = 5 * time.Second
 )
 
@@ -54,9 +56,13 @@ type threshold struct {
 
 // Run logs each crossing of a threshold, until ctx ends.
 func (s *Signals) Run(ctx context.Context) {
-	for search := time.Now(); ; {
+	var search, seen time.Time
+	for {
+		if s.Found() != nil {
+			seen = time.Now()
+		}
 		if !s.Paused() {
-			if s.Found() != nil || !time.Now().Before(search) {
+			if time.Since(seen) < restartWindow || !time.Now().Before(search) {
 				s.Update(ctx)
 				search = time.Now().Add(min(time.Duration(proc.Count())*searchPause, maxSearchPause))
 			}

@@ -15,7 +15,7 @@ import (
 // stallScript counts its hung runs, as passUnlessHung does.
 const stallScript = "[ ! -e /shared/stall ] || { echo >>/shared/hangs; " + hungChild + "; }; true"
 
-func TestShortCircuit(t *testing.T) {
+func TestStalledNode(t *testing.T) {
 	guard := suite.Operate(t, "shortCircuit: {maxUnhealthy: 40%}")
 	c := startKubelet(t, startCluster(t), guard.Client)
 	c.impatient = true

@@ -20,6 +20,8 @@ type terminating struct {
 	id    string
 	grace time.Duration
 	began time.Time
+	// lag is how long kubelet took to act on the deletion.
+	lag time.Duration
 }
 
 // terminate returns once kubelet has sent the pod its SIGTERM, or has begun its hook.
@@ -43,7 +45,7 @@ func (c *cluster) terminate(t *testing.T, hook string, graces ...time.Duration) 
 		suite.Must(t, c.DeletePod(t.Context(), p.name))
 	}
 	for _, p := range all {
-		p.awaitFile(t, sign)
+		p.lag = p.awaitFile(t, sign).Sub(p.began)
 	}
 	return all
 }
@@ -52,6 +54,7 @@ func (c *cluster) terminate(t *testing.T, hook string, graces ...time.Duration) 
 func (p *terminating) wantEnd(least, most time.Duration) func(*testing.T) {
 	return func(t *testing.T) {
 		t.Helper()
+		most += p.lag
 		for len(node.Processes(p.id)) > 0 && time.Since(p.began) <= most {
 			time.Sleep(node.Scale(2 * poll))
 		}

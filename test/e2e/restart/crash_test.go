@@ -148,8 +148,12 @@ func TestBrokenStop(t *testing.T) {
 		t.Error("a held call has got through")
 	}
 	suite.Must(t, stop(forced, 0))
-	// CRI-O gives the containers until this call's deadline, so only their end shows that it got through.
-	_ = stopPod(suite.Context(t, 2*time.Second), twice)
+	if suite.OnContainerd() {
+		suite.Must(t, stopPod(ctx, twice))
+	} else {
+		// CRI-O's own StopPodSandbox waits for a stop in flight.
+		suite.Must(t, stop(twice, 0))
+	}
 	held.Wait()
 	awaitRecords(t, guard, "stop", 0)
 }
