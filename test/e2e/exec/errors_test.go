@@ -94,8 +94,8 @@ func TestKubeletsClientSeesItsOwnTimeout(t *testing.T) {
 }
 
 // varying matches what differs between two identical failures: exec ids,
-// temporary files and time stamps.
-var varying = regexp.MustCompile(`[0-9a-f]{64}|pidfile\d+|\d{4}-\d\d-\d\dT[\d:.]+Z?`)
+// temporary files, time stamps, and how CRI-O came to notice that conmon had exited.
+var varying = regexp.MustCompile(`(EOF|failed to wait exit status 1 after failing with: write child: broken pipe), stdout: conmon|[0-9a-f]{64}|pidfile\d+|\d{4}-\d\d-\d\dT[\d:.]+Z?`)
 
 func wantSameAnswer(t *testing.T, direct, guarded suite.Result) {
 	t.Helper()
