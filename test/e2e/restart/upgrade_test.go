@@ -150,7 +150,9 @@ func TestUpgradeDropsNoCall(t *testing.T) {
 func TestRestartDropsCalls(t *testing.T) {
 	guard := suite.Guard(t)
 	stop := load(t, guard)
-	suite.Must(t, guard.Crash(suite.Context(t, patience)))
+	killed := time.Now()
+	suite.Must(t, guard.Crash(suite.Context(t, time.Second)))
+	t.Logf("serving again %s after kill -9", time.Since(killed).Round(time.Millisecond))
 	if _, failures := stop(); len(failures) == 0 {
 		t.Error("the load notices no outage")
 	}
