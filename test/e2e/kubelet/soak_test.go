@@ -27,7 +27,7 @@ const (
 
 func healthy() corev1.Container {
 	live := probe(3, "sh", "-c", "echo ok | cat")
-	live.PeriodSeconds = seconds(3)
+	live.PeriodSeconds = seconds(5)
 	return corev1.Container{LivenessProbe: live}
 }
 
@@ -131,7 +131,7 @@ func disrupt(ctx context.Context, t *testing.T, guard *suite.Operated, spared ti
 		switch {
 		case ctx.Err() != nil:
 			return resident
-		case time.Until(end) > spared && random.IntN(3) > 0:
+		case time.Until(end) > spared && random.IntN(4) > 0:
 			t.Log("killing criguard")
 			suite.Must(t, guard.Crash(suite.Context(t, patience)))
 			born = time.Now()
