@@ -19,7 +19,7 @@ PATIENT := $(PATIENT_eviction)|$(PATIENT_faults)|$(PATIENT_critest)
 # Only a verbose run tells what was skipped, and why.
 SUMMARY := grep --line-buffered -vE '^(=== | +--- PASS)'
 
-.PHONY: build tools oddity demo test test-unit test-eviction test-faults test-critest test-plugin test-vm test-long soak lint generate check-generated clean
+.PHONY: build tools oddity demo test prebuild test-unit test-eviction test-faults test-critest test-plugin test-vm test-long soak lint generate check-generated clean
 
 build:
 	go build -o bin/criguard ./cmd/criguard
@@ -37,14 +37,19 @@ demo: $(NODE_TOOLS)
 	@go build -o $(TOOLS)/bin/demo ./test/demo
 	@$(TOOLS)/bin/demo
 
-test: $(NODE_TOOLS) $(CRITEST) oddity
+test: $(NODE_TOOLS) oddity
 	$(E2E) -timeout 15m -v -skip '$(PATIENT)' ./test/e2e/... | $(SUMMARY)
-	$(MAKE) --no-print-directory -j 3 --output-sync test-unit test-eviction test-critest test-faults
+	$(MAKE) --no-print-directory -j 3 --output-sync test-eviction test-critest test-unit test-faults
 	CRIGUARD_TEST_RACE=1 $(E2E) -run 'Stress' ./test/e2e/exec
 
 test-unit:
 	CGO_ENABLED=1 go test -race -count=1 $(UNIT)
 
+# This compiles what the second half of make test needs.
+prebuild:
+	CGO_ENABLED=1 go test -race -run '^$$' $(UNIT) >/dev/null
+
+test-critest: $(CRITEST)
 test-eviction test-faults test-critest: test-%:
 	$(E2E) -timeout 15m -v -run '$(PATIENT_$*)' ./test/e2e/$(if $(filter critest,$*),critest,kubelet) | $(SUMMARY)
 

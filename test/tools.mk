@@ -1,7 +1,8 @@
 # The programs that the tests, the demo and the linters run, at pinned versions.
-# Each is built with Go into .tools/bin, outside this module's dependencies.
+# Each is built with Go into .tools/bin, outside this module's dependencies. Only
+# containerd is the one that the plugin is built on, and shares its compiled packages.
 
-CONTAINERD_VERSION := v2.4.2
+CONTAINERD_VERSION := $(shell awk '$$1 == "github.com/containerd/containerd/v2" { print $$2 }' go.mod)
 RUNC_VERSION := v1.5.3
 CRI_TOOLS_VERSION := v1.37.0
 CNI_VERSION := v1.10.0
@@ -24,9 +25,8 @@ CRITEST := $(call stamp,critest-$(CRI_TOOLS_VERSION))
 
 $(call stamp,containerd-$(CONTAINERD_VERSION)):
 	@echo "==> Building containerd $(CONTAINERD_VERSION) (once; about 2 minutes)"
-	@$(INSTALL) -tags no_btrfs,no_devmapper,no_zfs \
-		github.com/containerd/containerd/v2/cmd/containerd@$(CONTAINERD_VERSION) \
-		github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2@$(CONTAINERD_VERSION)
+	@$(INSTALL) github.com/containerd/containerd/v2/cmd/containerd
+	@$(INSTALL) github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2@$(CONTAINERD_VERSION)
 	$(finish)
 
 $(RUNC):

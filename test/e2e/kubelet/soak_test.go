@@ -20,7 +20,7 @@ import (
 const (
 	// Of the pods that stay, soakHung have a readiness probe that hangs.
 	soakPods, soakHung = 30, 6
-	soakSeed           = 1
+	soakSeed           = 2
 	// lastLife is the share of the run, at its end, in which only the runtime is killed, so that a slow leak shows.
 	lastLife = 0.4
 )
