@@ -9,6 +9,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/criguard/criguard/runtime/cri"
+	"github.com/criguard/criguard/runtime/crio"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/state"
 	"github.com/criguard/criguard/timeouts/policy"
@@ -18,9 +19,7 @@ const (
 	// DefaultListen is criguard's socket unless told otherwise.
 	DefaultListen = "/run/criguard/cri.sock"
 
-	// kubelet picks its stats provider by whether its endpoint ends in crioSuffix.
-	crioSuffix = "run/crio/crio.sock"
-	crioLink   = "/run/criguard/" + crioSuffix
+	crioLink = "/run/criguard/" + crio.EndpointSuffix
 )
 
 // Options configure a Shim.

@@ -131,12 +131,12 @@ func (r *nodeRuntime) status() *criguardv1.Runtime {
 
 func (r *nodeRuntime) kubeletEndpoint(runtimeName string) string {
 	switch {
-	case runtimeName != crio.RuntimeName || strings.HasSuffix(r.own, crioSuffix):
+	case runtimeName != crio.RuntimeName || strings.HasSuffix(r.own, crio.EndpointSuffix):
 		return r.own
 	case cri.SameSocket(crioLink, r.own):
 		return crioLink
 	default:
-		r.log.Warn("on CRI-O kubelet reads stats properly only from an endpoint that ends in " + crioSuffix)
+		r.log.Warn("on CRI-O kubelet reads stats properly only from an endpoint that ends in " + crio.EndpointSuffix)
 		return r.own
 	}
 }

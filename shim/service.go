@@ -70,12 +70,17 @@ func (s *service) run(ctx context.Context) {
 func (s *service) ping(ctx context.Context, patience time.Duration) error {
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	conn, err := cri.Dial(s.socket)
+	return Ping(ctx, s.socket)
+}
+
+// Ping returns nil if a criguard answers on its CRI socket, whether or not the runtime does.
+func Ping(ctx context.Context, socket string) error {
+	conn, err := cri.Dial(socket)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
-	return conn.Invoke(ctx, PingMethod, &emptypb.Empty{}, &emptypb.Empty{})
+	return conn.Invoke(ctx, pingMethod, &emptypb.Empty{}, &emptypb.Empty{})
 }
 
 func (s *service) passOn(pid int) {

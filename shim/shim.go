@@ -28,9 +28,9 @@ import (
 	"github.com/criguard/criguard/shim/internal/stops"
 )
 
-// PingMethod is the one call that criguard answers without the runtime. Its
+// pingMethod is the one call that criguard answers without the runtime. Its
 // request and reply are empty.
-const PingMethod = "/criguard.v1.Proxy/Ping"
+const pingMethod = "/criguard.v1.Proxy/Ping"
 
 // Shim is the proxy.
 type Shim struct {
@@ -222,7 +222,7 @@ func (s *Shim) prepare(opts Options, own string) cgroup.Mounts {
 // handler is the table of intercepted methods.
 func (s *Shim) handler(method string) proxy.Handler {
 	switch {
-	case method == PingMethod:
+	case method == pingMethod:
 		return s.ping
 	case s.control.State() != criguardv1.State_STATE_ACTIVE:
 		return nil

@@ -70,7 +70,11 @@ func (f *adminFlags) call(ctx context.Context, use func(criguardv1.AdminServiceC
 		return err
 	}
 	defer conn.Close()
-	err = use(criguardv1.NewAdminServiceClient(conn))
+	return inWords(use(criguardv1.NewAdminServiceClient(conn)))
+}
+
+// inWords strips a gRPC error down to its message.
+func inWords(err error) error {
 	if s, ok := status.FromError(err); ok && err != nil {
 		return errors.New(s.Message())
 	}
@@ -96,4 +100,14 @@ func show[Reply proto.Message](cmd *cobra.Command, f *adminFlags,
 			return table(cmd.OutOrStdout(), reply)
 		}
 	})
+}
+
+func (f *adminFlags) status(ctx context.Context) (reply *criguardv1.GetStatusResponse, err error) {
+	ctx, cancel := context.WithTimeout(ctx, adminTimeout)
+	defer cancel()
+	err = f.call(ctx, func(admin criguardv1.AdminServiceClient) (err error) {
+		reply, err = admin.GetStatus(ctx, &criguardv1.GetStatusRequest{})
+		return err
+	})
+	return reply, err
 }

@@ -61,11 +61,7 @@ with its fix, and exits 1 if any is a failure. Run it as root.`,
 
 // statusIfRunning returns neither a reply nor an error if the daemon does not run.
 func statusIfRunning(ctx context.Context, admin *adminFlags) (reply *criguardv1.GetStatusResponse, err error) {
-	err = admin.call(ctx, func(client criguardv1.AdminServiceClient) (err error) {
-		reply, err = client.GetStatus(ctx, &criguardv1.GetStatusRequest{})
-		return err
-	})
-	if errors.Is(err, errNotRunning) {
+	if reply, err = admin.status(ctx); errors.Is(err, errNotRunning) {
 		err = nil
 	}
 	return reply, err

@@ -10,11 +10,9 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/criguard/criguard/cmd/criguard/internal/render"
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
-	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/shim"
 )
 
@@ -104,18 +102,11 @@ func fetchChecks(ctx context.Context, flags *adminFlags, ping bool) []*criguardv
 	ctx, cancel := context.WithTimeout(ctx, healthTimeout)
 	defer cancel()
 	var status *criguardv1.GetStatusResponse
-	fetch := func() error {
-		return flags.call(ctx, func(admin criguardv1.AdminServiceClient) (err error) {
-			if status, err = admin.GetStatus(ctx, &criguardv1.GetStatusRequest{}); err != nil || !ping {
-				return err
-			}
-			conn, err := cri.Dial(status.GetListen())
-			if err != nil {
-				return err
-			}
-			defer conn.Close()
-			return conn.Invoke(ctx, shim.PingMethod, &emptypb.Empty{}, &emptypb.Empty{})
-		})
+	fetch := func() (err error) {
+		if status, err = flags.status(ctx); err != nil || !ping {
+			return err
+		}
+		return inWords(shim.Ping(ctx, status.GetListen()))
 	}
 	began, err := time.Now(), fetch()
 	for err != nil && time.Since(began) < restartPatience {

@@ -12,7 +12,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/criguard/criguard/cmd/criguard/internal/install"
-	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/kubelet"
 )
 
@@ -64,16 +63,6 @@ func (f *installFlags) run(cmd *cobra.Command, do func(context.Context, *install
 	ctx, stop := signal.NotifyContext(cmd.Context(), os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)
 	defer stop()
 	return do(ctx, &install.Machine{
-		Out: cmd.OutOrStdout(), DryRun: f.dryRun, Timeout: f.timeout, Status: f.status, Kubelet: new(kubelet.Finder).Settings,
+		Out: cmd.OutOrStdout(), DryRun: f.dryRun, Timeout: f.timeout, Status: f.admin.status, Kubelet: new(kubelet.Finder).Settings,
 	})
-}
-
-func (f *installFlags) status(ctx context.Context) (reply *criguardv1.GetStatusResponse, err error) {
-	ctx, cancel := context.WithTimeout(ctx, adminTimeout)
-	defer cancel()
-	err = f.admin.call(ctx, func(admin criguardv1.AdminServiceClient) (err error) {
-		reply, err = admin.GetStatus(ctx, &criguardv1.GetStatusRequest{})
-		return err
-	})
-	return reply, err
 }

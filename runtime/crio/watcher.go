@@ -19,6 +19,9 @@ import (
 // RuntimeName is how CRI-O names itself in a CRI Version reply.
 const RuntimeName = "cri-o"
 
+// EndpointSuffix is the ending by which kubelet tells CRI-O, when it picks its source of stats.
+const EndpointSuffix = "run/crio/crio.sock"
+
 // Watcher is an [execwatch.Watcher]. Its zero value is ready to use.
 type Watcher struct {
 	mu sync.Mutex

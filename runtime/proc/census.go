@@ -1,11 +1,6 @@
 package proc
 
-import (
-	"fmt"
-	"os"
-
-	"github.com/prometheus/procfs"
-)
+import "github.com/prometheus/procfs"
 
 // Census returns every process of the node by pid, zombies included.
 func Census() (map[int]Process, error) {
@@ -23,11 +18,4 @@ func Census() (map[int]Process, error) {
 		byPID[p.PID] = p
 	}
 	return byPID, err
-}
-
-// SamePIDs reports whether two processes are known to share a PID namespace.
-func SamePIDs(a, b int) bool {
-	nsA, errA := os.Readlink(fmt.Sprintf("/proc/%d/ns/pid", a))
-	nsB, errB := os.Readlink(fmt.Sprintf("/proc/%d/ns/pid", b))
-	return errA == nil && errB == nil && nsA == nsB
 }

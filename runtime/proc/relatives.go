@@ -37,9 +37,20 @@ func SameMounts(a, b int) bool {
 
 // OtherPIDs reports whether two processes are known to be in different PID namespaces.
 func OtherPIDs(a, b int) bool {
+	same, known := comparePIDs(a, b)
+	return known && !same
+}
+
+// SamePIDs reports whether they are known to share one.
+func SamePIDs(a, b int) bool {
+	same, known := comparePIDs(a, b)
+	return known && same
+}
+
+func comparePIDs(a, b int) (same, known bool) {
 	nsA, errA := os.Readlink(fmt.Sprintf("/proc/%d/ns/pid", a))
 	nsB, errB := os.Readlink(fmt.Sprintf("/proc/%d/ns/pid", b))
-	return errA == nil && errB == nil && nsA != nsB
+	return nsA == nsB, errA == nil && errB == nil
 }
 
 // MountNamespace returns the inode number of a process's mount namespace.

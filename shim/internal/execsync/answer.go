@@ -52,11 +52,9 @@ func (r *request) fail(f finding) proxy.Reply {
 	err := r.report(f)
 	if err.Held() {
 		run.Result = record.Abandoned
-	}
-	r.record(time.Now(), run)
-	if err.Held() {
 		r.circuit.expectRetries(r, err.GRPCStatus().Err())
 	}
+	r.record(time.Now(), run)
 	if r.settings.Report == policy.AsExitCode && !err.Held() {
 		// A message without strings always encodes.
 		body, _ := proto.Marshal(&runtimeapi.ExecSyncResponse{ExitCode: timeoutStatus, Stderr: []byte("criguard: " + err.Error() + "\n")})

@@ -115,12 +115,8 @@ func (s *supervisor) release(ctx context.Context, seen execwatch.Sighting) {
 // endStranded ends, at its deadline, a command whose runtime went away. After
 // a restart the runtime no longer knows of it.
 func (s *supervisor) endStranded(ctx context.Context, seen execwatch.Sighting) {
-	select {
-	case <-time.After(time.Until(s.limits.Next(time.Now(), verdict.Running, seen.Started).Again)):
-	case <-ctx.Done():
-		return
-	}
-	if !leaderRuns(seen) || s.opts.Bypassed() {
+	deadline := s.limits.Next(time.Now(), verdict.Running, seen.Started).Again
+	if !pause(ctx, time.Until(deadline)) || !leaderRuns(seen) || s.opts.Bypassed() {
 		return
 	}
 	result, _ := s.end(ctx, *seen.Exec, s.family(*seen.Exec, nil, nil).Members, OrphanAdopted)

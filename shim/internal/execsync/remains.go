@@ -2,7 +2,6 @@ package execsync
 
 import (
 	"context"
-	"errors"
 	"maps"
 	"slices"
 	"sync"
@@ -109,14 +108,9 @@ func (h *Handler) Survivors() []*criguardv1.Survivor {
 // WatchSurvivors notes when each of them goes, until ctx ends. It holds no
 // descriptor for them: a probe on a dead file server adds one in every period.
 func (h *Handler) WatchSurvivors(ctx context.Context) {
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(survivorInterval):
-		}
+	for pause(ctx, survivorInterval) {
 		for id, s := range h.remains.watched() {
-			if p, err := proc.Read(id.PID); errors.Is(err, proc.ErrGone) || err == nil && (p.ID != id || p.Exited) {
+			if !id.Runs() {
 				s.log.Info("a process that outlived SIGKILL has gone", zap.Duration("after", time.Since(s.GetSince().AsTime()).Round(time.Second)))
 				h.remains.mu.Lock()
 				delete(h.remains.survivors, id)

@@ -78,11 +78,14 @@ func (s *supervisor) run(ctx context.Context, raw []byte, forward proxy.Forward)
 
 	reply := s.upstream.reply
 	code := status.Code(reply.Err)
-	var last execwatch.Sighting
+	var (
+		last  execwatch.Sighting
+		trail execwatch.Trail
+	)
 	if code == codes.Unavailable || code == codes.DeadlineExceeded {
-		last = s.call.Look(ctx)
+		last, trail = s.call.Look(ctx), s.call.Trail()
 	}
-	times, trail := s.call.Times(), s.call.Trail()
+	times := s.call.Times()
 	s.call.Done(reply.Err != nil)
 
 	// Where the runtime's own timers fire first, the error still has our form.

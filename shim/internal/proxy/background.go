@@ -14,14 +14,14 @@ type Background struct {
 	running sync.WaitGroup
 }
 
-// NewBackground returns one with no work. Abort frees it.
+// NewBackground returns one with no work. Shutdown frees it.
 func NewBackground() *Background {
 	b := &Background{}
 	b.aborted, b.abort = context.WithCancel(context.Background())
 	return b
 }
 
-// Go runs f. Its context has the values of ctx, as [Forward] needs, but ends only at Abort.
+// Go runs f. Its context has the values of ctx, as [Forward] needs, but ends only at Shutdown.
 func (b *Background) Go(ctx context.Context, f func(context.Context)) {
 	b.running.Go(func() {
 		ctx, cancel := context.WithCancel(context.WithoutCancel(ctx))
@@ -31,19 +31,9 @@ func (b *Background) Go(ctx context.Context, f func(context.Context)) {
 	})
 }
 
-// Abort ends the context of all work, now and later.
-func (b *Background) Abort() {
-	b.abort()
-}
-
-// Wait returns once all work has.
-func (b *Background) Wait() {
-	b.running.Wait()
-}
-
 // Shutdown waits for the work, and aborts it when ctx ends.
 func (b *Background) Shutdown(ctx context.Context) {
-	defer b.Abort()
-	defer context.AfterFunc(ctx, b.Abort)()
-	b.Wait()
+	defer b.abort()
+	defer context.AfterFunc(ctx, b.abort)()
+	b.running.Wait()
 }

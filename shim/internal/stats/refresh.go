@@ -32,7 +32,7 @@ const (
 // Run refreshes the last answers while that is needed. When ctx ends, it ends
 // the calls that are still open. No call may be in a handler by then.
 func (h *Handler) Run(ctx context.Context) {
-	rescue.Keep(ctx, h.keepFresh)
+	h.keepFresh(ctx)
 	h.background.Shutdown(ctx)
 }
 

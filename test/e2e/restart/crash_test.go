@@ -142,7 +142,7 @@ func TestBrokenStop(t *testing.T) {
 				t.Errorf("StopPodSandbox after %s: %v", time.Since(began), err)
 			}
 		})
-		awaitLog(t, guard, c.ID)
+		suite.AwaitLog(t, patience, guard.Process, c.ID)
 	}
 	if !runs(forced) || !runs(twice) {
 		t.Error("a held call has got through")
@@ -174,7 +174,7 @@ func TestBadStateNeverStopsTheProxy(t *testing.T) {
 	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
 	suite.Must(t, os.WriteFile(filepath.Join(journal(guard), "stop,\xff,"), []byte("junk"), 0o600))
 	crash(t, guard)
-	awaitLog(t, guard, "damaged record")
+	suite.AwaitLog(t, patience, guard.Process, "damaged record")
 
 	// The only inodes are those of the folder and of the admin socket.
 	guard.Process.Stop(syscall.SIGTERM)

@@ -75,16 +75,6 @@ func awaitExit(t *testing.T, p *node.Process) {
 	}
 }
 
-func awaitLog(t *testing.T, guard *suite.Operated, text string) {
-	t.Helper()
-	suite.Eventually(t, patience, func() error {
-		if !strings.Contains(guard.Log(), text) {
-			return fmt.Errorf("the log lacks %q", text)
-		}
-		return nil
-	})
-}
-
 func TestUpgradeDropsNoCall(t *testing.T) {
 	guard, stopping, hooked := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})
 	ctx := suite.Context(t, 2*patience)
@@ -180,7 +170,7 @@ func TestOldGoesOnIfTheNewFails(t *testing.T) {
 		point(test.program)
 		suite.Must(t, os.WriteFile(guard.File, []byte(test.config), 0o600))
 		guard.Process.Signal(syscall.SIGUSR2)
-		awaitLog(t, guard, test.cause)
+		suite.AwaitLog(t, patience, guard.Process, test.cause)
 	}
 	hung.Run(suite.Context(t, patience), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
 	if s := guard.Status(t); int(s.GetPid()) != guard.Process.PID() || len(s.GetProblems()) != 1 {

@@ -3,7 +3,6 @@ package serve_test
 import (
 	"context"
 	"encoding/json"
-	"fmt"
 	"io/fs"
 	"net"
 	"os"
@@ -59,16 +58,6 @@ func awaitServing(t *testing.T, socket string) {
 	suite.Eventually(t, patience, func() error { return version(t.Context(), c) })
 }
 
-func awaitLog(t *testing.T, p *node.Process, text string) {
-	t.Helper()
-	suite.Eventually(t, patience, func() error {
-		if !strings.Contains(p.Log(), text) {
-			return fmt.Errorf("the log lacks %q", text)
-		}
-		return nil
-	})
-}
-
 func wantRefusal(t *testing.T, p *node.Process, cause string) {
 	t.Helper()
 	select {
@@ -93,7 +82,7 @@ func TestNoFlags(t *testing.T) {
 	if !suite.OnContainerd() {
 		endpoint = crioLink
 	}
-	awaitLog(t, p, "--container-runtime-endpoint=unix://"+endpoint)
+	suite.AwaitLog(t, patience, p, "--container-runtime-endpoint=unix://"+endpoint)
 
 	p.Stop(syscall.SIGTERM)
 	if _, err := os.Lstat(defaultSocket); p.ExitCode() != 0 || err == nil {
@@ -119,7 +108,7 @@ func TestFindsK3sBesideASocketWithoutCRI(t *testing.T) {
 	go func() { _ = server.Serve(listener) }()
 	t.Cleanup(server.Stop)
 
-	awaitLog(t, serve(t), k3sSocket)
+	suite.AwaitLog(t, patience, serve(t), k3sSocket)
 	awaitServing(t, defaultSocket)
 }
 
@@ -179,13 +168,13 @@ func TestServesWithoutAStateFolder(t *testing.T) {
 	suite.NeedDaemon(t)
 	p := serve(t, "--state-dir", "/dev/null/state")
 	awaitServing(t, defaultSocket)
-	awaitLog(t, p, "cannot create the state folder")
+	suite.AwaitLog(t, patience, p, "cannot create the state folder")
 }
 
 func TestJSONLog(t *testing.T) {
 	suite.NeedDaemon(t)
 	guard := suite.Guard(t, "--log-format", "json")
-	awaitLog(t, guard.Process, "ready")
+	suite.AwaitLog(t, patience, guard.Process, "ready")
 	for line := range strings.Lines(guard.Process.Log()) {
 		var entry struct {
 			Level string `json:"level"`

@@ -24,7 +24,7 @@ func TestStartsBeforeTheRuntimeAndFollowsIt(t *testing.T) {
 	suite.NeedDaemon(t)
 	c := suite.Pod(t, node.PodOptions{})
 	suite.Node.KillRuntime()
-	awaitLog(t, serve(t), "waiting for the runtime")
+	suite.AwaitLog(t, patience, serve(t), "waiting for the runtime")
 	client := connect(t, defaultSocket)
 
 	// The second absence is long enough for any back-off to grow.

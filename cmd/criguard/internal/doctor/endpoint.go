@@ -13,12 +13,7 @@ import (
 	"github.com/criguard/criguard/runtime/kubelet"
 )
 
-const (
-	// crioSuffix is how kubelet tells CRI-O, when it picks its source of stats.
-	crioSuffix = "run/crio/crio.sock"
-
-	fixEndpoint = "Give kubelet the --container-runtime-endpoint that criguard logs at its start, and restart kubelet."
-)
+const fixEndpoint = "Give kubelet the --container-runtime-endpoint that criguard logs at its start, and restart kubelet."
 
 func (e *exam) checkEndpoint(ctx context.Context, k *kubelet.Settings) []Finding {
 	socket, err := cri.SocketPath(k.RuntimeEndpoint)
@@ -39,12 +34,12 @@ func (e *exam) checkEndpoint(ctx context.Context, k *kubelet.Settings) []Finding
 	default:
 		found = e.endpointWithoutDaemon(ctx, socket)
 	}
-	if r, err := e.runtime(); err == nil && r.name == crio.RuntimeName && !strings.HasSuffix(k.RuntimeEndpoint, crioSuffix) {
+	if r, err := e.runtime(); err == nil && r.name == crio.RuntimeName && !strings.HasSuffix(k.RuntimeEndpoint, crio.EndpointSuffix) {
 		if len(found) == 1 && found[0].Level == OK {
 			found = nil
 		}
-		found = append(found, failure(fmt.Sprintf("kubelet's endpoint %s does not end in %s, so it reads CRI-O's stats the wrong way", socket, crioSuffix),
-			"Give kubelet an endpoint that does. With its default socket criguard makes one: unix:///run/criguard/"+crioSuffix)...)
+		found = append(found, failure(fmt.Sprintf("kubelet's endpoint %s does not end in %s, so it reads CRI-O's stats the wrong way", socket, crio.EndpointSuffix),
+			"Give kubelet an endpoint that does. With its default socket criguard makes one: unix:///run/criguard/"+crio.EndpointSuffix)...)
 	}
 	return found
 }

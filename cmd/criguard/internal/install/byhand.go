@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strings"
 
+	"github.com/criguard/criguard/runtime/crio"
 	"github.com/criguard/criguard/shim/config"
 )
 
@@ -51,7 +52,7 @@ To take criguard out:
 `
 
 func (m *Machine) explainInstall(why error, enforce bool) {
-	fmt.Fprintf(m.Out, installSteps, why, config.SystemFile, indent(newConfig(enforce)), pinFile, endpointFor(""), endpointFor(crioSuffix))
+	fmt.Fprintf(m.Out, installSteps, why, config.SystemFile, indent(newConfig(enforce)), pinFile, endpointFor(""), endpointFor(crio.EndpointSuffix))
 }
 
 func (m *Machine) explainUninstall(users []string) {

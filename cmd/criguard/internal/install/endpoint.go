@@ -5,14 +5,13 @@ import (
 	"strings"
 
 	"github.com/criguard/criguard/runtime/cri"
+	"github.com/criguard/criguard/runtime/crio"
 	"github.com/criguard/criguard/shim"
 )
 
 const (
 	// runDir holds criguard's socket, and the link to it.
 	runDir = "/run/criguard/"
-	// kubelet picks its stats provider by whether its endpoint ends in crioSuffix.
-	crioSuffix = "run/crio/crio.sock"
 
 	// pinFile is the unit's EnvironmentFile.
 	pinFile   = "/etc/criguard/runtime.env"
@@ -29,8 +28,8 @@ func isCriguard(endpoint string) bool {
 
 // endpointFor returns the endpoint of criguard's that kubelet treats as it does current.
 func endpointFor(current string) string {
-	if strings.HasSuffix(current, crioSuffix) {
-		return "unix://" + runDir + crioSuffix
+	if strings.HasSuffix(current, crio.EndpointSuffix) {
+		return "unix://" + runDir + crio.EndpointSuffix
 	}
 	return "unix://" + shim.DefaultListen
 }

@@ -34,18 +34,22 @@ func (m *Machine) glob(pattern string) []string {
 
 // writing returns the step that gives a file its content, or none if it has it.
 func (m *Machine) writing(path, content string) []step {
-	before := m.read(path)
-	if before == content {
+	if m.read(path) == content {
 		return nil
 	}
-	write := func(text string) action {
-		return func(context.Context) error { return replaceFile(m.Root+path, text) }
+	return []step{{what: "write " + path, detail: content, do: m.write(path, content), undo: []step{m.restoring(path)}}}
+}
+
+// restoring returns the step that puts a file back as it is now.
+func (m *Machine) restoring(path string) step {
+	if !m.exists(path) {
+		return m.removing(path)
 	}
-	undo := m.removing(path)
-	if m.exists(path) {
-		undo = step{what: "restore " + path, do: write(before)}
-	}
-	return []step{{what: "write " + path, detail: content, do: write(content), undo: []step{undo}}}
+	return step{what: "restore " + path, do: m.write(path, m.read(path))}
+}
+
+func (m *Machine) write(path, content string) action {
+	return func(context.Context) error { return replaceFile(m.Root+path, content) }
 }
 
 // removing takes the file's folder too, if that is left empty.

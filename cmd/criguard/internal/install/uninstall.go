@@ -65,9 +65,7 @@ func (m *Machine) planRelease(u unit) []step {
 	switch {
 	case u.pid != 0:
 		// The endpoint that the drop-in has been hiding may no longer work.
-		text := m.read(dropInFile)
-		restore := step{what: "restore " + dropInFile, do: func(context.Context) error { return replaceFile(m.Root+dropInFile, text) }}
-		steps[0].undo = []step{restore, restartKubelet()}
+		steps[0].undo = []step{m.restoring(dropInFile), restartKubelet()}
 		return append(steps, restartKubelet(), checkStaysUp(), m.checkReleased())
 	case u.running:
 		// It fails for reasons of its own, as before kubeadm has joined the node.

@@ -115,6 +115,17 @@ func Eventually(t *testing.T, d time.Duration, check func() error) {
 	}
 }
 
+// AwaitLog fails the test unless the process logs text within d, scaled.
+func AwaitLog(t *testing.T, d time.Duration, p *node.Process, text string) {
+	t.Helper()
+	Eventually(t, d, func() error {
+		if !strings.Contains(p.Log(), text) {
+			return fmt.Errorf("the log lacks %q", text)
+		}
+		return nil
+	})
+}
+
 // Guard starts a criguard for the test, and shows its log if that fails.
 func Guard(t *testing.T, flags ...string) *node.Guard {
 	t.Helper()
