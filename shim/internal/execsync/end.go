@@ -112,15 +112,26 @@ func (s *supervisor) release(ctx context.Context, seen execwatch.Sighting) {
 	})
 }
 
-// endStranded ends, at its deadline, a command whose runtime went away. After
-// a restart the runtime no longer knows of it.
+// endStranded does at its deadline what kill or release would, to an exec whose
+// runtime went away. After a restart the runtime no longer knows of it.
 func (s *supervisor) endStranded(ctx context.Context, seen execwatch.Sighting) {
 	deadline := s.limits.Next(time.Now(), verdict.Running, seen.Started).Again
-	if !pause(ctx, time.Until(deadline)) || !leaderRuns(seen) || s.opts.Bypassed() {
+	if !pause(ctx, time.Until(deadline)) || s.opts.Bypassed() {
 		return
 	}
-	result, _ := s.end(ctx, *seen.Exec, s.family(*seen.Exec, nil, nil).Members, OrphanAdopted)
-	s.logger().Warn("ended an overdue exec that outlived its call to the runtime", zap.Strings("programs", names(result.Ended)))
+	s.endBroken(ctx, *seen.Exec, s.family(*seen.Exec, nil, nil), !leaderRuns(seen))
+}
+
+// endBroken ends an overdue exec whose call has broken: all of it, or only the
+// holders of its output if the command has exited by itself.
+func (r *request) endBroken(ctx context.Context, exec lineage.Exec, family *lineage.Family, exited bool) {
+	find := family.Members
+	if exited {
+		find = family.Holders
+	}
+	if result, _ := r.end(ctx, exec, find, OrphanAdopted); len(result.Ended) > 0 {
+		r.logger().Warn("ended an overdue exec whose call broke", zap.Strings("programs", names(result.Ended)))
+	}
 }
 
 // end kills as the settings say, and logs and counts what that leaves behind.

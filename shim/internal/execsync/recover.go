@@ -5,7 +5,6 @@ import (
 	"errors"
 	"time"
 
-	"go.uber.org/zap"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -82,15 +81,8 @@ func (h *Handler) recover(ctx context.Context, record journal.Content) {
 	if !pause(ctx, time.Until(seen.Started.Add(limit+verdict.Grace))) || h.opts.Bypassed() || h.opts.Settings(container).Mode != policy.Enforce {
 		return
 	}
-	find := family.Members
-	switch now := leftover.Look(ctx); {
-	case now.Exec == nil || now.Exec.Leader != seen.Exec.Leader:
-		return
-	case now.Phase == execwatch.Exited:
-		find = family.Holders
-	}
-	if result, _ := r.end(ctx, *seen.Exec, find, OrphanAdopted); len(result.Ended) > 0 {
-		r.logger().Warn("ended an overdue exec whose call broke", zap.Strings("programs", names(result.Ended)))
+	if now := leftover.Look(ctx); now.Exec != nil && now.Exec.Leader == seen.Exec.Leader {
+		r.endBroken(ctx, *seen.Exec, family, now.Phase == execwatch.Exited)
 	}
 }
 

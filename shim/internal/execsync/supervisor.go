@@ -18,9 +18,8 @@ import (
 )
 
 const (
-	// lateStartPatience is how long a command that was answered as never
-	// started is watched for, to end it.
-	lateStartPatience = 10 * time.Minute
+	// followUpPatience is how long an exec is watched after an answer that ended nothing.
+	followUpPatience = 10 * time.Minute
 	// absentCallerPatience stands in for the deadline of a caller that had
 	// none and has left. It is what kubelet allows.
 	absentCallerPatience = 2 * time.Minute
@@ -106,7 +105,7 @@ func (s *supervisor) run(ctx context.Context, raw []byte, forward proxy.Forward)
 	}
 	switch {
 	case code != codes.Unavailable:
-	case last.Phase == execwatch.Running && last.Exec != nil:
+	case last.Exec != nil:
 		s.endStranded(ctx, last)
 	case last.Phase == execwatch.Starting && trail.Key != "":
 		s.recover(ctx, s.content(trail))
@@ -145,11 +144,12 @@ func (s *supervisor) supervise(ctx context.Context) {
 		case verdict.NeverStarted:
 			s.timeOut(finding{reason: criguardv1.Reason_REASON_NEVER_STARTED})
 			if seen.Phase == execwatch.Starting {
-				s.endLateStart(ctx)
+				s.followUp(ctx)
 			}
 			return
 		case verdict.NoReply:
 			s.timeOut(finding{reason: criguardv1.Reason_REASON_NO_REPLY, started: seen.Started})
+			s.followUp(ctx)
 			return
 		}
 		next = step.Again
@@ -175,11 +175,12 @@ func (s *supervisor) sleep(until time.Time) bool {
 	}
 }
 
-// endLateStart keeps the call open: cancelled in mid-start, containerd lets
-// the command start and forgets it.
-func (s *supervisor) endLateStart(ctx context.Context) {
+// followUp ends an exec that has had its answer, once it starts or can be told
+// from others. It keeps the call open: cancelled, containerd forgets a command
+// in mid-start, and whatever holds the output of one that has exited.
+func (s *supervisor) followUp(ctx context.Context) {
 	since := time.Now()
-	for time.Since(since) < lateStartPatience && s.sleep(verdict.Poll(time.Now(), since)) {
+	for time.Since(since) < followUpPatience && s.sleep(verdict.Poll(time.Now(), since)) {
 		switch seen := s.look(ctx, s.call); seen.Phase {
 		case execwatch.Running:
 			s.kill(ctx, seen)

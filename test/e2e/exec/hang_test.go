@@ -2,6 +2,7 @@ package exec_test
 
 import (
 	"context"
+	"fmt"
 	"os/exec"
 	"slices"
 	"strings"
@@ -195,4 +196,28 @@ func TestNoTimeoutMeansNoDeadline(t *testing.T) {
 	if r := suite.Exec(suite.Context(t, patience), guard.Client, c.ID, 0, "sh", "-c", "/bin/sleep 1.5; echo done"); !r.Passed() {
 		t.Error(r)
 	}
+}
+
+// The caller's deadline comes before the exec's, or while a kubectl exec keeps it in doubt.
+func TestHeldReplyThatTheCallerDoesNotWaitFor(t *testing.T) {
+	if !suite.OnContainerd() {
+		t.Skip("CRI-O does not wait for the pipes")
+	}
+	guard, alone, doubted := suite.Guard(t), suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})
+	held := suite.Probe{Script: hang.HeldReply.Script}
+	r := held.Run(suite.Context(t, time.Second), guard.Client, alone)
+	if status.Code(r.Err) != codes.DeadlineExceeded || r.Started.IsZero() {
+		t.Errorf("want the caller's deadline to pass, got %s", r)
+	}
+	suite.WantLeft(t, alone, 0)
+
+	answered, ctx := make(chan suite.Result, 1), suite.Context(t, 2*time.Second)
+	go func() { answered <- held.Run(ctx, guard.Client, doubted) }()
+	suite.AwaitRunning(t, doubted, "/bin/sleep 300", 1)
+	script := fmt.Sprintf("/bin/sleep %.1f && echo ok", 2.5*suite.Timeout().Seconds())
+	if out, err := suite.Stream(suite.Context(t, patience), suite.Node.Direct, doubted.ID, "sh", "-c", script); err != nil || out != "ok\n" {
+		t.Errorf("the kubectl exec was harmed: %q, %v", out, err)
+	}
+	(<-answered).WantTimeout(t, timeouts.NoReply)
+	suite.WantLeft(t, doubted, 0)
 }

@@ -151,7 +151,9 @@ func TestResultIsWithheld(t *testing.T) {
 }
 
 func TestRuntimeRestartsUnderAProbe(t *testing.T) {
-	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
+	guard, c, exited := suite.Guard(t), suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})
+	go suite.Probe{Script: "/bin/sleep 301 >/dev/null 2>&1 & " + hang.HeldReply.Script}.Run(suite.Context(t, patience), guard.Client, exited)
+	suite.AwaitRunning(t, exited, "/bin/sleep 300", 1)
 	_, answered := startHung(t, guard, c, hang.ChildHoldsStdout.Script)
 	suite.Node.KillRuntime()
 	r := <-answered
@@ -161,6 +163,11 @@ func TestRuntimeRestartsUnderAProbe(t *testing.T) {
 	}
 	time.Sleep(time.Until(r.Started.Add(suite.Timeout())))
 	suite.WantLeft(t, c, 0)
+	if suite.OnContainerd() {
+		// Of a command that has exited, only what holds its output ends.
+		suite.WantLeft(t, exited, 1)
+	}
+	suite.AwaitRunning(t, exited, "/bin/sleep 301", 1)
 
 	suite.Eventually(t, time.Second, func() error {
 		if r := (suite.Probe{Script: "true"}).Run(suite.Context(t, patience), guard.Client, c); !r.Passed() {
