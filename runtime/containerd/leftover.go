@@ -14,6 +14,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/index"
@@ -87,10 +88,33 @@ func (l *leftover) Look(ctx context.Context) execwatch.Sighting {
 	}
 	s := execwatch.Sighting{Phase: execwatch.Exited, Started: l.trail.BornBy.Time(), Exec: l.exec()}
 	runs, _ := s.Exec.LeaderRuns()
+	if runs && l.attended(ctx) {
+		return execwatch.Sighting{Phase: execwatch.Unseen}
+	}
 	if l.killed = l.killed || !runs && !l.trail.Exited && l.cutOff(ctx); runs || l.killed {
 		s.Phase = execwatch.Running
 	}
 	return s
+}
+
+// attended reports whether the leader is another caller's. The call may have
+// claimed a kubectl exec, and have broken before its own exec raised the doubt.
+// A containerd that outlives a call kills its exec, so one that it lets run is not ours.
+func (l *leftover) attended(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, cancelPatience+inquiryTimeout)
+	defer cancel()
+	// Before 1.7 containerd does not tell its pid.
+	server, _ := l.watcher.introspection.Server(ctx, &emptypb.Empty{})
+	if daemon, err := proc.Read(int(server.GetPid())); err != nil || daemon.Start > l.trail.NotBefore {
+		return false
+	}
+	for since := time.Now(); time.Since(since) < cancelPatience; time.Sleep(inquiryPatience) {
+		reply, _ := l.watcher.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: l.target.ID, ExecID: l.trail.Key})
+		if reply.GetProcess().GetStatus() != task.Status_RUNNING {
+			return false
+		}
+	}
+	return true
 }
 
 // cutOff reports whether containerd has killed the leader, as it does when a

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	eventsapi "github.com/containerd/containerd/api/services/events/v1"
+	introspectionapi "github.com/containerd/containerd/api/services/introspection/v1"
 	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
@@ -21,9 +22,10 @@ const RuntimeName = "containerd"
 
 // Watcher is an [execwatch.Watcher] for as long as Run runs.
 type Watcher struct {
-	events eventsapi.EventsClient
-	tasks  tasksapi.TasksClient
-	log    *zap.Logger
+	events        eventsapi.EventsClient
+	tasks         tasksapi.TasksClient
+	introspection introspectionapi.IntrospectionClient
+	log           *zap.Logger
 
 	mu sync.Mutex
 	// subscribed is closed once the attempt to subscribe has an outcome, and
@@ -47,11 +49,12 @@ type container struct {
 // NewWatcher returns a watcher of the containerd behind conn.
 func NewWatcher(conn grpc.ClientConnInterface, log *zap.Logger) *Watcher {
 	return &Watcher{
-		events:     eventsapi.NewEventsClient(conn),
-		tasks:      tasksapi.NewTasksClient(conn),
-		log:        log,
-		subscribed: make(chan struct{}),
-		containers: map[string]*container{},
+		events:        eventsapi.NewEventsClient(conn),
+		tasks:         tasksapi.NewTasksClient(conn),
+		introspection: introspectionapi.NewIntrospectionClient(conn),
+		log:           log,
+		subscribed:    make(chan struct{}),
+		containers:    map[string]*container{},
 	}
 }
 

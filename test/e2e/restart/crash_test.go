@@ -110,6 +110,23 @@ func TestProbeThatWasStarting(t *testing.T) {
 	}
 }
 
+// A record can name a kubectl exec that overtook the probe. Here a second
+// criguard keeps the call open, so the recorded exec has a caller of its own too.
+func TestRecordedExecThatHasACallerLives(t *testing.T) {
+	if suite.Node.Runtime() != node.Containerd {
+		t.Skip("CRI-O's execs are told by their timeout, and containerd 1.6 does not tell when it started")
+	}
+	keeping, c := suite.Operate(t, "exec: {minTimeout: 5m}"), suite.Pod(t, node.PodOptions{})
+	guard := suite.Operate(t, "", "--runtime-endpoint", keeping.Endpoint())
+	go hung.Run(suite.Context(t, patience), guard.Client, c)
+	suite.AwaitRunning(t, c, "/bin/sleep 300", 1)
+	time.Sleep(suite.Timeout() / 4)
+	awaitRecords(t, guard, "exec", 1)
+	crash(t, guard)
+	awaitRecords(t, guard, "exec", 0)
+	suite.WantLeft(t, c, 2)
+}
+
 func runs(c *node.Container) bool {
 	return len(node.Processes(c.ID)) > 0
 }
