@@ -13,6 +13,7 @@ import (
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/admin"
 	"github.com/criguard/criguard/shim/internal/execsync"
@@ -109,7 +110,12 @@ func (c *control) reload() {
 		file config.Config
 		next = *c.current.Load()
 	)
-	if file, next.err = c.load(); next.err == nil {
+	// A file that makes its reader panic would do so at every start.
+	next.err = rescue.Call(func() (err error) {
+		file, err = c.load()
+		return err
+	})
+	if next.err == nil {
 		next.Config, next.loaded = file, time.Now()
 		next.Exec.Defaults = slices.Concat(next.Exec.Defaults, c.flags)
 	}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/criguard/criguard/runtime/forktag"
 	"github.com/criguard/criguard/runtime/kill"
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/internal/admin"
 	"github.com/criguard/criguard/timeouts/policy"
 )
@@ -33,13 +34,13 @@ func (m *means) provide(inForce func(func(policy.Settings) bool) bool) {
 	var traceErr, tagErr error
 	clean := inForce(func(s policy.Settings) bool { return s.Kill == policy.Clean })
 	if clean {
-		traceErr = m.canTrace()
+		traceErr = rescue.Call(m.canTrace)
 	}
 	m.tracing.Store(clean && traceErr == nil)
 	m.problems.Set("the node denies ptrace, so kills are at-once and can leave zombies", traceErr)
 
 	if inForce(func(s policy.Settings) bool { return s.Daemons == policy.KillDaemons }) {
-		tagErr = m.tagger.Load()
+		tagErr = rescue.Call(m.tagger.Load)
 	} else {
 		m.tagger.Unload()
 	}
