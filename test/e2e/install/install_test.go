@@ -38,6 +38,7 @@ func TestLifeOfAPackage(t *testing.T) {
 		{"capabilities", capabilities, false},
 		{"removal is refused", refusedRemoval, false},
 		{"uninstall", uninstall, true},
+		{"remove after half an upgrade", removeUnpacked, false},
 		{"remove while installed", removeWhileInstalled, false},
 	} {
 		passed := t.Run(stage.name, func(t *testing.T) {
@@ -82,6 +83,7 @@ func installPackage(t *testing.T) {
 	run(t, "dpkg", "--install", deb("0.0.1"))
 	wantNotInstalled(t)
 	wantGone(t, configFile)
+	suite.WantText(t, property(t, "criguard", "Before"), "kubelet.service")
 }
 
 func dryRun(t *testing.T) {
@@ -146,6 +148,7 @@ func install(t *testing.T) {
 	wantEndpoint(t, guardedEndpoint())
 	wantUnits(t, "active", "enabled")
 	awaitKubeletConnected(t)
+	suite.WantText(t, property(t, "kubelet", "After"), "criguard.socket", "criguard.service")
 	suite.WantText(t, read(t, pinFile), suite.Node.Direct.Endpoint())
 	suite.WantText(t, run(t, "stat", "--format", "%a %U", socket), "600 root")
 }
@@ -193,16 +196,33 @@ func uninstall(t *testing.T) {
 	suite.Must(t, os.Remove(configFile))
 }
 
-func removeWhileInstalled(t *testing.T) {
+func removePackage(t *testing.T) string {
 	t.Helper()
-	suite.WantText(t, run(t, criguard, "install", "--enforce"), "The mode is enforce")
 	wantEndpoint(t, guardedEndpoint())
-	run(t, "dpkg", "--remove", "criguard")
+	out := run(t, "dpkg", "--remove", "criguard")
 	wantEndpoint(t, suite.Node.Direct.Endpoint())
-	wantGone(t, criguard, dropIn, socket, "/etc/criguard", "/etc/systemd/system/sockets.target.wants/criguard.socket")
+	wantGone(t, criguard, dropIn, socket, "/etc/systemd/system/sockets.target.wants/criguard.socket")
 	if left, err := try(t, "pgrep", "--list-full", "--exact", "criguard"); err == nil {
 		t.Errorf("still running: %s", left)
 	}
+	return out
+}
+
+// dpkg removes a package that is only unpacked without asking it first.
+func removeUnpacked(t *testing.T) {
+	t.Helper()
+	run(t, criguard, "install")
+	run(t, "dpkg", "--unpack", deb("0.0.1"))
+	suite.WantText(t, removePackage(t), "pointing kubelet back")
+	run(t, "dpkg", "--purge", "criguard")
+}
+
+func removeWhileInstalled(t *testing.T) {
+	t.Helper()
+	run(t, "dpkg", "--install", deb("0.0.2"))
+	suite.WantText(t, run(t, criguard, "install", "--enforce"), "The mode is enforce")
+	removePackage(t)
+	wantGone(t, "/etc/criguard")
 	run(t, "dpkg", "--purge", "criguard")
 	wantGone(t, "/var/lib/criguard")
 }
