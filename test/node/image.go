@@ -15,11 +15,12 @@ import (
 
 var (
 	// basics come from busybox where the machine has one.
-	basics = []string{"sh", "sleep", "cat", "env", "setsid", "true", "false", "echo", "kill", "touch", "rm", "head", "tail", "mkfifo"}
+	basics = []string{"sh", "sleep", "cat", "env", "setsid", "true", "false", "echo", "grep", "touch", "rm", "head", "tail", "mkfifo"}
 	// extras are added where the machine has them.
 	extras = []string{"bash", "dash", "pgrep"}
 
-	libraryPath = regexp.MustCompile(`(/\S+) \(0x`)
+	// ldd prints "name => path (address)", where the loader's name is the path that programs ask for.
+	libraryPath = regexp.MustCompile(`(/\S+) (?:=>|\(0x)`)
 )
 
 // layer is a root file system under construction, as a tar archive.
