@@ -172,6 +172,18 @@ func TestOldGoesOnIfTheNewFails(t *testing.T) {
 		guard.Process.Signal(syscall.SIGUSR2)
 		suite.AwaitLog(t, patience, guard.Process, test.cause)
 	}
+	// One that hangs gets a minute.
+	if suite.Long() {
+		hanging := filepath.Join(t.TempDir(), "hanging")
+		suite.Must(t, os.WriteFile(hanging, []byte("#!/bin/sh\nexec sleep 303\n"), 0o755))
+		point(hanging)
+		guard.Process.Signal(syscall.SIGUSR2)
+		suite.AwaitLog(t, time.Minute+patience, guard.Process, "did not take over")
+		if left := node.Named("sleep 303"); len(left) > 0 {
+			t.Errorf("the successor still runs: %v", left)
+		}
+		point(suite.Node.Criguard())
+	}
 	hung.Run(suite.Context(t, patience), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
 	if s := guard.Status(t); int(s.GetPid()) != guard.Process.PID() || len(s.GetProblems()) != 1 {
 		t.Errorf("want the old criguard, which tells of the failure: %v", s)
@@ -183,7 +195,7 @@ func TestOldGoesOnIfTheNewFails(t *testing.T) {
 	}
 }
 
-// This test stands in for systemd, which the install suite has in the VM.
+// This test stands in for systemd, to see each notice.
 func TestWhatSystemdIsTold(t *testing.T) {
 	guard, path := suite.Operate(t, ""), filepath.Join(t.TempDir(), "notify")
 	notices, err := net.ListenUnixgram("unixgram", &net.UnixAddr{Name: path, Net: "unixgram"})

@@ -1,0 +1,144 @@
+package restart_test
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criguard/criguard/test/e2e/internal/suite"
+	"github.com/criguard/criguard/test/node"
+	"github.com/criguard/criguard/timeouts"
+)
+
+const (
+	systemdPath = "/lib/systemd/systemd"
+	service     = "criguard.service"
+)
+
+// systemd is a user instance inside the node. It runs the package's units at
+// the machine's own speed, which an emulated guest cannot.
+type systemd struct {
+	home string
+}
+
+func startSystemd(t *testing.T) systemd {
+	t.Helper()
+	if node.Systemd() {
+		t.Skip("the install suite has the guest's own systemd")
+	}
+	if _, err := os.Stat(systemdPath); err != nil {
+		suite.Missing(t, "systemd", err.Error())
+	}
+	s := systemd{home: t.TempDir()}
+	log := filepath.Join(s.home, "log")
+	units := map[string]string{"basic.target": "[Unit]\n"}
+	// The units keep their settings. Only what they name of the machine's is moved.
+	moved := strings.NewReplacer(
+		"/usr/bin/criguard", suite.Node.Criguard(),
+		"/etc/criguard/", s.home+"/",
+		"/etc/default/", s.home+"/",
+		"[Service]", "[Service]\nStandardOutput=append:"+log,
+	)
+	for _, name := range []string{service, "criguard.socket"} {
+		unit, err := os.ReadFile(filepath.Join("../../../deploy/systemd", name))
+		suite.Must(t, err)
+		units[name] = moved.Replace(string(unit))
+	}
+	units["config.yaml"] = ""
+	for name, content := range units {
+		suite.Must(t, os.WriteFile(filepath.Join(s.home, name), []byte(content), 0o644))
+	}
+
+	// A user instance runs only where the system seems to have one too.
+	suite.Must(t, os.MkdirAll("/run/systemd/system", 0o755))
+	process, err := node.Start("env", "-i", "HOME="+s.home, "XDG_RUNTIME_DIR="+s.home, "SYSTEMD_UNIT_PATH="+s.home,
+		systemdPath, "--user", "--unit=basic.target", "--log-target=console")
+	suite.Must(t, err)
+	t.Cleanup(func() {
+		process.Stop(syscall.SIGKILL)
+		suite.Must(t, os.RemoveAll("/run/systemd"))
+		if t.Failed() {
+			text, _ := os.ReadFile(log)
+			t.Logf("systemd's log:\n%s\ncriguard's log:\n%s", process.Tail(), text)
+		}
+	})
+	suite.Eventually(t, patience, func() error {
+		_, err := s.try(t, "list-units")
+		return err
+	})
+	return s
+}
+
+func (s systemd) try(t *testing.T, args ...string) (string, error) {
+	t.Helper()
+	cmd := exec.CommandContext(suite.Context(t, patience), "systemctl", append([]string{"--user"}, args...)...)
+	cmd.Env = []string{"XDG_RUNTIME_DIR=" + s.home}
+	out, err := cmd.CombinedOutput()
+	if err != nil {
+		return "", fmt.Errorf("systemctl %q: %w: %s", args, err, out)
+	}
+	return strings.TrimSpace(string(out)), nil
+}
+
+func (s systemd) run(t *testing.T, args ...string) string {
+	t.Helper()
+	out, err := s.try(t, args...)
+	suite.Must(t, err)
+	return out
+}
+
+func (s systemd) mainPID(t *testing.T) int {
+	t.Helper()
+	pid, err := strconv.Atoi(s.run(t, "show", "--value", "--property=MainPID", service))
+	if err != nil || pid <= 0 {
+		t.Fatalf("the main process is %d: %v", pid, err)
+	}
+	return pid
+}
+
+func TestSystemdHasItServingWithinASecond(t *testing.T) {
+	suite.NeedDaemon(t)
+	s, c := startSystemd(t), suite.Pod(t, node.PodOptions{})
+	s.run(t, "start", service)
+	defer s.run(t, "stop", "criguard.socket", service)
+	client, err := node.Connect("/run/criguard/cri.sock")
+	suite.Must(t, err)
+	defer client.Close()
+
+	// The first to be killed is an upgrade's process, which systemd did not start itself.
+	first := s.mainPID(t)
+	s.run(t, "kill", "--kill-who=main", "--signal=SIGUSR2", service)
+	suite.Eventually(t, patience, func() error {
+		if _, err := os.Stat(fmt.Sprint("/proc/", first)); err == nil {
+			return fmt.Errorf("%d has not handed over", first)
+		}
+		return nil
+	})
+	const kills = 3
+	for range kills {
+		old, killed := s.mainPID(t), time.Now()
+		suite.Must(t, syscall.Kill(old, syscall.SIGKILL))
+		suite.Eventually(t, patience, func() error {
+			_, err := client.Version(suite.Context(t, patience), &runtimeapi.VersionRequest{})
+			return err
+		})
+		took := time.Since(killed).Round(time.Millisecond)
+		t.Logf("serving again after %s", took)
+		if limit := node.Scale(time.Second); took > limit || s.mainPID(t) == old {
+			t.Errorf("want a new process within %s", limit)
+		}
+	}
+	if n := s.run(t, "show", "--value", "--property=NRestarts", service); n != strconv.Itoa(kills) {
+		t.Errorf("systemd counts %s restarts, want %d", n, kills)
+	}
+	hung.Run(suite.Context(t, patience), client, c).WantTimeout(t, timeouts.RanTooLong)
+	suite.WantLeft(t, c, 0)
+}
