@@ -26,6 +26,8 @@ const (
 	stressContainers = 4
 	stressWorkers    = 16
 	stressSeed       = 1
+	// Doubt may delay one kill in lateShare by a whole timeout.
+	lateShare = 10
 )
 
 // stress sends execs that all have one command line, which runs for three times the
@@ -54,7 +56,10 @@ func shortTimeout() time.Duration {
 func TestStress(t *testing.T) {
 	s := &stress{t: t, guard: suite.Guard(t)}
 	// A process that outlives its exec's kill leaves a mark, as does the end of any exec.
-	s.command = []string{"sh", "-c", fmt.Sprintf("(/bin/sleep %.0f && echo >>/shared/finished && echo ok); true", 3*shortTimeout().Seconds())}
+	// Another mark tells which ran for twice the timeout.
+	s.command = []string{"sh", "-c", fmt.Sprintf(
+		"(/bin/sleep %.0f && echo >>/shared/doubled && /bin/sleep %.0f && echo >>/shared/finished && echo ok); true",
+		2*shortTimeout().Seconds(), shortTimeout().Seconds())}
 	for range stressContainers {
 		s.containers = append(s.containers, suite.Pod(t, node.PodOptions{}))
 	}
@@ -70,7 +75,6 @@ func TestStress(t *testing.T) {
 	if s.unproved.Load() > 0 || strings.Contains(s.guard.Process.Log(), "left to the runtime") {
 		t.Error("every hung exec should have been identified")
 	}
-	finished := 0
 	for _, c := range s.containers {
 		suite.Eventually(t, 10*time.Second, func() error {
 			if left := c.Others(); len(left) > 0 {
@@ -78,16 +82,28 @@ func TestStress(t *testing.T) {
 			}
 			return nil
 		})
-		marks, err := os.ReadFile(filepath.Join(c.Shared, "finished"))
-		suite.Must(t, err)
-		finished += len(marks)
 	}
-	if want := int(s.healthy.Load() + s.streamed.Load()); finished != want {
-		t.Errorf("%d commands ran to their end, want %d", finished, want)
+	whole, overdue := int(s.healthy.Load()+s.streamed.Load()), int(s.hung.Load()+s.cancelled.Load())
+	if finished := s.marks("finished"); finished != whole {
+		t.Errorf("%d commands ran to their end, want %d", finished, whole)
+	}
+	late := s.marks("doubled") - whole
+	t.Logf("%d of %d overdue execs ran for twice their timeout", late, overdue)
+	if late > overdue/lateShare {
+		t.Errorf("want at most one in %d", lateShare)
 	}
 	if suite.Node.Runtime() != node.Plugin {
 		wantNoGrowth(t, idle, s.guard)
 	}
+}
+
+func (s *stress) marks(name string) (n int) {
+	for _, c := range s.containers {
+		marks, err := os.ReadFile(filepath.Join(c.Shared, name))
+		suite.Must(s.t, err)
+		n += len(marks)
+	}
+	return n
 }
 
 func (s *stress) run(execs int) {
