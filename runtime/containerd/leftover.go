@@ -88,20 +88,20 @@ func (l *leftover) Look(ctx context.Context) execwatch.Sighting {
 	}
 	s := execwatch.Sighting{Phase: execwatch.Exited, Started: l.trail.BornBy.Time(), Exec: l.exec()}
 	runs, _ := s.Exec.LeaderRuns()
-	if runs && l.attended(ctx) {
-		return execwatch.Sighting{Phase: execwatch.Unseen}
-	}
 	if l.killed = l.killed || !runs && !l.trail.Exited && l.cutOff(ctx); runs || l.killed {
 		s.Phase = execwatch.Running
 	}
 	return s
 }
 
-// attended reports whether the leader is another caller's. The call may have
-// claimed a kubectl exec, and have broken before its own exec raised the doubt.
-// A containerd that outlives a call kills its exec, so one that it lets run is not ours.
-func (l *leftover) attended(ctx context.Context) bool {
-	ctx, cancel := context.WithTimeout(ctx, cancelPatience+inquiryTimeout)
+// Attended covers a call that claimed a kubectl exec, and broke before its own
+// exec raised the doubt. A containerd that outlives a call kills its exec, so
+// one that it lets run is not ours.
+func (l *leftover) Attended(ctx context.Context) bool {
+	if runs, _ := l.exec().LeaderRuns(); !runs || l.starting {
+		return false
+	}
+	ctx, cancel := context.WithTimeout(inNamespace(ctx), cancelPatience+inquiryTimeout)
 	defer cancel()
 	// Before 1.7 containerd does not tell its pid.
 	server, _ := l.watcher.introspection.Server(ctx, &emptypb.Empty{})

@@ -190,6 +190,11 @@ func (c *call) Trail() execwatch.Trail {
 	return execwatch.Trail{NotBefore: c.notBefore}
 }
 
+// Attended cannot be told, as CRI-O lets every exec run on.
+func (c *call) Attended(context.Context) bool {
+	return false
+}
+
 // Identify has no use for cancel, which CRI-O ignores.
 func (c *call) Identify(context.Context, func() bool) *lineage.Exec {
 	c.mu.Lock()

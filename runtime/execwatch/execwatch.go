@@ -51,6 +51,9 @@ type Trail struct {
 type Leftover interface {
 	// Look is that of a [Call]. A command that the break cut off counts as Running.
 	Look(ctx context.Context) Sighting
+	// Attended reports whether the exec that Look has found turns out to be
+	// another caller's. It may block for seconds.
+	Attended(ctx context.Context) bool
 }
 
 // Request describes an ExecSync call.

@@ -15,7 +15,6 @@ import (
 	"github.com/criguard/criguard/runtime/proc"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/timeouts/policy"
-	"github.com/criguard/criguard/timeouts/verdict"
 )
 
 const (
@@ -110,16 +109,6 @@ func (s *supervisor) release(ctx context.Context, seen execwatch.Sighting) {
 			s.logger().Info("ended processes that held an exited exec's output open", zap.Strings("programs", names(result.Ended)))
 		}
 	})
-}
-
-// endStranded does at its deadline what kill or release would, to an exec whose
-// runtime went away. After a restart the runtime no longer knows of it.
-func (s *supervisor) endStranded(ctx context.Context, seen execwatch.Sighting) {
-	deadline := s.limits.Next(time.Now(), verdict.Running, seen.Started).Again
-	if !pause(ctx, time.Until(deadline)) || s.opts.Bypassed() {
-		return
-	}
-	s.endBroken(ctx, *seen.Exec, s.family(*seen.Exec, nil, nil), !leaderRuns(seen))
 }
 
 // endBroken ends an overdue exec whose call has broken: all of it, or only the

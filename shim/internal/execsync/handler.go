@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -62,6 +63,7 @@ type Handler struct {
 
 	// background has the supervisors and auditors.
 	background *proxy.Background
+	succeeded  atomic.Bool
 }
 
 // New returns a handler. Shutdown frees it.
@@ -70,6 +72,12 @@ func New(opts Options) *Handler {
 		opts: opts, tally: newTally(), history: newHistory(), remains: newRemains(),
 		circuit: newCircuit(opts.Circuit, opts.Log), background: proxy.NewBackground(),
 	}
+}
+
+// HandOver says that a successor sends execs too. Under CRI-O one of those could
+// pass for the late start of an answered call, so none is waited for any more.
+func (h *Handler) HandOver() {
+	h.succeeded.Store(true)
 }
 
 // Shutdown waits for the execs that are still supervised, and abandons them to

@@ -81,6 +81,9 @@ func (h *Handler) recover(ctx context.Context, record journal.Content) {
 	if !pause(ctx, time.Until(seen.Started.Add(limit+verdict.Grace))) || h.opts.Bypassed() || h.opts.Settings(container).Mode != policy.Enforce {
 		return
 	}
+	if leftover.Attended(ctx) {
+		return
+	}
 	if now := leftover.Look(ctx); now.Exec != nil && now.Exec.Leader == seen.Exec.Leader {
 		r.endBroken(ctx, *seen.Exec, family, now.Phase == execwatch.Exited)
 	}

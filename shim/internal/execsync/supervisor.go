@@ -17,13 +17,9 @@ import (
 	"github.com/criguard/criguard/timeouts/verdict"
 )
 
-const (
-	// followUpPatience is how long an exec is watched after an answer that ended nothing.
-	followUpPatience = 10 * time.Minute
-	// absentCallerPatience stands in for the deadline of a caller that had
-	// none and has left. It is what kubelet allows.
-	absentCallerPatience = 2 * time.Minute
-)
+// absentCallerPatience stands in for the deadline of a caller that had none
+// and has left. It is what kubelet allows.
+const absentCallerPatience = 2 * time.Minute
 
 // supervisor sees one guarded exec through, from forwarding to its end.
 type supervisor struct {
@@ -144,12 +140,12 @@ func (s *supervisor) supervise(ctx context.Context) {
 		case verdict.NeverStarted:
 			s.timeOut(finding{reason: criguardv1.Reason_REASON_NEVER_STARTED})
 			if seen.Phase == execwatch.Starting {
-				s.followUp(ctx)
+				s.endLateStart(ctx)
 			}
 			return
 		case verdict.NoReply:
 			s.timeOut(finding{reason: criguardv1.Reason_REASON_NO_REPLY, started: seen.Started})
-			s.followUp(ctx)
+			s.endWithheld(ctx, seen)
 			return
 		}
 		next = step.Again
@@ -171,23 +167,6 @@ func (s *supervisor) sleep(until time.Time) bool {
 			if s.limits.CallerDeadline.IsZero() {
 				s.limits.CallerDeadline = time.Now().Add(s.limit + absentCallerPatience)
 			}
-		}
-	}
-}
-
-// followUp ends an exec that has had its answer, once it starts or can be told
-// from others. It keeps the call open: cancelled, containerd forgets a command
-// in mid-start, and whatever holds the output of one that has exited.
-func (s *supervisor) followUp(ctx context.Context) {
-	since := time.Now()
-	for time.Since(since) < followUpPatience && s.sleep(verdict.Poll(time.Now(), since)) {
-		switch seen := s.look(ctx, s.call); seen.Phase {
-		case execwatch.Running:
-			s.kill(ctx, seen)
-			return
-		case execwatch.Exited:
-			s.release(ctx, seen)
-		case execwatch.Unseen, execwatch.Starting:
 		}
 	}
 }

@@ -198,12 +198,13 @@ func TestNoTimeoutMeansNoDeadline(t *testing.T) {
 	}
 }
 
-// The caller's deadline comes before the exec's, or while a kubectl exec keeps it in doubt.
+// The wait ends before the exec's deadline, or while a kubectl exec keeps it in doubt.
 func TestHeldReplyThatTheCallerDoesNotWaitFor(t *testing.T) {
 	if !suite.OnContainerd() {
 		t.Skip("CRI-O does not wait for the pipes")
 	}
-	guard, alone, doubted := suite.Guard(t), suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})
+	guard := suite.Guard(t, "--start-allowance", "0s")
+	alone, doubted := suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})
 	held := suite.Probe{Script: hang.HeldReply.Script}
 	r := held.Run(suite.Context(t, time.Second), guard.Client, alone)
 	if status.Code(r.Err) != codes.DeadlineExceeded || r.Started.IsZero() {
@@ -211,7 +212,7 @@ func TestHeldReplyThatTheCallerDoesNotWaitFor(t *testing.T) {
 	}
 	suite.WantLeft(t, alone, 0)
 
-	answered, ctx := make(chan suite.Result, 1), suite.Context(t, 2*time.Second)
+	answered, ctx := make(chan suite.Result, 1), suite.Context(t, patience)
 	go func() { answered <- held.Run(ctx, guard.Client, doubted) }()
 	suite.AwaitRunning(t, doubted, "/bin/sleep 300", 1)
 	script := fmt.Sprintf("/bin/sleep %.1f && echo ok", 2.5*suite.Timeout().Seconds())

@@ -151,9 +151,7 @@ func TestResultIsWithheld(t *testing.T) {
 }
 
 func TestRuntimeRestartsUnderAProbe(t *testing.T) {
-	guard, c, exited := suite.Guard(t), suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})
-	go suite.Probe{Script: "/bin/sleep 301 >/dev/null 2>&1 & " + hang.HeldReply.Script}.Run(suite.Context(t, patience), guard.Client, exited)
-	suite.AwaitRunning(t, exited, "/bin/sleep 300", 1)
+	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
 	_, answered := startHung(t, guard, c, hang.ChildHoldsStdout.Script)
 	suite.Node.KillRuntime()
 	r := <-answered
@@ -163,11 +161,6 @@ func TestRuntimeRestartsUnderAProbe(t *testing.T) {
 	}
 	time.Sleep(time.Until(r.Started.Add(suite.Timeout())))
 	suite.WantLeft(t, c, 0)
-	if suite.OnContainerd() {
-		// Of a command that has exited, only what holds its output ends.
-		suite.WantLeft(t, exited, 1)
-	}
-	suite.AwaitRunning(t, exited, "/bin/sleep 301", 1)
 
 	suite.Eventually(t, time.Second, func() error {
 		if r := (suite.Probe{Script: "true"}).Run(suite.Context(t, patience), guard.Client, c); !r.Passed() {
@@ -179,4 +172,22 @@ func TestRuntimeRestartsUnderAProbe(t *testing.T) {
 	r.WantTimeout(t, timeouts.RanTooLong)
 	r.WantOnTime(t)
 	suite.WantLeft(t, c, 0)
+}
+
+func TestRuntimeRestartsUnderAHeldReply(t *testing.T) {
+	if !suite.OnContainerd() {
+		t.Skip("CRI-O does not wait for the pipes")
+	}
+	suite.NeedDaemon(t)
+	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
+	_, answered := startHung(t, guard, c, "/bin/sleep 301 >/dev/null 2>&1 & "+hang.HeldReply.Script)
+	suite.Node.KillRuntime()
+	r := <-answered
+	suite.Must(t, suite.Node.StartRuntime(suite.Context(t, time.Minute)))
+	if status.Code(r.Err) != codes.Unavailable {
+		t.Errorf("want Unavailable, got %s", r)
+	}
+	time.Sleep(time.Until(r.Started.Add(suite.Timeout())))
+	suite.WantLeft(t, c, 1)
+	suite.AwaitRunning(t, c, "/bin/sleep 301", 1)
 }

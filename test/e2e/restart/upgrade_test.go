@@ -136,6 +136,19 @@ func TestUpgradeDropsNoCall(t *testing.T) {
 	}
 }
 
+func TestOldDoesNotWaitForALateStart(t *testing.T) {
+	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{Slow: true})
+	suite.Must(t, c.DelayExecs(4*suite.Timeout()))
+	r := suite.Exec(suite.Context(t, time.Second), guard.Client, c.ID, 100, "touch", "/shared/ran")
+	if status.Code(r.Err) != codes.DeadlineExceeded {
+		t.Fatalf("want a timeout, got %s", r)
+	}
+	awaitExit(t, guard.Upgrade(t))
+	if took := time.Since(r.Sent); took >= 4*suite.Timeout() {
+		t.Errorf("it exited after %s, when the command had started", took)
+	}
+}
+
 // TestRestartDropsCalls is the control.
 func TestRestartDropsCalls(t *testing.T) {
 	guard := suite.Guard(t)
