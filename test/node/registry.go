@@ -88,11 +88,15 @@ func (r *registry) ServeHTTP(w http.ResponseWriter, req *http.Request) {
 func (r *registry) manifest(reference string) digest.Digest {
 	// It stands in for pause and for servers. Not sleep, which critest would
 	// take for a leaked process.
-	command := []string{"tail", "-f", "/dev/null"}
+	image := oci.ImageConfig{Env: []string{"PATH=/bin"}, Cmd: []string{"tail", "-f", "/dev/null"}, Labels: map[string]string{"reference": reference}}
+	if Registry+"/"+reference == pauseImage {
+		// As PID 1 it ignores SIGTERM, and CRI-O would wait for it until its caller gives up.
+		image.StopSignal = "SIGKILL"
+	}
 	// Neither type can fail to encode.
 	config, _ := json.Marshal(oci.Image{
 		Platform: oci.Platform{OS: "linux", Architecture: runtime.GOARCH},
-		Config:   oci.ImageConfig{Env: []string{"PATH=/bin"}, Cmd: command, Labels: map[string]string{"reference": reference}},
+		Config:   image,
 		RootFS:   oci.RootFS{Type: "layers", DiffIDs: []digest.Digest{r.layer.Digest}},
 	})
 	manifest, _ := json.Marshal(oci.Manifest{
