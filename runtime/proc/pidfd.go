@@ -12,9 +12,11 @@ import (
 // pid. It returns ErrGone if the pid no longer means id.
 func Open(id ID) (*os.File, error) {
 	fd, err := unix.PidfdOpen(id.PID, 0)
-	if errors.Is(err, unix.ESRCH) {
-		return nil, ErrGone
-	} else if err != nil {
+	if err != nil {
+		// The error is not ESRCH while the pid lives on as a session's id, or has become a thread's.
+		if errors.Is(err, unix.ESRCH) || errors.Is(id.holdsPID(), ErrGone) {
+			return nil, ErrGone
+		}
 		return nil, fmt.Errorf("open process %d: %w", id.PID, err)
 	}
 	// Non-blocking puts the file under Go's poller, so that waiting takes no thread.
@@ -23,14 +25,20 @@ func Open(id ID) (*os.File, error) {
 	if err == nil {
 		// The descriptor is of whichever process had the pid when it was
 		// opened. If ours has it still, that was ours.
-		var now Process
-		if now, err = Read(id.PID); err == nil && now.ID != id {
-			err = ErrGone
-		}
+		err = id.holdsPID()
 	}
 	if err != nil {
 		_ = file.Close()
 		return nil, err
 	}
 	return file, nil
+}
+
+// holdsPID returns ErrGone if the process has been reaped.
+func (id ID) holdsPID() error {
+	now, err := Read(id.PID)
+	if err == nil && now.ID != id {
+		return ErrGone
+	}
+	return err
 }
