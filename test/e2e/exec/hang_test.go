@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -23,8 +24,8 @@ import (
 // patience is the caller's deadline where a test does not care about it.
 const patience = 20 * time.Second
 
-// stagger keeps probes that overlap from starting at once, so that the node stays unloaded.
-const stagger = 150 * time.Millisecond
+// stagger is the pause between one probe's start and sending the next, so that the node stays unloaded.
+const stagger = 100 * time.Millisecond
 
 // runShapes runs each shape in a container of its own, and checks its result.
 func runShapes(t *testing.T, shapes []hang.Shape, pod node.PodOptions, shell string) {
@@ -41,6 +42,12 @@ func runShapes(t *testing.T, shapes []hang.Shape, pod node.PodOptions, shell str
 		ctx := suite.Context(t, patience)
 		probes.Go(func() {
 			results[i] = suite.Probe{Script: shape.Script, Shell: shell}.Run(ctx, guard.Client, containers[i])
+		})
+		suite.Eventually(t, patience, func() error {
+			if marks, _ := filepath.Glob(filepath.Join(containers[i].Shared, "started-*")); len(marks) == 0 {
+				return fmt.Errorf("%s has not begun", shape.Name)
+			}
+			return nil
 		})
 		time.Sleep(node.Scale(stagger))
 	}
