@@ -46,7 +46,7 @@ test-unit:
 	CGO_ENABLED=1 go test -race -count=1 $(UNIT)
 
 # This compiles what the second half of make test needs.
-prebuild:
+prebuild: $(CRITEST)
 	CGO_ENABLED=1 go test -race -run '^$$' $(UNIT) >/dev/null
 
 test-critest: $(CRITEST)
