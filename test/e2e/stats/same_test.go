@@ -203,7 +203,15 @@ func TestSameAsTheRuntimeThroughALife(t *testing.T) {
 	t.Run("allocates", func(t *testing.T) {
 		step()
 		suite.Eventually(t, patience, exists("full"))
-		if s := seen(c.ID); s.GetMemory().GetWorkingSetBytes().GetValue() < allocation || s.GetCpu().GetUsageNanoCores().GetValue() == 0 {
+		// There is no rate until two readings lie far enough apart.
+		var s *runtimeapi.ContainerStats
+		suite.Eventually(t, patience, func() error {
+			if s = seen(c.ID); s.GetCpu().GetUsageNanoCores() == nil {
+				return fmt.Errorf("no CPU rate in %v", s)
+			}
+			return nil
+		})
+		if s.GetMemory().GetWorkingSetBytes().GetValue() < allocation || s.GetCpu().GetUsageNanoCores().GetValue() == 0 {
 			t.Errorf("want the allocation and its CPU time, got %v", s)
 		}
 		wantSame(t, everyCall(c))
