@@ -22,16 +22,23 @@ const (
 // the command start and forgets it.
 func (s *supervisor) endLateStart(ctx context.Context) {
 	since := time.Now()
-	for time.Since(since) < lateStartPatience && s.sleep(verdict.Poll(time.Now(), since)) && !s.succeeded.Load() {
-		switch seen := s.look(ctx, s.call); seen.Phase {
-		case execwatch.Running:
+	for time.Since(since) < lateStartPatience && s.sleep(verdict.Poll(time.Now(), since)) {
+		switch seen := s.look(ctx, s.call); {
+		case s.mayBeSuccessors(seen):
+			return
+		case seen.Phase == execwatch.Running:
 			s.kill(ctx, seen)
 			return
-		case execwatch.Exited:
+		case seen.Phase == execwatch.Exited:
 			s.release(ctx, seen)
-		case execwatch.Unseen, execwatch.Starting:
 		}
 	}
+}
+
+// mayBeSuccessors reports whether the exec may be one that the next criguard has sent.
+// One with a monitor of its own is told by its timeout, which is unique only within a process.
+func (s *supervisor) mayBeSuccessors(seen execwatch.Sighting) bool {
+	return s.handedOver.Load() && seen.Exec != nil && seen.Exec.Shared == nil
 }
 
 // endWithheld keeps the call open until the exec is known: once that is
@@ -46,8 +53,8 @@ func (s *supervisor) endWithheld(ctx context.Context, seen execwatch.Sighting) {
 		seen = s.call.Look(ctx)
 	}
 	switch {
-	case seen.Started.After(since):
-		// Ours had started by then.
+	case seen.Started.After(since) || s.mayBeSuccessors(seen):
+		// It is not the exec that the answer was for.
 	case seen.Phase == execwatch.Running:
 		s.kill(ctx, seen)
 	default:

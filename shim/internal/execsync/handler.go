@@ -63,7 +63,7 @@ type Handler struct {
 
 	// background has the supervisors and auditors.
 	background *proxy.Background
-	succeeded  atomic.Bool
+	handedOver atomic.Bool
 }
 
 // New returns a handler. Shutdown frees it.
@@ -74,10 +74,9 @@ func New(opts Options) *Handler {
 	}
 }
 
-// HandOver says that a successor sends execs too. Under CRI-O one of those could
-// pass for the late start of an answered call, so none is waited for any more.
+// HandOver says that from now on a successor sends execs too.
 func (h *Handler) HandOver() {
-	h.succeeded.Store(true)
+	h.handedOver.Store(true)
 }
 
 // Shutdown waits for the execs that are still supervised, and abandons them to

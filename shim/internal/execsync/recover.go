@@ -78,13 +78,12 @@ func (h *Handler) recover(ctx context.Context, record journal.Content) {
 	r := &request{Handler: h, arrived: record.Trail.NotBefore.Time(), container: container, settings: h.opts.Settings(container)}
 	// The ties are read now, as the runtime is about to close the exec's pipes.
 	family := r.family(*seen.Exec, r.survey(), &finding{})
-	if !pause(ctx, time.Until(seen.Started.Add(limit+verdict.Grace))) || h.opts.Bypassed() || h.opts.Settings(container).Mode != policy.Enforce {
+	if !pause(ctx, time.Until(seen.Started.Add(limit+verdict.Grace))) || leftover.Attended(ctx) {
 		return
 	}
-	if leftover.Attended(ctx) {
-		return
-	}
-	if now := leftover.Look(ctx); now.Exec != nil && now.Exec.Leader == seen.Exec.Leader {
+	now := leftover.Look(ctx)
+	enforced := !h.opts.Bypassed() && h.opts.Settings(container).Mode == policy.Enforce
+	if enforced && now.Exec != nil && now.Exec.Leader == seen.Exec.Leader {
 		r.endBroken(ctx, *seen.Exec, family, now.Phase == execwatch.Exited)
 	}
 }

@@ -136,17 +136,22 @@ func TestUpgradeDropsNoCall(t *testing.T) {
 	}
 }
 
-func TestOldDoesNotWaitForALateStart(t *testing.T) {
+func TestLateStartAcrossAnUpgrade(t *testing.T) {
 	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{Slow: true})
-	suite.Must(t, c.DelayExecs(4*suite.Timeout()))
-	r := suite.Exec(suite.Context(t, time.Second), guard.Client, c.ID, 100, "touch", "/shared/ran")
+	suite.Must(t, c.DelayExecs(3*suite.Timeout()))
+	r := suite.Exec(suite.Context(t, time.Second), guard.Client, c.ID, 100, "sh", "-c", ": >/shared/ran; exec sleep 300")
 	if status.Code(r.Err) != codes.DeadlineExceeded {
 		t.Fatalf("want a timeout, got %s", r)
 	}
 	awaitExit(t, guard.Upgrade(t))
-	if took := time.Since(r.Sent); took >= 4*suite.Timeout() {
-		t.Errorf("it exited after %s, when the command had started", took)
+	if suite.OnContainerd() {
+		suite.WantLeft(t, c, 0)
+	} else {
+		// It could be the successor's, so it is left to CRI-O's own timer.
+		suite.WantLeft(t, c, 1)
 	}
+	_, err := os.Stat(filepath.Join(c.Shared, "ran"))
+	suite.Must(t, err)
 }
 
 // TestRestartDropsCalls is the control.
