@@ -1,5 +1,8 @@
 version: "2"
 
+run:
+  build-tags: [e2e]
+
 linters:
   enable:
     - bodyclose
@@ -46,17 +49,22 @@ linters:
           deny:
             - {pkg: github.com/criguard/criguard, desc: timeouts imports only proto}
             - {pkg: k8s.io, desc: timeouts stays cheap for clients to import}
-            - {pkg: os, desc: decisions do no I/O}
         handlers:
           list-mode: lax
           files:
             - "${base-path}/shim/internal/execsync/**"
             - "${base-path}/shim/internal/health/**"
             - "${base-path}/shim/internal/stats/**"
-            - "${base-path}/shim/internal/stops/**"
-          allow: [github.com/criguard/criguard/shim/internal/proxy, github.com/criguard/criguard/shim/internal/journal]
+            - "${base-path}/shim/internal/eviction/**"
+            - "${base-path}/shim/internal/gracefulstop/**"
+          allow:
+            - github.com/criguard/criguard/shim/config
+            - github.com/criguard/criguard/shim/internal/breaker
+            - github.com/criguard/criguard/shim/internal/journal
+            - github.com/criguard/criguard/shim/internal/probestats
+            - github.com/criguard/criguard/shim/internal/proxy
           deny:
-            - {pkg: github.com/criguard/criguard/shim, desc: "a handler imports no other handler, nor config or admin"}
+            - {pkg: github.com/criguard/criguard/shim, desc: "a handler imports no other handler, nor admin"}
         product:
           list-mode: lax
           files: ["$all", "!${base-path}/test/**"]

@@ -9,8 +9,8 @@ export CGO_ENABLED := 0
 include test/bench/bench.mk
 
 # Timing tests need the machine to themselves, so the node's suites run one at a time.
-UNIT = $(shell go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./... | grep -v /test/e2e)
-E2E := CRIGUARD_TEST_REQUIRE="node $(CRIGUARD_TEST_REQUIRE)" go test -count=1 -p 1
+UNIT = $(shell go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./...)
+E2E := CRIGUARD_TEST_REQUIRE="node $(CRIGUARD_TEST_REQUIRE)" go test -tags e2e -count=1 -p 1
 # These mostly wait, and their limits are in seconds, so they share the machine.
 PATIENT_eviction := TestEviction|TestCuts
 PATIENT_faults := TestCrash|TestStalledNode
@@ -19,17 +19,17 @@ PATIENT := $(PATIENT_eviction)|$(PATIENT_faults)|$(PATIENT_critest)
 # Only a verbose run tells what was skipped, and why.
 SUMMARY := grep --line-buffered -vE '^(=== | +--- PASS)'
 
-.PHONY: build tools oddity demo test prebuild test-unit test-eviction test-faults test-critest test-plugin test-vm test-long soak lint generate check-generated clean
+.PHONY: build tools tracee-helper demo test prebuild test-unit test-eviction test-faults test-critest test-plugin test-vm test-long soak lint generate check-generated clean
 
 build:
 	go build -o bin/criguard ./cmd/criguard
 
-tools: $(NODE_TOOLS) oddity
+tools: $(NODE_TOOLS) tracee-helper
 
-oddity:
-	go build -o $(TOOLS)/bin/oddity ./test/oddity
+tracee-helper:
+	go build -o $(TOOLS)/bin/tracee-helper ./test/tracee-helper
 ifeq ($(shell go env GOARCH),amd64)
-	GOARCH=386 go build -o $(TOOLS)/bin/oddity32 ./test/oddity
+	GOARCH=386 go build -o $(TOOLS)/bin/tracee-helper32 ./test/tracee-helper
 endif
 
 demo: $(NODE_TOOLS)
@@ -37,7 +37,7 @@ demo: $(NODE_TOOLS)
 	@go build -o $(TOOLS)/bin/demo ./test/demo
 	@$(TOOLS)/bin/demo
 
-test: $(NODE_TOOLS) oddity
+test: $(NODE_TOOLS) tracee-helper
 	$(E2E) -timeout 15m -v -skip '$(PATIENT)' ./test/e2e/... | $(SUMMARY)
 	$(MAKE) --no-print-directory -j 3 --output-sync test-eviction test-critest test-unit test-faults
 	CRIGUARD_TEST_RACE=1 $(E2E) -run 'Stress' ./test/e2e/exec
@@ -53,23 +53,23 @@ test-critest: $(CRITEST)
 test-eviction test-faults test-critest: test-%:
 	$(E2E) -timeout 15m -v -run '$(PATIENT_$*)' ./test/e2e/$(if $(filter critest,$*),critest,kubelet) | $(SUMMARY)
 
-test-plugin: $(NODE_TOOLS) oddity
+test-plugin: $(NODE_TOOLS) tracee-helper
 	CRIGUARD_TEST_RUNTIMES=plugin $(E2E) -timeout 30m -v ./test/e2e/{serve,exec,stats,kubelet} | $(SUMMARY)
 
 SOAK ?= 20m
 soak: $(NODE_TOOLS)
 	CRIGUARD_TEST_SOAK=$(SOAK) CRIGUARD_TEST_REQUIRE="node kubelet" CRIGUARD_TEST_RUNTIMES=$${CRIGUARD_TEST_RUNTIMES:-containerd} \
-		go test -count=1 -timeout 0 -v -run TestSoak ./test/e2e/kubelet | $(SUMMARY)
+		go test -tags e2e -count=1 -timeout 0 -v -run TestSoak ./test/e2e/kubelet | $(SUMMARY)
 
-test-vm: $(NODE_TOOLS) oddity
+test-vm: $(NODE_TOOLS) tracee-helper
 	test/vm/run
 
-test-long: $(NODE_TOOLS) $(CRITEST) oddity
+test-long: $(NODE_TOOLS) $(CRITEST) tracee-helper
 	CRIGUARD_TEST_LONG=1 $(E2E) -v -timeout 90m ./test/e2e/...
 
 # A cache that another checkout has filled holds that one's paths, which the exclusions miss.
 lint: $(TOOLS)/bin/golangci-lint
-	go vet ./...
+	go vet -tags e2e ./...
 	GOARCH=arm64 go vet ./runtime/kill
 	GOLANGCI_LINT_CACHE=$(TOOLS)/lint-cache $(TOOLS)/bin/golangci-lint run
 

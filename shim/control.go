@@ -18,7 +18,6 @@ import (
 	"github.com/criguard/criguard/shim/internal/admin"
 	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/shim/state"
-	"github.com/criguard/criguard/timeouts/policy"
 )
 
 // control holds what an operator can change while criguard runs: the
@@ -27,10 +26,10 @@ type control struct {
 	file string
 	load func() (config.Config, error)
 	// flags beat the file's defaults, but not its rules.
-	flags []policy.Override
+	flags []config.Override
 	dir   state.Dir
 	log   *zap.Logger
-	*means
+	*features
 
 	reloading sync.Mutex
 	current   atomic.Pointer[configuration]
@@ -51,7 +50,7 @@ type configuration struct {
 }
 
 func newControl(opts Options, problems *admin.Problems) (*control, error) {
-	c := &control{file: opts.ConfigFile, dir: opts.StateDir, log: opts.Log, means: newMeans(problems)}
+	c := &control{file: opts.ConfigFile, dir: opts.StateDir, log: opts.Log, features: newFeatures(problems)}
 	switch c.load = opts.Config; {
 	case c.load != nil:
 	case c.file != "":
@@ -60,7 +59,7 @@ func newControl(opts Options, problems *admin.Problems) (*control, error) {
 		c.load = func() (config.Config, error) { return config.Default(), nil }
 	}
 	if opts.StartAllowance != nil {
-		flag, err := policy.Set(policy.StartAllowanceKey, opts.StartAllowance.String(), "--start-allowance")
+		flag, err := config.Set(config.StartAllowanceKey, opts.StartAllowance.String(), "--start-allowance")
 		if err != nil {
 			return nil, err
 		}
@@ -124,7 +123,7 @@ func (c *control) reload() {
 
 	switch {
 	case next.loaded.IsZero():
-		c.log.Error("BAD CONFIGURATION: NO TIMEOUT IS ENFORCED, calls are only forwarded; mend the file, and send SIGHUP or restart", zap.Error(next.err))
+		c.log.Error("BAD CONFIGURATION: NO TIMEOUT IS ENFORCED, calls are only forwarded; fix the file, and send SIGHUP or restart", zap.Error(next.err))
 	case next.err != nil:
 		c.log.Error("bad configuration: the previous settings stay in force", zap.Error(next.err))
 	case c.file != "":
@@ -168,46 +167,46 @@ func (c *control) State() criguardv1.State {
 }
 
 // inForce reports whether the settings of some container satisfy want.
-func (c *control) inForce(want func(policy.Settings) bool) bool {
+func (c *control) inForce(want func(config.Settings) bool) bool {
 	return c.State() == criguardv1.State_STATE_ACTIVE && c.current.Load().Exec.Anywhere(want)
 }
 
-func (c *control) settings(container *index.Container) policy.Settings {
+func (c *control) settings(container *index.Container) config.Settings {
 	return c.current.Load().Exec.Resolve(subject(container))
 }
 
-func (c *control) stats() policy.Stats {
+func (c *control) stats() config.Stats {
 	if c.State() != criguardv1.State_STATE_ACTIVE {
-		return policy.Stats{Off: true}
+		return config.Stats{Off: true}
 	}
 	return c.current.Load().Stats
 }
 
-func (c *control) eviction() policy.Eviction {
+func (c *control) eviction() config.Eviction {
 	if c.State() != criguardv1.State_STATE_ACTIVE {
-		return policy.Eviction{Mode: policy.Off}
+		return config.Eviction{Mode: config.Off}
 	}
 	return c.current.Load().Eviction
 }
 
-func (c *control) health() policy.Health {
+func (c *control) health() config.Health {
 	return c.current.Load().Health
 }
 
-func (c *control) circuit() policy.Circuit {
+func (c *control) circuit() config.Circuit {
 	if c.State() != criguardv1.State_STATE_ACTIVE {
-		return policy.Circuit{}
+		return config.Circuit{}
 	}
 	return c.current.Load().Circuit
 }
 
 // Explain returns a container's settings, and where each came from.
-func (c *control) Explain(container *index.Container) []policy.Setting {
+func (c *control) Explain(container *index.Container) []config.Setting {
 	return c.current.Load().Exec.Explain(subject(container))
 }
 
-func subject(c *index.Container) policy.Subject {
-	return policy.Subject{Namespace: c.Pod.Namespace, Container: c.Name, PodLabels: c.Pod.Labels}
+func subject(c *index.Container) config.Subject {
+	return config.Subject{Namespace: c.Pod.Namespace, Container: c.Name, PodLabels: c.Pod.Labels}
 }
 
 // Config describes the configuration in force.

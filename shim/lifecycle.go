@@ -25,8 +25,8 @@ const (
 	acceptLag = 250 * time.Millisecond
 	// sweepInterval is how soon a container that the runtime has removed is forgotten.
 	sweepInterval = 5 * time.Second
-	// flushPatience is how long a start or an exit waits for the journal.
-	flushPatience = time.Second
+	// flushTimeout is how long a start or an exit waits for the journal.
+	flushTimeout = time.Second
 
 	// That many crashes within crashWindow switch the bypass on.
 	maxCrashes  = 5
@@ -134,7 +134,7 @@ func (s *Shim) drain(ctx context.Context, handedOver bool) {
 	defer time.AfterFunc(acceptLag, s.endStreams).Stop()
 	s.server.GracefulStop()
 	s.execs.Shutdown(patience)
-	s.keeper.Shutdown(patience)
+	s.resumer.Shutdown(patience)
 }
 
 // begin notes that criguard runs, and switches the bypass on if it keeps crashing. free must follow.
@@ -144,7 +144,7 @@ func (s *Shim) begin(ctx context.Context) {
 	go rescue.Keep(ctx, s.journal.Run)
 	s.running = s.journal.Entry(journal.Run)
 	s.running.Set(journal.Content{})
-	s.journal.Flush(flushPatience)
+	s.journal.Flush(flushTimeout)
 	if s.journal.Crashes(crashWindow) >= maxCrashes {
 		s.control.bypassAfterCrashes()
 		s.journal.ForgetCrashes()
@@ -157,7 +157,7 @@ func (s *Shim) free() {
 	s.control.tagger.Unload()
 	if s.running != nil {
 		s.running.Remove()
-		s.journal.Flush(flushPatience)
+		s.journal.Flush(flushTimeout)
 		s.endJournal()
 	}
 	if s.runtime != nil {

@@ -12,7 +12,6 @@ import (
 	"github.com/criguard/criguard/runtime/crio"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/state"
-	"github.com/criguard/criguard/timeouts/policy"
 )
 
 const (
@@ -54,8 +53,8 @@ type Options struct {
 // sockets checks the options, and returns criguard's socket and those that
 // may be the runtime's.
 func (o Options) sockets() (own string, runtimes []string, err error) {
-	if a := o.StartAllowance; a != nil && (*a < 0 || *a > policy.MaxDuration) {
-		return "", nil, fmt.Errorf("start allowance %s: want 0s to %s", *a, policy.MaxDuration)
+	if a := o.StartAllowance; a != nil && (*a < 0 || *a > config.MaxDuration) {
+		return "", nil, fmt.Errorf("start allowance %s: want 0s to %s", *a, config.MaxDuration)
 	}
 	if o.StateDir == "" {
 		return "", nil, errors.New("state folder: the path is empty")

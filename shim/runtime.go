@@ -27,8 +27,8 @@ import (
 const (
 	identifyInterval = 100 * time.Millisecond
 	identifyTimeout  = 5 * time.Second
-	// identifyPatience is how long an exec waits for the runtime to be identified.
-	identifyPatience = time.Second
+	// identifyWait is how long an exec waits for the runtime to be identified.
+	identifyWait = time.Second
 )
 
 // nodeRuntime is the connection to the runtime, and the watcher that suits it
@@ -54,7 +54,7 @@ func newNodeRuntime(locator *cri.Locator, own string, log *zap.Logger) (*nodeRun
 	return &nodeRuntime{locator: locator, conn: conn, own: own, log: log, identified: make(chan struct{})}, nil
 }
 
-// run returns when ctx ends, or with an error that only the operator can mend.
+// run returns when ctx ends, or with an error that only the operator can fix.
 func (r *nodeRuntime) run(ctx context.Context) error {
 	var name *string
 	var err error
@@ -167,7 +167,7 @@ func (r *nodeRuntime) Admit(ctx context.Context, request execwatch.Request) (exe
 	if r.conn.GetState() == connectivity.TransientFailure {
 		return nil, status.Error(codes.Unavailable, "the runtime is away")
 	}
-	timer := time.NewTimer(identifyPatience)
+	timer := time.NewTimer(identifyWait)
 	defer timer.Stop()
 	select {
 	case <-r.identified:

@@ -19,13 +19,14 @@ import (
 	"github.com/criguard/criguard/runtime/kubelet"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/internal/admin"
+	"github.com/criguard/criguard/shim/internal/eviction"
 	"github.com/criguard/criguard/shim/internal/execsync"
+	"github.com/criguard/criguard/shim/internal/gracefulstop"
 	"github.com/criguard/criguard/shim/internal/health"
 	"github.com/criguard/criguard/shim/internal/journal"
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/shim/internal/socket"
 	"github.com/criguard/criguard/shim/internal/stats"
-	"github.com/criguard/criguard/shim/internal/stops"
 )
 
 // pingMethod is the one call that criguard answers without the runtime. Its
@@ -47,8 +48,8 @@ type Shim struct {
 	execs    *execsync.Handler
 	stats    *stats.Handler
 	signals  *stats.Signals
-	stops    *stops.Handler
-	keeper   *stops.Keeper
+	stops    *eviction.Handler
+	resumer  *gracefulstop.StopResumer
 	health   *health.Handler
 	server   *grpc.Server
 	// running is the record of this run.
@@ -165,7 +166,7 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Problem: func(err error) { s.problems.Set("kubelet's eviction thresholds are unknown", err) },
 		Log:     opts.Log,
 	}
-	s.stops = stops.New(stops.Options{
+	s.stops = eviction.New(eviction.Options{
 		Runtime:  client,
 		Index:    s.index,
 		Settings: s.control.eviction,
@@ -188,7 +189,7 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		ShowArgs: opts.ShowArgs,
 		Log:      opts.Log,
 	})
-	s.keeper = stops.NewKeeper(stops.KeeperOptions{Runtime: client, Journal: s.journal, Seamless: s.sockets.Succeeds(), Log: opts.Log})
+	s.resumer = gracefulstop.NewStopResumer(gracefulstop.Options{Runtime: client, Journal: s.journal, Seamless: s.sockets.Succeeds(), Log: opts.Log})
 	s.health = health.New(health.Options{
 		Runtime:      client,
 		Settings:     s.control.health,
@@ -229,9 +230,9 @@ func (s *Shim) handler(method string) proxy.Handler {
 	case method == runtimeapi.RuntimeService_ExecSync_FullMethodName:
 		return s.stops.Around(method, s.execs.Handle)
 	case method == runtimeapi.RuntimeService_StopContainer_FullMethodName:
-		return s.stops.Around(method, s.keeper.StopContainer)
+		return s.stops.Around(method, s.resumer.StopContainer)
 	case method == runtimeapi.RuntimeService_StopPodSandbox_FullMethodName:
-		return s.keeper.StopPodSandbox
+		return s.resumer.StopPodSandbox
 	default:
 		return s.stops.Around(method, s.stats.For(method))
 	}

@@ -19,9 +19,9 @@ import (
 const (
 	// healthTimeout leaves a second of node-problem-detector's five.
 	healthTimeout = 4 * time.Second
-	// A criguard that is restarting is tried again, for restartPatience.
-	restartPatience = 1500 * time.Millisecond
-	restartPoll     = 100 * time.Millisecond
+	// A criguard that is restarting is tried again, for restartTimeout.
+	restartTimeout = 1500 * time.Millisecond
+	restartPoll    = 100 * time.Millisecond
 
 	// These are node-problem-detector's exit statuses.
 	exitProblem = 1
@@ -109,7 +109,7 @@ func fetchChecks(ctx context.Context, flags *adminFlags, ping bool) []*criguardv
 		return inWords(shim.Ping(ctx, status.GetListen()))
 	}
 	began, err := time.Now(), fetch()
-	for err != nil && time.Since(began) < restartPatience {
+	for err != nil && time.Since(began) < restartTimeout {
 		time.Sleep(restartPoll)
 		err = fetch()
 	}

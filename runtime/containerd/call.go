@@ -6,8 +6,8 @@ import (
 
 	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/index"
-	"github.com/criguard/criguard/runtime/lineage"
 	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/proctree"
 )
 
 const (
@@ -60,7 +60,7 @@ func (c *call) look(ctx context.Context) (s execwatch.Sighting, overran bool) {
 	return s, overran
 }
 
-func (c *call) Identify(ctx context.Context, cancel func() bool) *lineage.Exec {
+func (c *call) Identify(ctx context.Context, cancel func() bool) *proctree.Exec {
 	if c.target.Host == nil {
 		return nil
 	}
@@ -80,7 +80,7 @@ func (c *call) Identify(ctx context.Context, cancel func() bool) *lineage.Exec {
 	return c.takeCancelled(ctx, cancel)
 }
 
-func (c *call) takeProved() *lineage.Exec {
+func (c *call) takeProved() *proctree.Exec {
 	c.watcher.mu.Lock()
 	defer c.watcher.mu.Unlock()
 	m := c.container.match(time.Now(), c.entry)
@@ -93,7 +93,7 @@ func (c *call) takeProved() *lineage.Exec {
 
 // takeCancelled cancels the call. containerd then kills exactly that call's
 // leader, and the exit event names it.
-func (c *call) takeCancelled(ctx context.Context, cancel func() bool) *lineage.Exec {
+func (c *call) takeCancelled(ctx context.Context, cancel func() bool) *proctree.Exec {
 	c.watcher.mu.Lock()
 	defer c.watcher.mu.Unlock()
 	since := time.Now()
@@ -135,12 +135,12 @@ func (c *call) Done(failed bool) {
 	c.watcher.release(c.target.ID, c.container)
 }
 
-func (c *call) lineage(x *exec) *lineage.Exec {
+func (c *call) lineage(x *exec) *proctree.Exec {
 	host := c.target.Host
 	if host == nil {
 		return nil
 	}
-	return &lineage.Exec{
+	return &proctree.Exec{
 		Host:      *host,
 		Leader:    x.pid,
 		NotBefore: c.notBefore,

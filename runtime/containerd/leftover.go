@@ -18,8 +18,8 @@ import (
 
 	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/index"
-	"github.com/criguard/criguard/runtime/lineage"
 	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/proctree"
 )
 
 // trail is what can be said of e's exec without doubt.
@@ -56,7 +56,7 @@ func (l *ledger) renote() {
 	}
 }
 
-// leftover is an [execwatch.Leftover], and its [lineage.SharedMonitor].
+// leftover is an [execwatch.Leftover], and its [proctree.SharedMonitor].
 type leftover struct {
 	watcher *Watcher
 	target  *index.Container
@@ -74,9 +74,9 @@ func (w *Watcher) Recover(_ context.Context, c *index.Container, t execwatch.Tra
 	return &leftover{watcher: w, target: c, trail: t, notAfter: proc.Now().Add(gatePatience), starting: t.Leader == 0}
 }
 
-func (l *leftover) exec() *lineage.Exec {
+func (l *leftover) exec() *proctree.Exec {
 	host := l.target.Host
-	return &lineage.Exec{Host: *host, Leader: l.trail.Leader, NotBefore: l.trail.NotBefore, NotAfter: l.trail.BornBy, Monitor: host.Monitor, Shared: l}
+	return &proctree.Exec{Host: *host, Leader: l.trail.Leader, NotBefore: l.trail.NotBefore, NotAfter: l.trail.BornBy, Monitor: host.Monitor, Shared: l}
 }
 
 func (l *leftover) Look(ctx context.Context) execwatch.Sighting {
@@ -170,7 +170,7 @@ func (l *leftover) mayBe(p proc.Process, info *task.ProcessInfo) bool {
 // leaders returns the first processes of the container's running execs.
 func (l *leftover) leaders() []proc.Process {
 	host := l.target.Host
-	table, err := lineage.ReadTable(host.Cgroup)
+	table, err := proctree.ReadTable(host.Cgroup)
 	if err != nil {
 		return nil
 	}

@@ -7,7 +7,7 @@ import (
 	"github.com/criguard/criguard/runtime/proc"
 )
 
-// shim is a [lineage.SharedMonitor]: one shim serves all of a pod's containers
+// shim is a [proctree.SharedMonitor]: one shim serves all of a pod's containers
 // and execs.
 type shim struct {
 	call *call

@@ -10,8 +10,8 @@ import (
 
 	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/index"
-	"github.com/criguard/criguard/runtime/lineage"
 	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/proctree"
 	"github.com/criguard/criguard/runtime/rescue"
 )
 
@@ -118,7 +118,7 @@ func (c *call) look() execwatch.Sighting {
 	return s
 }
 
-func (c *call) read(m conmon) (*lineage.Exec, time.Time, error) {
+func (c *call) read(m conmon) (*proctree.Exec, time.Time, error) {
 	pid, started, err := m.leader()
 	if err != nil {
 		return nil, started, err
@@ -130,14 +130,14 @@ func (c *call) read(m conmon) (*lineage.Exec, time.Time, error) {
 		c.starts[m.ID] = started
 	}
 	// While conmon runs, the pid is its leader's: it exits once it has reaped that.
-	exec := &lineage.Exec{Host: *c.target.Host, Leader: pid, NotBefore: m.Start, NotAfter: proc.Now(), Monitor: m.PID}
+	exec := &proctree.Exec{Host: *c.target.Host, Leader: pid, NotBefore: m.Start, NotAfter: proc.Now(), Monitor: m.PID}
 	return exec, c.starts[m.ID], nil
 }
 
 // conmons returns those that may be the call's, oldest first. It goes up from
 // the container's processes, so it finds none before the command starts.
 func (c *call) conmons() []conmon {
-	table, err := lineage.ReadTable(c.target.Host.Cgroup)
+	table, err := proctree.ReadTable(c.target.Host.Cgroup)
 	if err != nil {
 		return nil
 	}
@@ -196,7 +196,7 @@ func (c *call) Attended(context.Context) bool {
 }
 
 // Identify has no use for cancel, which CRI-O ignores.
-func (c *call) Identify(context.Context, func() bool) *lineage.Exec {
+func (c *call) Identify(context.Context, func() bool) *proctree.Exec {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	return c.last.Exec

@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/criguard/criguard/runtime/index"
-	"github.com/criguard/criguard/runtime/lineage"
 	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/proctree"
 )
 
 const (
@@ -90,7 +90,7 @@ type Call interface {
 	// Identify returns the exec of a call that was seen running and is to be
 	// ended, or nil if it cannot be proved. To find out it may call cancel,
 	// which cancels the forwarded call and reports whether that was still open.
-	Identify(ctx context.Context, cancel func() bool) *lineage.Exec
+	Identify(ctx context.Context, cancel func() bool) *proctree.Exec
 	// Times tells when the command ran, once the runtime has replied. It does
 	// not block, and in doubt it guesses, so it is for statistics only.
 	Times() Times
@@ -134,5 +134,5 @@ type Sighting struct {
 	// Started is no earlier than the command's start. Zero before Running.
 	Started time.Time
 	// Exec is nil if there is doubt, or if its processes cannot be seen.
-	Exec *lineage.Exec
+	Exec *proctree.Exec
 }

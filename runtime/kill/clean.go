@@ -34,10 +34,10 @@ const (
 func Cleanly(ctx context.Context, find Find) (Result, error) {
 	gentle, cancel := context.WithTimeout(ctx, maxGentleness)
 	defer cancel()
-	d := &dismantler{reaped: map[proc.ID]bool{}, stalled: time.AfterFunc(gentleness, cancel)}
-	defer d.stalled.Stop()
+	t := &tracer{reaped: map[proc.ID]bool{}, stalled: time.AfterFunc(gentleness, cancel)}
+	defer t.stalled.Stop()
 	var finding sync.Mutex
-	d.search = newSearch(func() ([]proc.Process, error) {
+	t.search = newSearch(func() ([]proc.Process, error) {
 		finding.Lock()
 		defer finding.Unlock()
 		if err := gentle.Err(); err != nil {
@@ -45,7 +45,7 @@ func Cleanly(ctx context.Context, find Find) (Result, error) {
 		}
 		return find()
 	})
-	done := onOwnThread(func() { d.run(gentle) })
+	done := onOwnThread(func() { t.run(gentle) })
 	select {
 	case <-done:
 	case <-gentle.Done():
@@ -54,8 +54,8 @@ func Cleanly(ctx context.Context, find Find) (Result, error) {
 	case <-done:
 	case <-time.After(lateness):
 		// It may be the search that blocks, so this must do without one.
-		d.fallBack(errors.New("tracing blocked"))
-		for _, h := range d.found() {
+		t.fallBack(errors.New("tracing blocked"))
+		for _, h := range t.found() {
 			_ = h.kill() // AtOnce tries again, and reports a failure
 		}
 	}
@@ -67,7 +67,7 @@ func Cleanly(ctx context.Context, find Find) (Result, error) {
 		ended []proc.Process
 		known = map[proc.ID]bool{}
 	)
-	for _, h := range d.found() {
+	for _, h := range t.found() {
 		ended, known[h.ID] = append(ended, h.Process), true
 	}
 	// One that hangs in its exit may have lost the ties that found it.
@@ -79,14 +79,14 @@ func Cleanly(ctx context.Context, find Find) (Result, error) {
 		return withEnded(found), err
 	})
 
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	result.Ended, result.Fallback, result.reaped = withEnded(result.Ended), d.fallback, maps.Clone(d.reaped)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	result.Ended, result.Fallback, result.reaped = withEnded(result.Ended), t.fallback, maps.Clone(t.reaped)
 	return result, err
 }
 
-// dismantler is the tracer. What is not under mu belongs to its thread.
-type dismantler struct {
+// tracer is the tracer. What is not under mu belongs to its thread.
+type tracer struct {
 	*search
 	// victims are in the order of their finding, so parents first.
 	victims []*victim
@@ -101,10 +101,10 @@ type dismantler struct {
 	fallback error
 }
 
-func (d *dismantler) found() []*handle {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	return slices.Clone(d.handles)
+func (t *tracer) found() []*handle {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.Clone(t.handles)
 }
 
 type victim struct {
@@ -115,32 +115,32 @@ type victim struct {
 	doomed time.Time
 }
 
-func (d *dismantler) run(ctx context.Context) {
+func (t *tracer) run(ctx context.Context) {
 	// The thread's end would let go of those that have not stopped yet.
 	defer func() {
-		for _, v := range d.victims {
+		for _, v := range t.victims {
 			if v.doomed.IsZero() && !v.dead() {
-				d.kill(v, errors.New("the gentle way was given up"))
+				t.kill(v, errors.New("the gentle way was given up"))
 			}
 		}
-		for _, v := range d.victims {
+		for _, v := range t.victims {
 			v.close()
 		}
 	}()
 	var pause backoff
-	for stale := true; ctx.Err() == nil && !d.misled; {
+	for stale := true; ctx.Err() == nil && !t.misled; {
 		// A process that has just stopped may have been forking.
-		stale = d.poll() || stale
+		stale = t.poll() || stale
 		switch {
-		case d.stopping():
+		case t.stopping():
 			pause.sleep()
 		case stale:
-			if stale = d.seizeNew(); stale {
-				d.stalled.Reset(gentleness)
+			if stale = t.seizeNew(); stale {
+				t.stalled.Reset(gentleness)
 			}
-		case !slices.ContainsFunc(d.victims, func(v *victim) bool { return !v.settled() }):
+		case !slices.ContainsFunc(t.victims, func(v *victim) bool { return !v.settled() }):
 			return
-		case d.endLeaves(ctx):
+		case t.endLeaves(ctx):
 			pause = backoff{}
 		default:
 			pause.sleep()
@@ -149,13 +149,13 @@ func (d *dismantler) run(ctx context.Context) {
 }
 
 // seizeNew reports whether it found anything new.
-func (d *dismantler) seizeNew() bool {
-	handles, progress := d.next()
-	d.mu.Lock()
-	d.handles = append(d.handles, handles...)
-	d.mu.Unlock()
+func (t *tracer) seizeNew() bool {
+	handles, progress := t.next()
+	t.mu.Lock()
+	t.handles = append(t.handles, handles...)
+	t.mu.Unlock()
 	byPID := map[int]*victim{}
-	for _, v := range d.victims {
+	for _, v := range t.victims {
 		byPID[v.PID] = v
 	}
 	failures := make([]error, len(handles))
@@ -165,31 +165,31 @@ func (d *dismantler) seizeNew() bool {
 		byPID[h.PID] = fresh[i]
 		failures[i] = fresh[i].seize()
 	}
-	d.victims = append(d.victims, fresh...)
+	t.victims = append(t.victims, fresh...)
 	for i, v := range fresh {
 		if parent := byPID[v.Parent]; parent != nil {
 			parent.children = append(parent.children, v)
 		}
 		// One that cannot be stopped must not live to see a child end.
 		if failures[i] != nil {
-			d.kill(v, failures[i])
+			t.kill(v, failures[i])
 		}
 	}
 	return progress
 }
 
 // poll reports whether a thread has newly stopped.
-func (d *dismantler) poll() (stopped bool) {
-	for _, v := range d.victims {
+func (t *tracer) poll() (stopped bool) {
+	for _, v := range t.victims {
 		switch {
 		case !v.collect():
 		case !v.doomed.IsZero():
-			d.kill(v, errors.New("it did not exit"))
+			t.kill(v, errors.New("it did not exit"))
 		default:
 			stopped = true
 			// It may have been making a thread.
 			if err := v.seize(); err != nil {
-				d.kill(v, err)
+				t.kill(v, err)
 			}
 		}
 	}
@@ -197,74 +197,74 @@ func (d *dismantler) poll() (stopped bool) {
 }
 
 // stopping reports whether a process is still being given time to stop.
-func (d *dismantler) stopping() bool {
-	return slices.ContainsFunc(d.victims, func(v *victim) bool {
+func (t *tracer) stopping() bool {
+	return slices.ContainsFunc(t.victims, func(v *victim) bool {
 		return v.doomed.IsZero() && v.running() && time.Since(v.seized) < stopping
 	})
 }
 
 // endLeaves ends the processes that have no child left, and reports whether
 // there were any.
-func (d *dismantler) endLeaves(ctx context.Context) (progress bool) {
+func (t *tracer) endLeaves(ctx context.Context) (progress bool) {
 	// Only a process that has stopped can be made to die with criguard. If some
 	// died with it and others were let go, those would run their next statement.
-	for _, v := range d.victims {
+	for _, v := range t.victims {
 		v.arm()
 	}
-	for _, v := range d.victims {
+	for _, v := range t.victims {
 		if !v.doomed.IsZero() || v.dead() || slices.ContainsFunc(v.children, func(c *victim) bool { return !c.settled() }) {
 			continue
 		}
 		if tid := v.stoppedThread(); tid != 0 {
-			d.end(ctx, v, tid)
+			t.end(ctx, v, tid)
 		} else if v.blocked() {
 			// Most such waits, as for NFS, end for SIGKILL and for nothing else.
-			d.kill(v, errors.New("it does not stop"))
+			t.kill(v, errors.New("it does not stop"))
 		} else {
 			continue
 		}
 		progress = true
-		d.stalled.Reset(gentleness)
+		t.stalled.Reset(gentleness)
 	}
 	return progress
 }
 
-func (d *dismantler) end(ctx context.Context, v *victim, tid int) {
+func (t *tracer) end(ctx context.Context, v *victim, tid int) {
 	caller, err := v.caller(tid)
 	if err != nil {
-		d.kill(v, err)
+		t.kill(v, err)
 		return
 	}
 	// Children that were zombies already are in no cgroup, and were never found.
 	if len(v.children) > 0 || len(proc.Children(v.PID)) > 0 {
 		if err := caller.reap(ctx); err != nil {
-			d.fallBack(fmt.Errorf("process %d: %w", v.PID, err))
+			t.fallBack(fmt.Errorf("process %d: %w", v.PID, err))
 		}
 	}
-	d.mu.Lock()
+	t.mu.Lock()
 	for _, child := range v.children {
-		d.reaped[child.ID] = !child.exists()
+		t.reaped[child.ID] = !child.exists()
 	}
-	d.mu.Unlock()
+	t.mu.Unlock()
 	v.doomed = time.Now()
 	if err := caller.exit(ctx); err != nil {
-		d.kill(v, err)
+		t.kill(v, err)
 	}
 }
 
-func (d *dismantler) kill(v *victim, why error) {
+func (t *tracer) kill(v *victim, why error) {
 	v.doomed = time.Now()
-	d.misled = d.misled || errors.Is(why, errStranger)
+	t.misled = t.misled || errors.Is(why, errStranger)
 	// AtOnce tries again, and reports a failure.
 	_ = v.kill()
-	d.fallBack(fmt.Errorf("process %d: %w", v.PID, why))
+	t.fallBack(fmt.Errorf("process %d: %w", v.PID, why))
 }
 
-func (d *dismantler) fallBack(why error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.fallback == nil {
-		d.fallback = why
+func (t *tracer) fallBack(why error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.fallback == nil {
+		t.fallback = why
 	}
 }
 

@@ -54,7 +54,7 @@ func TestCleanlyLeavesOurOwnChildrenAlone(t *testing.T) {
 	cmd, processes := tree(t, "(sleep 300; exit 3); exit 4", 3)
 
 	result, err := Cleanly(t.Context(), func() ([]proc.Process, error) { return alive(processes), nil })
-	if adopted, bereft := result.Orphans(cmd.Process.Pid); err != nil || result.Fallback != nil || len(result.Ended) != 3 || adopted+bereft > 0 {
+	if adopted, reparented := result.Orphans(cmd.Process.Pid); err != nil || result.Fallback != nil || len(result.Ended) != 3 || adopted+reparented > 0 {
 		t.Errorf("got %+v, %v", result, err)
 	}
 	for _, p := range processes[1:] {
@@ -135,7 +135,7 @@ func TestOrphans(t *testing.T) {
 		Ended:  []proc.Process{process(10, monitor), process(11, 10), process(12, 10), process(13, 12), process(14, init)},
 		reaped: map[proc.ID]bool{{PID: 11}: true, {PID: 12}: false},
 	}
-	if adopted, bereft := r.Orphans(monitor); adopted != 1 || bereft != 2 {
-		t.Errorf("got %d adopted, %d bereft", adopted, bereft)
+	if adopted, reparented := r.Orphans(monitor); adopted != 1 || reparented != 2 {
+		t.Errorf("got %d adopted, %d reparented", adopted, reparented)
 	}
 }

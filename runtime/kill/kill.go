@@ -38,7 +38,7 @@ type Result struct {
 // Orphans counts the ended processes that are left for the container's PID 1 to
 // reap: those that it had adopted before, and those that lost their parent in
 // the kill. monitor reaps its own children.
-func (r Result) Orphans(monitor int) (adopted, bereft int) {
+func (r Result) Orphans(monitor int) (adopted, reparented int) {
 	ended := map[int]bool{}
 	for _, p := range r.Ended {
 		ended[p.PID] = true
@@ -47,12 +47,12 @@ func (r Result) Orphans(monitor int) (adopted, bereft int) {
 		switch {
 		case r.reaped[p.ID] || p.Parent == monitor:
 		case ended[p.Parent]:
-			bereft++
+			reparented++
 		default:
 			adopted++
 		}
 	}
-	return adopted, bereft
+	return adopted, reparented
 }
 
 // AtOnce sends SIGKILL to what find returns, again and again until it returns

@@ -14,8 +14,6 @@ import (
 	"strings"
 
 	"go.yaml.in/yaml/v3"
-
-	"github.com/criguard/criguard/timeouts/policy"
 )
 
 // SystemFile is the file that the systemd unit reads.
@@ -26,16 +24,16 @@ const maxSize = 1 << 20
 
 // Config is the content of a file.
 type Config struct {
-	Exec     policy.Policy
-	Stats    policy.Stats
-	Eviction policy.Eviction
-	Health   policy.Health
-	Circuit  policy.Circuit
+	Exec     Policy
+	Stats    Stats
+	Eviction Eviction
+	Health   Health
+	Circuit  Circuit
 }
 
 // Default returns the content of an empty file.
 func Default() Config {
-	return Config{Stats: policy.Stats{Budget: policy.DefaultBudget}, Eviction: policy.DefaultEviction(), Circuit: policy.Circuit{MaxHold: policy.DefaultMaxHold}}
+	return Config{Stats: Stats{Budget: DefaultBudget}, Eviction: DefaultEviction(), Circuit: Circuit{MaxHold: DefaultMaxHold}}
 }
 
 // Load reads the file at path. It refuses a pipe or a device, which could

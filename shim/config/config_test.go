@@ -9,11 +9,9 @@ import (
 	"strings"
 	"testing"
 	"unicode/utf16"
-
-	"github.com/criguard/criguard/timeouts/policy"
 )
 
-var web = policy.Subject{Namespace: "shop", Container: "web", PodLabels: map[string]string{"version": "1.10"}}
+var web = Subject{Namespace: "shop", Container: "web", PodLabels: map[string]string{"version": "1.10"}}
 
 // changed lists the settings of web that are not defaults.
 func changed(c Config) string {
@@ -123,7 +121,7 @@ func TestMistakesAreNamed(t *testing.T) {
 }
 
 func TestExempt(t *testing.T) {
-	system := policy.Subject{Namespace: "kube-system"}
+	system := Subject{Namespace: "kube-system"}
 	for file, want := range map[string][2]bool{
 		"eviction: {mode: enforce}": {true, false},
 		"eviction: {exempt: []}":    {false, false},
@@ -155,7 +153,7 @@ func TestTheManual(t *testing.T) {
 				t.Error(err)
 			}
 		}
-		for _, key := range policy.Keys() {
+		for _, key := range Keys() {
 			if page == "configuration" && !bytes.Contains(text, []byte("| `"+key+"` |")) {
 				t.Errorf("the reference lacks %s", key)
 			}
@@ -178,7 +176,7 @@ func FuzzRead(f *testing.F) {
 		}
 		// What explain shows can be written back.
 		for _, s := range c.Exec.Explain(web) {
-			if _, err := policy.Set(s.Key, s.Value, ""); err != nil {
+			if _, err := Set(s.Key, s.Value, ""); err != nil {
 				t.Errorf("%+v: %v", s, err)
 			}
 		}

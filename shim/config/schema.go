@@ -5,8 +5,6 @@ import (
 	"regexp"
 
 	"go.yaml.in/yaml/v3"
-
-	"github.com/criguard/criguard/timeouts/policy"
 )
 
 func (d *document) config(n *yaml.Node) Config {
@@ -22,7 +20,7 @@ func (d *document) config(n *yaml.Node) Config {
 		case "stats":
 			for _, f := range d.fields(f.value, "stats", "budget") {
 				d.set(f, func(value string) (err error) {
-					c.Stats, err = policy.ParseBudget(value)
+					c.Stats, err = ParseBudget(value)
 					return err
 				})
 			}
@@ -37,18 +35,18 @@ func (d *document) config(n *yaml.Node) Config {
 	return c
 }
 
-func (d *document) eviction(n *yaml.Node) policy.Eviction {
-	e := policy.DefaultEviction()
+func (d *document) eviction(n *yaml.Node) Eviction {
+	e := DefaultEviction()
 	for _, f := range d.fields(n, "eviction", "mode", "patience", "exempt") {
 		switch f.name {
 		case "mode":
 			d.set(f, func(value string) (err error) {
-				e.Mode, err = policy.ParseMode(value)
+				e.Mode, err = ParseMode(value)
 				return err
 			})
 		case "patience":
 			d.set(f, func(value string) (err error) {
-				e.Patience, err = policy.ParsePatience(value)
+				e.Patience, err = ParsePatience(value)
 				return err
 			})
 		case "exempt":
@@ -70,8 +68,8 @@ func (d *document) eviction(n *yaml.Node) policy.Eviction {
 	return e
 }
 
-func (d *document) health(n *yaml.Node) policy.Health {
-	var h policy.Health
+func (d *document) health(n *yaml.Node) Health {
+	var h Health
 	before, last := len(d.mistakes), n
 	for _, f := range d.fields(n, "health", "leaseDuration", "renewInterval") {
 		setting := &h.LeaseDuration
@@ -79,7 +77,7 @@ func (d *document) health(n *yaml.Node) policy.Health {
 			setting, last = &h.RenewInterval, f.key
 		}
 		d.set(f, func(value string) (err error) {
-			*setting, err = policy.ParsePeriod(value)
+			*setting, err = ParsePeriod(value)
 			return err
 		})
 	}
@@ -91,16 +89,16 @@ func (d *document) health(n *yaml.Node) policy.Health {
 	return h
 }
 
-func (d *document) circuit(n *yaml.Node, c *policy.Circuit) {
+func (d *document) circuit(n *yaml.Node, c *Circuit) {
 	for _, f := range d.fields(n, "shortCircuit", "maxUnhealthy", "maxHold", "failedStartupTimeout") {
 		d.set(f, func(value string) (err error) {
 			switch f.name {
 			case "maxUnhealthy":
-				c.MaxUnhealthy, err = policy.ParseQuota(value)
+				c.MaxUnhealthy, err = ParseQuota(value)
 			case "maxHold":
-				c.MaxHold, err = policy.ParsePeriod(value)
+				c.MaxHold, err = ParsePeriod(value)
 			case "failedStartupTimeout":
-				c.FailedStartupTimeout, err = policy.ParseCeiling(value)
+				c.FailedStartupTimeout, err = ParseCeiling(value)
 			}
 			return err
 		})
@@ -108,11 +106,11 @@ func (d *document) circuit(n *yaml.Node, c *policy.Circuit) {
 }
 
 // overrides reads an exec section. within is added to the origin of each.
-func (d *document) overrides(n *yaml.Node, within string) []policy.Override {
-	var all []policy.Override
-	for _, f := range d.fields(n, "exec", policy.Keys()...) {
+func (d *document) overrides(n *yaml.Node, within string) []Override {
+	var all []Override
+	for _, f := range d.fields(n, "exec", Keys()...) {
 		d.set(f, func(value string) error {
-			o, err := policy.Set(f.name, value, d.place(f.key)+within)
+			o, err := Set(f.name, value, d.place(f.key)+within)
 			all = append(all, o)
 			return err
 		})
@@ -129,8 +127,8 @@ func (d *document) set(f field, parse func(value string) error) {
 	}
 }
 
-func (d *document) rule(n *yaml.Node, number int) policy.Rule {
-	var r policy.Rule
+func (d *document) rule(n *yaml.Node, number int) Rule {
+	var r Rule
 	before, hasExec := len(d.mistakes), false
 	for _, f := range d.fields(n, "a rule", "match", "exec") {
 		switch f.name {
@@ -150,8 +148,8 @@ func (d *document) rule(n *yaml.Node, number int) policy.Rule {
 	return r
 }
 
-func (d *document) selector(n *yaml.Node, what string, parts ...string) policy.Selector {
-	var s policy.Selector
+func (d *document) selector(n *yaml.Node, what string, parts ...string) Selector {
+	var s Selector
 	for _, f := range d.fields(n, what, parts...) {
 		switch f.name {
 		case "namespace":

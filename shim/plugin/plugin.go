@@ -24,8 +24,8 @@ import (
 const (
 	id     = "criguard"
 	module = "github.com/criguard/criguard"
-	// closePatience bounds how long containerd's exit waits for ours.
-	closePatience = 10 * time.Second
+	// closeTimeout bounds how long containerd's exit waits for ours.
+	closeTimeout = 10 * time.Second
 )
 
 func init() {
@@ -84,7 +84,7 @@ func (r *running) Close() error {
 	r.stop()
 	select {
 	case <-r.done:
-	case <-time.After(closePatience):
+	case <-time.After(closeTimeout):
 	}
 	return nil
 }

@@ -14,8 +14,8 @@ import (
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/execsync"
-	"github.com/criguard/criguard/timeouts/policy"
 )
 
 // api is a [criguardv1.AdminServiceServer].
@@ -49,12 +49,12 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 	}
 	reply.Eviction, _ = a.Stops.Status()
 	reply.Eviction.Mode = execsync.DescribeMode(a.Stops.Mode())
-	reply.Kills.Clean, reply.Kills.Daemons = a.Control.Means()
+	reply.Kills.Clean, reply.Kills.Daemons = a.Control.Features()
 	for cause, n := range totals.Orphans {
 		reply.Kills.Zombies[string(cause)] = n
 	}
 	for cause, n := range totals.Timeouts {
-		if cause.Mode == policy.Audit {
+		if cause.Mode == config.Audit {
 			reply.AuditedTimeouts += n
 		} else {
 			reply.Timeouts += n

@@ -7,9 +7,9 @@ import (
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/rescue"
+	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/timeouts"
-	"github.com/criguard/criguard/timeouts/policy"
 )
 
 func describe(name, help string, labels ...string) *prometheus.Desc {
@@ -101,7 +101,7 @@ func (c collector) collect(e emitter) {
 
 	totals := c.Execs.Totals()
 	e.gauge(inFlight, float64(totals.InFlight))
-	for _, mode := range []policy.Mode{policy.Enforce, policy.Audit} {
+	for _, mode := range []config.Mode{config.Enforce, config.Audit} {
 		for _, reason := range []timeouts.Reason{timeouts.RanTooLong, timeouts.NeverStarted, timeouts.NoReply, timeouts.CannotRun} {
 			e.counter(nodeTotal, totals.Timeouts[execsync.Cause{Mode: mode, Reason: reason}], string(mode), strings.ToLower(string(reason)))
 		}

@@ -17,12 +17,12 @@ import (
 	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/rescue"
+	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/eviction"
 	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/shim/internal/health"
 	"github.com/criguard/criguard/shim/internal/socket"
 	"github.com/criguard/criguard/shim/internal/stats"
-	"github.com/criguard/criguard/shim/internal/stops"
-	"github.com/criguard/criguard/timeouts/policy"
 )
 
 const (
@@ -37,9 +37,9 @@ const (
 type Control interface {
 	State() criguardv1.State
 	Config() *criguardv1.Config
-	// Means reports whether clean kills are in use, and whether daemons can be told.
-	Means() (clean, daemons bool)
-	Explain(*index.Container) []policy.Setting
+	// Features reports whether clean kills are in use, and whether daemons can be told.
+	Features() (clean, daemons bool)
+	Explain(*index.Container) []config.Setting
 	// SetBypass takes effect even if it returns an error.
 	SetBypass(on bool) error
 }
@@ -63,7 +63,7 @@ type Options struct {
 	Execs    *execsync.Handler
 	Stats    *stats.Handler
 	Signals  *stats.Signals
-	Stops    *stops.Handler
+	Stops    *eviction.Handler
 	Health   *health.Handler
 	Problems *Problems
 }

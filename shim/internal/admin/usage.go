@@ -8,8 +8,8 @@ import (
 	"google.golang.org/grpc/status"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
-	"github.com/criguard/criguard/shim/internal/stops"
-	"github.com/criguard/criguard/timeouts/policy"
+	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/eviction"
 )
 
 // listTimeout is how long the runtime's listings are waited for. The signals
@@ -66,8 +66,8 @@ func (c collector) collectUsage(e emitter) {
 	e.counter(statsAnswers, stats.GetAnsweredByRuntime(), "runtime")
 	e.counter(statsAnswers, stats.GetAnsweredByCgroups(), "cgroups")
 	e.gauge(statsStalled, oneIf(stats.GetStalled()))
-	eviction, cuts := c.Stops.Status()
-	e.gauge(evictionBlocked, oneIf(eviction.GetBlockedBy() != ""))
+	watch, cuts := c.Stops.Status()
+	e.gauge(evictionBlocked, oneIf(watch.GetBlockedBy() != ""))
 	for kind, n := range cuts {
 		e.counter(evictionCuts, n, string(kind.Mode), kind.Signal)
 	}
@@ -77,7 +77,7 @@ func (c collector) collectUsage(e emitter) {
 
 	for _, s := range c.Signals.Read() {
 		// A counter must be seen at zero for its first step to count.
-		if kind := (stops.CutKind{Mode: c.Stops.Mode(), Signal: s.GetName()}); s.GetHard() != nil && kind.Mode != policy.Off && cuts[kind] == 0 {
+		if kind := (eviction.CutKind{Mode: c.Stops.Mode(), Signal: s.GetName()}); s.GetHard() != nil && kind.Mode != config.Off && cuts[kind] == 0 {
 			e.counter(evictionCuts, 0, string(kind.Mode), kind.Signal)
 		}
 		e.gauge(signalAvailable, float64(s.GetAvailable()), s.GetName())

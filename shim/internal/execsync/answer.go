@@ -13,10 +13,10 @@ import (
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/execwatch"
+	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/probestats"
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/timeouts"
-	"github.com/criguard/criguard/timeouts/policy"
-	"github.com/criguard/criguard/timeouts/record"
 )
 
 const (
@@ -45,17 +45,17 @@ func killedByRuntime() finding {
 
 // fail records a timeout, and returns it in the form that the settings ask for.
 func (r *request) fail(f finding) proxy.Reply {
-	run := record.Run{Result: record.TimedOut, Enforced: record.TimedOut}
+	run := probestats.Run{Result: probestats.TimedOut, Enforced: probestats.TimedOut}
 	if f.reason == criguardv1.Reason_REASON_RAN_TOO_LONG {
-		run.Ran = &record.Span{Length: r.limit, AtLeast: true}
+		run.Ran = &probestats.Span{Length: r.limit, AtLeast: true}
 	}
 	err := r.report(f)
 	if err.Held() {
-		run.Result = record.Abandoned
+		run.Result = probestats.Abandoned
 		r.circuit.expectRetries(r, err.GRPCStatus().Err())
 	}
 	r.record(time.Now(), run)
-	if r.settings.Report == policy.AsExitCode && !err.Held() {
+	if r.settings.Report == config.AsExitCode && !err.Held() {
 		// A message without strings always encodes.
 		body, _ := proto.Marshal(&runtimeapi.ExecSyncResponse{ExitCode: timeoutStatus, Stderr: []byte("criguard: " + err.Error() + "\n")})
 		return proxy.Reply{Messages: [][]byte{body}}
@@ -66,15 +66,15 @@ func (r *request) fail(f finding) proxy.Reply {
 // pass records the runtime's reply and returns it, unless it is one error too many.
 func (r *request) pass(now time.Time, reply proxy.Reply, times execwatch.Times) proxy.Reply {
 	run := r.runOf(now, reply, times)
-	if run.Result == record.Errored {
+	if run.Result == probestats.Errored {
 		periods, retry := r.tally.cannotRun(r, now)
 		switch limit := r.settings.FailAfterErrors; {
 		case limit == 0 || periods < limit:
-		case r.settings.Mode == policy.Enforce:
+		case r.settings.Mode == config.Enforce:
 			return r.fail(r.cannotRun(reply))
 		case !retry: // there would have been none
 			_ = r.report(r.cannotRun(reply))
-			run.Enforced = record.TimedOut
+			run.Enforced = probestats.TimedOut
 		}
 	}
 	r.record(now, run)
@@ -83,7 +83,7 @@ func (r *request) pass(now time.Time, reply proxy.Reply, times execwatch.Times) 
 
 // unwatched concludes a call that only the runtime's timer held.
 func (r *request) unwatched(reply proxy.Reply, enforced bool) proxy.Reply {
-	if r.limit == 0 || r.resultOf(reply) != record.TimedOut || time.Since(r.arrived) < r.limit-time.Second/4 {
+	if r.limit == 0 || r.resultOf(reply) != probestats.TimedOut || time.Since(r.arrived) < r.limit-time.Second/4 {
 		return r.pass(time.Now(), reply, execwatch.Times{Started: r.arrived})
 	}
 	if enforced {
@@ -94,45 +94,45 @@ func (r *request) unwatched(reply proxy.Reply, enforced bool) proxy.Reply {
 }
 
 // runOf takes a reply at its word.
-func (r *request) runOf(answered time.Time, reply proxy.Reply, times execwatch.Times) record.Run {
+func (r *request) runOf(answered time.Time, reply proxy.Reply, times execwatch.Times) probestats.Run {
 	result := r.resultOf(reply)
 	switch {
 	case reply.Err != nil && r.callerGaveUp(answered):
-		result = record.TimedOut
-	case result == record.Errored && times.Seen:
-		result = record.Abandoned
+		result = probestats.TimedOut
+	case result == probestats.Errored && times.Seen:
+		result = probestats.Abandoned
 	}
-	run := record.Run{Result: result, Enforced: result}
-	if result == record.Passed || result == record.Failed {
+	run := probestats.Run{Result: result, Enforced: result}
+	if result == probestats.Passed || result == probestats.Failed {
 		if times.Exited.IsZero() {
 			times.Exited = answered
 		}
-		run.Ran = &record.Span{Length: max(times.Exited.Sub(times.Started), 0)}
+		run.Ran = &probestats.Span{Length: max(times.Exited.Sub(times.Started), 0)}
 	}
 	return run
 }
 
-func (r *request) resultOf(reply proxy.Reply) record.Result {
+func (r *request) resultOf(reply proxy.Reply) probestats.Result {
 	switch status.Code(reply.Err) {
 	case codes.OK:
 	case codes.DeadlineExceeded:
-		return record.TimedOut
+		return probestats.TimedOut
 	case codes.Canceled, codes.Unavailable, codes.NotFound, codes.ResourceExhausted:
-		return record.Abandoned
+		return probestats.Abandoned
 	default:
-		return record.Errored
+		return probestats.Errored
 	}
 	var result runtimeapi.ExecSyncResponse
 	switch {
 	case proto.Unmarshal(reply.Body(), &result) != nil:
-		return record.Abandoned
+		return probestats.Abandoned
 	case result.GetExitCode() == 0:
-		return record.Passed
+		return probestats.Passed
 	case result.GetExitCode() == -1 && string(result.GetStderr()) == "command timed out":
 		// CRI-O's answer when its own timer fires. No command can exit with -1.
-		return record.TimedOut
+		return probestats.TimedOut
 	default:
-		return record.Failed
+		return probestats.Failed
 	}
 }
 
@@ -175,7 +175,7 @@ func (r *request) report(f finding) *timeouts.Error {
 	}
 	err := &timeouts.Error{Detail: detail}
 	message := "exec timed out"
-	if r.settings.Mode == policy.Audit {
+	if r.settings.Mode == config.Audit {
 		message = "exec would have timed out"
 	}
 	r.logger().Warn(message, zap.String("reason", string(err.Reason())), zap.String("diagnosis", err.Error()))

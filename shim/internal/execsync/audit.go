@@ -7,8 +7,8 @@ import (
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/rescue"
+	"github.com/criguard/criguard/shim/internal/probestats"
 	"github.com/criguard/criguard/shim/internal/proxy"
-	"github.com/criguard/criguard/timeouts/record"
 	"github.com/criguard/criguard/timeouts/verdict"
 )
 
@@ -106,7 +106,7 @@ func (a *auditor) wouldFail(reason criguardv1.Reason) {
 
 func (a *auditor) conclude(answered time.Time, reply proxy.Reply, times execwatch.Times) {
 	run := a.runOf(answered, reply, times)
-	if run.Result != record.TimedOut && !a.overdue {
+	if run.Result != probestats.TimedOut && !a.overdue {
 		a.pass(answered, reply, times)
 		return
 	}
@@ -114,15 +114,15 @@ func (a *auditor) conclude(answered time.Time, reply proxy.Reply, times execwatc
 	case !times.Seen || run.Ran != nil:
 	case a.exited && times.Exited.Sub(times.Started).Abs() < a.asked-verdict.Grace:
 		// A child held the reply, and enforcement would have freed it.
-		run.Ran, run.Enforced = &record.Span{Length: times.Exited.Sub(times.Started)}, record.Passed
+		run.Ran, run.Enforced = &probestats.Span{Length: times.Exited.Sub(times.Started)}, probestats.Passed
 		if times.Failed {
-			run.Enforced = record.Failed
+			run.Enforced = probestats.Failed
 		}
-	case run.Result == record.TimedOut && !a.callerGaveUp(answered) && (reply.Err == nil || ran < a.asked+cutOffLag):
-		run.Ran = &record.Span{Length: a.asked, AtLeast: true}
+	case run.Result == probestats.TimedOut && !a.callerGaveUp(answered) && (reply.Err == nil || ran < a.asked+cutOffLag):
+		run.Ran = &probestats.Span{Length: a.asked, AtLeast: true}
 	default:
 		// containerd kills the first process only, and waits for the rest to finish.
-		run.Ran = &record.Span{Length: ran, AtLeast: true}
+		run.Ran = &probestats.Span{Length: ran, AtLeast: true}
 	}
 	if run.Due = a.neverStarted; run.Due.IsZero() && times.Seen {
 		run.Due = times.Started.Add(a.limit)
@@ -130,8 +130,8 @@ func (a *auditor) conclude(answered time.Time, reply proxy.Reply, times execwatc
 
 	switch {
 	case a.overdue:
-		run.Enforced = record.TimedOut
-	case run.Enforced != record.TimedOut:
+		run.Enforced = probestats.TimedOut
+	case run.Enforced != probestats.TimedOut:
 	case times.Seen:
 		a.found.started = times.Started
 		a.wouldFail(criguardv1.Reason_REASON_RAN_TOO_LONG)

@@ -9,9 +9,9 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
-	"github.com/criguard/criguard/timeouts/breaker"
-	"github.com/criguard/criguard/timeouts/policy"
-	"github.com/criguard/criguard/timeouts/record"
+	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/breaker"
+	"github.com/criguard/criguard/shim/internal/probestats"
 )
 
 const (
@@ -22,7 +22,7 @@ const (
 
 // circuit is the node's breaker, and the answers that kubelet's retries get.
 type circuit struct {
-	settings func() policy.Circuit
+	settings func() config.Circuit
 	log      *zap.Logger
 
 	mu      sync.Mutex
@@ -40,7 +40,7 @@ type heldAnswer struct {
 	given time.Time
 }
 
-func newCircuit(settings func() policy.Circuit, log *zap.Logger) *circuit {
+func newCircuit(settings func() config.Circuit, log *zap.Logger) *circuit {
 	return &circuit{settings: settings, log: log, answers: map[breaker.Probe]*heldAnswer{}}
 }
 
@@ -57,7 +57,7 @@ func (c *circuit) arrive(r *request) error {
 	defer c.mu.Unlock()
 	c.breaker.See(r.subject())
 	a := c.answers[r.subject()]
-	if a == nil || a.left == 0 || time.Since(a.given) > retryGap || r.settings.Mode != policy.Enforce {
+	if a == nil || a.left == 0 || time.Since(a.given) > retryGap || r.settings.Mode != config.Enforce {
 		return nil
 	}
 	a.left, a.given = a.left-1, time.Now()
@@ -65,13 +65,13 @@ func (c *circuit) arrive(r *request) error {
 }
 
 // finish notes a run that criguard has not failed.
-func (c *circuit) finish(r *request, run record.Run) {
-	if r.asked == 0 || run.Enforced != record.Passed && run.Enforced != record.Failed {
+func (c *circuit) finish(r *request, run probestats.Run) {
+	if r.asked == 0 || run.Enforced != probestats.Passed && run.Enforced != probestats.Failed {
 		return
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.breaker.Finish(time.Now(), c.settings(), r.subject(), run.Enforced == record.Passed)
+	c.breaker.Finish(time.Now(), c.settings(), r.subject(), run.Enforced == probestats.Passed)
 }
 
 // timeOut notes a timeout, and returns why it is held back, or nil. One that is
@@ -84,7 +84,7 @@ func (c *circuit) timeOut(r *request, reason criguardv1.Reason) *criguardv1.Hold
 	defer c.mu.Unlock()
 	hold, state := c.breaker.TimeOut(time.Now(), c.settings(), r.subject())
 	c.tell(state)
-	if hold == breaker.NotHeld || r.settings.Mode != policy.Enforce {
+	if hold == breaker.NotHeld || r.settings.Mode != config.Enforce {
 		return nil
 	}
 	c.held++

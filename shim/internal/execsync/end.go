@@ -11,10 +11,10 @@ import (
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/kill"
-	"github.com/criguard/criguard/runtime/lineage"
 	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/proctree"
 	"github.com/criguard/criguard/runtime/rescue"
-	"github.com/criguard/criguard/timeouts/policy"
+	"github.com/criguard/criguard/shim/config"
 )
 
 const (
@@ -93,7 +93,7 @@ func (s *supervisor) release(ctx context.Context, seen execwatch.Sighting) {
 		return
 	}
 	if s.holders == nil {
-		s.holders = lineage.NewFamily(*seen.Exec).Holders
+		s.holders = proctree.NewFamily(*seen.Exec).Holders
 	} else {
 		select {
 		case <-s.releasing:
@@ -113,7 +113,7 @@ func (s *supervisor) release(ctx context.Context, seen execwatch.Sighting) {
 
 // endBroken ends an overdue exec whose call has broken: all of it, or only the
 // holders of its output if the command has exited by itself.
-func (r *request) endBroken(ctx context.Context, exec lineage.Exec, family *lineage.Family, exited bool) {
+func (r *request) endBroken(ctx context.Context, exec proctree.Exec, family *proctree.Family, exited bool) {
 	find := family.Members
 	if exited {
 		find = family.Holders
@@ -125,11 +125,11 @@ func (r *request) endBroken(ctx context.Context, exec lineage.Exec, family *line
 
 // end kills as the settings say, and logs and counts what that leaves behind.
 // orphaned is why any of the processes have lost their parent already.
-func (r *request) end(ctx context.Context, exec lineage.Exec, find kill.Find, orphaned OrphanCause) (kill.Result, error) {
+func (r *request) end(ctx context.Context, exec proctree.Exec, find kill.Find, orphaned OrphanCause) (kill.Result, error) {
 	ctx, cancel := context.WithTimeout(ctx, killPatience)
 	defer cancel()
 	method, bereaved := kill.AtOnce, OrphanAtOnce
-	if r.settings.Kill == policy.Clean && r.opts.CanTrace() {
+	if r.settings.Kill == config.Clean && r.opts.CanTrace() {
 		method, bereaved = kill.Cleanly, OrphanFallback
 	}
 	result, err := method(ctx, func() ([]proc.Process, error) {
@@ -138,9 +138,9 @@ func (r *request) end(ctx context.Context, exec lineage.Exec, find kill.Find, or
 	})
 	r.warn("cannot end all of the exec's processes", err)
 	r.warn("the kill was not wholly clean", result.Fallback)
-	adopted, bereft := result.Orphans(exec.Monitor)
+	adopted, reparented := result.Orphans(exec.Monitor)
 	r.remains.count(orphaned, adopted)
-	r.remains.count(bereaved, bereft)
+	r.remains.count(bereaved, reparented)
 	r.remains.add(r, result.Survivors)
 	return result, err
 }

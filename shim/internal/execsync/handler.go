@@ -18,9 +18,9 @@ import (
 	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/forktag"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/journal"
 	"github.com/criguard/criguard/shim/internal/proxy"
-	"github.com/criguard/criguard/timeouts/policy"
 )
 
 // lookupPatience is how long a call waits for the index before it goes unguarded.
@@ -35,9 +35,9 @@ type Options struct {
 	Watcher execwatch.Watcher
 	// Settings returns those in force for a container. An exec keeps the ones
 	// that it arrived under.
-	Settings func(*index.Container) policy.Settings
+	Settings func(*index.Container) config.Settings
 	// Circuit returns the settings of the short circuit.
-	Circuit func() policy.Circuit
+	Circuit func() config.Circuit
 	// Journal gets the probes in flight.
 	Journal *journal.Journal
 	// Busy is called while execs crowd, or one nears its deadline.
@@ -97,7 +97,7 @@ func (h *Handler) Handle(ctx context.Context, raw []byte, forward proxy.Forward)
 	if h.tally.begin(r) >= crowd {
 		h.opts.Busy()
 	}
-	enforced := r.limit > 0 && r.settings.Mode == policy.Enforce
+	enforced := r.limit > 0 && r.settings.Mode == config.Enforce
 	seconds := r.message.GetTimeout()
 	if enforced {
 		seconds = int64((r.limit + time.Second - 1) / time.Second)
@@ -140,14 +140,14 @@ func (h *Handler) begin(ctx context.Context, raw []byte) *request {
 		h.warnUnguarded(&r.message, err)
 		return nil
 	}
-	if r.settings = h.opts.Settings(r.container); r.settings.Mode == policy.Off {
+	if r.settings = h.opts.Settings(r.container); r.settings.Mode == config.Off {
 		return nil
 	}
 	r.classify()
 	r.hash = h.tally.hash(r)
 	if r.limit > 0 {
 		r.throttledBefore = r.throttledSoFar()
-		if host := r.container.Host; host != nil && r.settings.Daemons == policy.KillDaemons {
+		if host := r.container.Host; host != nil && r.settings.Daemons == config.KillDaemons {
 			// It fails if the container has stopped, and then so does the exec.
 			_ = h.opts.Tagger.AddRuntime(host.Monitor)
 		}

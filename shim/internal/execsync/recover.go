@@ -10,8 +10,8 @@ import (
 
 	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/journal"
-	"github.com/criguard/criguard/timeouts/policy"
 	"github.com/criguard/criguard/timeouts/verdict"
 )
 
@@ -26,7 +26,7 @@ const (
 
 // note returns what keeps the request's record up to date, or nil if it needs none.
 func (r *request) note() func(execwatch.Trail) {
-	if r.kind != policy.Probe || r.limit == 0 || r.settings.Mode != policy.Enforce {
+	if r.kind != config.Probe || r.limit == 0 || r.settings.Mode != config.Enforce {
 		return nil
 	}
 	r.entry = r.opts.Journal.Entry(journal.Exec)
@@ -82,7 +82,7 @@ func (h *Handler) recover(ctx context.Context, record journal.Content) {
 		return
 	}
 	now := leftover.Look(ctx)
-	enforced := !h.opts.Bypassed() && h.opts.Settings(container).Mode == policy.Enforce
+	enforced := !h.opts.Bypassed() && h.opts.Settings(container).Mode == config.Enforce
 	if enforced && now.Exec != nil && now.Exec.Leader == seen.Exec.Leader {
 		r.endBroken(ctx, *seen.Exec, family, now.Phase == execwatch.Exited)
 	}

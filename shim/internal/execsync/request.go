@@ -8,9 +8,9 @@ import (
 
 	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/journal"
-	"github.com/criguard/criguard/timeouts/policy"
-	"github.com/criguard/criguard/timeouts/record"
+	"github.com/criguard/criguard/shim/internal/probestats"
 	"github.com/criguard/criguard/timeouts/verdict"
 )
 
@@ -23,9 +23,9 @@ type request struct {
 
 	message   runtimeapi.ExecSyncRequest
 	container *index.Container
-	settings  policy.Settings
+	settings  config.Settings
 
-	kind policy.Kind
+	kind config.Kind
 	// asked is the request's own timeout, and limit the one that it is held to,
 	// or would be. Either is zero if there is none that can be guarded.
 	asked, limit time.Duration
@@ -43,7 +43,7 @@ type request struct {
 }
 
 // record notes how the call has ended.
-func (r *request) record(answered time.Time, run record.Run) {
+func (r *request) record(answered time.Time, run probestats.Run) {
 	r.tally.end(r, answered, run)
 	r.circuit.finish(r, run)
 }
@@ -55,9 +55,9 @@ func (r *request) classify() {
 	case seconds > 0:
 		r.asked = time.Duration(seconds) * time.Second
 	case r.container.IsPreStop(r.message.GetCmd()):
-		r.kind = policy.PreStop
+		r.kind = config.PreStop
 	default:
-		r.kind = policy.Hook
+		r.kind = config.Hook
 	}
 	r.limit = r.settings.Limit(r.kind, r.asked)
 }

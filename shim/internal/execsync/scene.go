@@ -5,9 +5,9 @@ import (
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/forktag"
-	"github.com/criguard/criguard/runtime/lineage"
 	"github.com/criguard/criguard/runtime/proc"
-	"github.com/criguard/criguard/timeouts/policy"
+	"github.com/criguard/criguard/runtime/proctree"
+	"github.com/criguard/criguard/shim/config"
 )
 
 // A status travels in a header, and many gRPC clients take no more than 8 KiB.
@@ -22,7 +22,7 @@ const maxSurveyed = 512
 
 // scene is a container's processes just before a kill.
 type scene struct {
-	table *lineage.Table
+	table *proctree.Table
 	// details are of the processes that are young enough to be the exec's.
 	details map[proc.ID]detail
 }
@@ -39,7 +39,7 @@ func (r *request) survey() *scene {
 	if r.container.Host == nil {
 		return nil
 	}
-	table, err := lineage.ReadTable(r.container.Host.Cgroup)
+	table, err := proctree.ReadTable(r.container.Host.Cgroup)
 	if err != nil {
 		r.warn("cannot read the container's processes", err)
 		return nil
@@ -55,7 +55,7 @@ func (r *request) survey() *scene {
 			// A process that has just exited has no arguments to show.
 			d.args, _ = proc.Args(p.PID)
 		}
-		if r.settings.Daemons == policy.KillDaemons {
+		if r.settings.Daemons == config.KillDaemons {
 			// The family reads it again, and reports a failure.
 			d.tag, _ = r.opts.Tagger.Read(p.ID)
 		}
@@ -65,9 +65,9 @@ func (r *request) survey() *scene {
 }
 
 // family returns the exec's, and puts its members in the scene, which may be nil, into f.
-func (r *request) family(exec lineage.Exec, s *scene, f *finding) *lineage.Family {
-	family := lineage.NewFamily(exec)
-	if r.settings.Daemons == policy.KillDaemons {
+func (r *request) family(exec proctree.Exec, s *scene, f *finding) *proctree.Family {
+	family := proctree.NewFamily(exec)
+	if r.settings.Daemons == config.KillDaemons {
 		family.IncludeDaemons(func(id proc.ID) (*forktag.Tag, error) {
 			if s != nil && s.details[id].tag != nil {
 				return s.details[id].tag, nil

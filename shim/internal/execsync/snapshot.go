@@ -10,8 +10,8 @@ import (
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/index"
-	"github.com/criguard/criguard/timeouts/policy"
-	"github.com/criguard/criguard/timeouts/record"
+	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/probestats"
 )
 
 // Totals are the handler's counters at one moment.
@@ -100,29 +100,29 @@ func DescribePod(c *index.Container) *criguardv1.Pod {
 }
 
 // DescribeMode names m as the API does.
-func DescribeMode(m policy.Mode) criguardv1.Mode {
+func DescribeMode(m config.Mode) criguardv1.Mode {
 	switch m {
-	case policy.Enforce:
+	case config.Enforce:
 		return criguardv1.Mode_MODE_ENFORCE
-	case policy.Audit:
+	case config.Audit:
 		return criguardv1.Mode_MODE_AUDIT
 	default:
 		return criguardv1.Mode_MODE_OFF
 	}
 }
 
-func describeKind(k policy.Kind) criguardv1.ExecKind {
+func describeKind(k config.Kind) criguardv1.ExecKind {
 	switch k {
-	case policy.Hook:
+	case config.Hook:
 		return criguardv1.ExecKind_EXEC_KIND_HOOK
-	case policy.PreStop:
+	case config.PreStop:
 		return criguardv1.ExecKind_EXEC_KIND_PRE_STOP
 	default:
 		return criguardv1.ExecKind_EXEC_KIND_PROBE
 	}
 }
 
-func describeSpan(s *record.Span) *criguardv1.Span {
+func describeSpan(s *probestats.Span) *criguardv1.Span {
 	if s == nil {
 		return nil
 	}

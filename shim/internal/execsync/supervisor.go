@@ -12,8 +12,8 @@ import (
 	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/kill"
 	"github.com/criguard/criguard/runtime/rescue"
+	"github.com/criguard/criguard/shim/internal/probestats"
 	"github.com/criguard/criguard/shim/internal/proxy"
-	"github.com/criguard/criguard/timeouts/record"
 	"github.com/criguard/criguard/timeouts/verdict"
 )
 
@@ -94,7 +94,7 @@ func (s *supervisor) run(ctx context.Context, raw []byte, forward proxy.Forward)
 	case code == codes.DeadlineExceeded && (last.Phase == execwatch.Unseen || beforeBackstop):
 		// containerd gives up on a stuck shim after 2 s.
 		s.timeOut(finding{reason: criguardv1.Reason_REASON_NEVER_STARTED})
-	case s.resultOf(reply) == record.TimedOut:
+	case s.resultOf(reply) == probestats.TimedOut:
 		s.timeOut(killedByRuntime())
 	default:
 		s.answer(func() proxy.Reply { return s.pass(s.upstream.answered, reply, times) })
@@ -119,7 +119,7 @@ func (s *supervisor) answer(reply func() proxy.Reply) {
 }
 
 func (s *supervisor) abandon() {
-	s.record(time.Now(), record.Run{Result: record.Abandoned, Enforced: record.Abandoned})
+	s.record(time.Now(), probestats.Run{Result: probestats.Abandoned, Enforced: probestats.Abandoned})
 }
 
 // supervise returns when the runtime has replied, or its reply is of no more use.

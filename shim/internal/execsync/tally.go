@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/probestats"
 	"github.com/criguard/criguard/timeouts"
-	"github.com/criguard/criguard/timeouts/policy"
-	"github.com/criguard/criguard/timeouts/record"
 )
 
 // maxProbes is how many commands are recorded for one container. A pod's spec
@@ -31,12 +31,12 @@ type Counts struct {
 // CountsKey says what Counts are of.
 type CountsKey struct {
 	Workload
-	Mode policy.Mode
+	Mode config.Mode
 }
 
 // Cause is a kind of timeout.
 type Cause struct {
-	Mode   policy.Mode
+	Mode   config.Mode
 	Reason timeouts.Reason
 }
 
@@ -66,9 +66,9 @@ type probe struct {
 	hash    uint64
 	program string
 	command []string
-	mode    policy.Mode
+	mode    config.Mode
 	arrived time.Time
-	record  *record.Record
+	record  *probestats.Record
 }
 
 func newTally() *tally {
@@ -126,7 +126,7 @@ func (c *probed) probe(hash uint64, r *request) *probe {
 		})
 		c.probes = slices.DeleteFunc(c.probes, func(p *probe) bool { return p == oldest })
 	}
-	p := &probe{hash: hash, program: program(r.message.GetCmd()), command: r.command(), record: record.New(r.asked)}
+	p := &probe{hash: hash, program: program(r.message.GetCmd()), command: r.command(), record: probestats.New(r.asked)}
 	c.probes = append(c.probes, p)
 	return p
 }
@@ -143,7 +143,7 @@ func (t *tally) timeout(r *request, reason timeouts.Reason) {
 	t.causes[Cause{r.settings.Mode, reason}]++
 }
 
-// cannotRun is [record.Record.CannotRun].
+// cannotRun is [probestats.Record.CannotRun].
 func (t *tally) cannotRun(r *request, answered time.Time) (periods int, retry bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -153,7 +153,7 @@ func (t *tally) cannotRun(r *request, answered time.Time) (periods int, retry bo
 	return r.probe.record.CannotRun(r.arrived, answered, t.lastRan)
 }
 
-func (t *tally) end(r *request, answered time.Time, run record.Run) {
+func (t *tally) end(r *request, answered time.Time, run probestats.Run) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if _, open := t.inFlight[r]; !open {

@@ -10,8 +10,8 @@ import (
 	"github.com/criguard/criguard/runtime/proc"
 )
 
-// connectPatience is how long a kubelet may take to connect, after its start or ours.
-const connectPatience = 30 * time.Second
+// connectTimeout is how long a kubelet may take to connect, after its start or ours.
+const connectTimeout = 30 * time.Second
 
 const (
 	fine    = criguardv1.CheckResult_CHECK_RESULT_OK
@@ -103,7 +103,7 @@ func (h *Handler) proxy() (criguardv1.CheckResult, string) {
 	switch {
 	case !runs:
 		return unknown, "no kubelet is known to run"
-	case time.Since(h.started) > connectPatience && kubelet.Start.Until() < -connectPatience:
+	case time.Since(h.started) > connectTimeout && kubelet.Start.Until() < -connectTimeout:
 		return problem, "kubelet bypasses criguard: it has not connected, and may need a restart"
 	default:
 		return unknown, "kubelet has yet to connect"

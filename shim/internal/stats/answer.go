@@ -12,8 +12,8 @@ import (
 	"github.com/criguard/criguard/runtime/cgroup"
 	"github.com/criguard/criguard/runtime/containerd"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/proxy"
-	"github.com/criguard/criguard/timeouts/policy"
 )
 
 // errNoShim means that a call is about nothing that runs, or that the runtime
@@ -126,7 +126,7 @@ func (h *Handler) statsOfPod(ctx context.Context, p *runtimeapi.PodSandbox, memb
 		containers = append(containers, h.statsOf(c, now))
 	}
 	if !runs && len(members) > 0 {
-		ctx, cancel := context.WithTimeout(ctx, gatherPatience)
+		ctx, cancel := context.WithTimeout(ctx, gatherTimeout)
 		defer cancel()
 		meter = h.opts.Index.PodMeter(ctx, members[0].GetId())
 	}
@@ -143,9 +143,9 @@ func (h *Handler) statsOfPod(ctx context.Context, p *runtimeapi.PodSandbox, memb
 
 // prepare waits a moment for what an answer still lacks.
 func (h *Handler) prepare(ctx context.Context, containers []*runtimeapi.Container, pods bool) {
-	patience, troubled := policy.DefaultBudget, h.calls.troubled()
+	patience, troubled := config.DefaultBudget, h.calls.troubled()
 	if troubled {
-		patience = gatherPatience
+		patience = gatherTimeout
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()

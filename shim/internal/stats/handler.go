@@ -16,8 +16,8 @@ import (
 	"github.com/criguard/criguard/runtime/containerd"
 	"github.com/criguard/criguard/runtime/crio"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/proxy"
-	"github.com/criguard/criguard/timeouts/policy"
 )
 
 // Options configure a Handler.
@@ -27,7 +27,7 @@ type Options struct {
 	RuntimeName func() string
 	Index       *index.Index
 	// Settings returns those in force.
-	Settings func() policy.Stats
+	Settings func() config.Stats
 	Log      *zap.Logger
 }
 

@@ -9,7 +9,7 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/runtime/rescue"
-	"github.com/criguard/criguard/timeouts/policy"
+	"github.com/criguard/criguard/shim/config"
 )
 
 const (
@@ -18,11 +18,11 @@ const (
 	// refreshInterval is how often each container is asked about while the
 	// whole node cannot be. It is half of kubelet's eviction period.
 	refreshInterval = 5 * time.Second
-	// refreshPatience is how long one container holds up the next.
-	refreshPatience = 50 * time.Millisecond
-	// An answer waits gatherPatience for what is missing, of that many containers at a time.
-	gatherPatience = 200 * time.Millisecond
-	gatherers      = 8
+	// refreshWait is how long one container holds up the next.
+	refreshWait = 50 * time.Millisecond
+	// An answer waits gatherTimeout for what is missing, of that many containers at a time.
+	gatherTimeout = 200 * time.Millisecond
+	gatherers     = 8
 	// interest is how long after the last caller the stats are kept fresh.
 	interest = time.Minute
 
@@ -89,7 +89,7 @@ func (h *Handler) sweep(ctx context.Context, all bool) error {
 	h.gather(ctx, containers, pods, true)
 	for _, c := range containers {
 		if age, _ := h.memory.age(c.GetId(), pods); all && age >= h.interval() {
-			h.refreshOne(ctx, c, pods, refreshPatience)
+			h.refreshOne(ctx, c, pods, refreshWait)
 		}
 	}
 	return nil
@@ -118,7 +118,7 @@ func (h *Handler) gather(ctx context.Context, containers []*runtimeapi.Container
 				// If this fails the container has just exited, or the next answer will have it.
 				_, _ = h.opts.Index.Lookup(ctx, c.GetId())
 				if ask && !answered {
-					h.refreshOne(ctx, c, pods, gatherPatience)
+					h.refreshOne(ctx, c, pods, gatherTimeout)
 				}
 				return nil
 			})
@@ -165,7 +165,7 @@ func (h *Handler) askNowAndThen(ctx context.Context) {
 	}
 	patience, budget := time.Duration(0), refreshInterval
 	if h.memory.empty() {
-		patience, budget = policy.DefaultBudget, policy.DefaultBudget
+		patience, budget = config.DefaultBudget, config.DefaultBudget
 	}
 	done := h.calls.begin(budget)
 	h.await(ctx, patience, func(ctx context.Context) {

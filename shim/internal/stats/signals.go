@@ -14,8 +14,8 @@ import (
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/cgroup"
+	"github.com/criguard/criguard/runtime/evictionsignal"
 	"github.com/criguard/criguard/runtime/kubelet"
-	"github.com/criguard/criguard/runtime/pressure"
 	"github.com/criguard/criguard/runtime/proc"
 )
 
@@ -116,10 +116,10 @@ func (s *Signals) Found() *criguardv1.Kubelet {
 }
 
 // Node returns where the signals are read. Without a kubelet it has no thresholds.
-func (s *Signals) Node() pressure.Node {
+func (s *Signals) Node() evictionsignal.Node {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return pressure.Node{Mounts: s.Mounts, Kubelet: cmp.Or(s.settings, &kubelet.Settings{RootDir: kubelet.DefaultRootDir}), ImageFS: s.imageFS}
+	return evictionsignal.Node{Mounts: s.Mounts, Kubelet: cmp.Or(s.settings, &kubelet.Settings{RootDir: kubelet.DefaultRootDir}), ImageFS: s.imageFS}
 }
 
 // Read returns the signals as they are now, those of memory first.
@@ -130,7 +130,7 @@ func (s *Signals) Read() []*criguardv1.Signal {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	crossed := map[threshold]time.Time{}
-	judge := func(reading pressure.Signal, thresholds map[string]kubelet.Threshold, hard bool) *criguardv1.Threshold {
+	judge := func(reading evictionsignal.Signal, thresholds map[string]kubelet.Threshold, hard bool) *criguardv1.Threshold {
 		set, ok := thresholds[reading.Name]
 		if !ok {
 			return nil

@@ -1,3 +1,5 @@
+//go:build e2e
+
 package doctor_test
 
 import (
@@ -32,11 +34,11 @@ func TestHealthyNode(t *testing.T) {
 }
 
 func TestKernelDenies(t *testing.T) {
-	oddity, err := suite.Node.Program("oddity")
+	helper, err := suite.Node.Program("tracee-helper")
 	if err != nil {
-		suite.Missing(t, "node", "oddity is not built: run make tools")
+		suite.Missing(t, "node", "tracee-helper is not built: run make tools")
 	}
-	r := doctorUnder(t, []string{oddity, "deny", "pidfd_open", oddity, "deny", "ptrace", oddity, "deny", "bpf"})
+	r := doctorUnder(t, []string{helper, "deny", "pidfd_open", helper, "deny", "ptrace", helper, "deny", "bpf"})
 	r.want(t, "pidfd", "failure", "pidfd_open")
 	r.want(t, "ptrace", "warning", "at-once")
 	r.want(t, "ebpf", "warning", "daemons: kill")

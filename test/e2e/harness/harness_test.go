@@ -1,3 +1,5 @@
+//go:build e2e
+
 // Package harness_test checks that the throwaway node leaves nothing behind.
 package harness_test
 

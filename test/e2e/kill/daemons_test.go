@@ -1,3 +1,5 @@
+//go:build e2e
+
 package kill_test
 
 import (
@@ -140,7 +142,7 @@ func wantSpared(t *testing.T, guard *suite.Operated) {
 
 func TestKernelRefusesTheTags(t *testing.T) {
 	guard := suite.Operate(t, killDaemons)
-	restartUnder(t, guard, oddity(t, "oddity"), "deny", "bpf")
+	restartUnder(t, guard, traceeHelper(t, "tracee-helper"), "deny", "bpf")
 	suite.WantText(t, guard.Process.Log(), "daemons are spared")
 	suite.WantText(t, guard.Run(t, "status"), "daemons are spared")
 	wantSpared(t, guard)

@@ -1,3 +1,5 @@
+//go:build e2e
+
 package kill_test
 
 import (
@@ -15,7 +17,7 @@ import (
 	"github.com/criguard/criguard/test/node"
 )
 
-func oddity(t *testing.T, name string) string {
+func traceeHelper(t *testing.T, name string) string {
 	t.Helper()
 	path, err := suite.Node.Program(name)
 	if err != nil {
@@ -33,27 +35,27 @@ func TestHardCases(t *testing.T) {
 		fallback string
 		zombies  int
 	}{
-		"a parent that spins":       {"oddity", "/bin/sleep 300 & while :; do :; done", "", 0},
-		"a parent that is stopped":  {"oddity", "/bin/sleep 300 & kill -STOP $$; " + next, "", 0},
-		"a zombie of its own":       {"oddity", "/bin/sleep 0.1 & exec sleep 300", "", 0},
-		"a handler for SIGCHLD":     {"oddity", "trap '" + next + "' CHLD EXIT; /bin/sleep 300 & wait", "", 0},
-		"a parent with threads":     {"oddity", "exec /shared/odd parent sleep 300", "", 0},
-		"a 32-bit parent":           {"oddity32", "exec /shared/odd parent sleep 300", "ABI", 1},
-		"wait4 is denied":           {"oddity", "exec /shared/odd deny wait4 " + withChild, "wait4 failed", 1},
-		"wait4 is fatal":            {"oddity", "exec /shared/odd fatal wait4 " + withChild, "process is gone", 1},
-		"exit_group is denied":      {"oddity", "exec /shared/odd deny exit_group " + withChild, "did not exit", 0},
-		"a child is already traced": {"oddity", "exec /shared/odd trace sleep 300", "cannot trace", 0},
-		"a traced parent":           {"oddity", "exec /shared/odd trace sh -c '/bin/sleep 300; " + next + "'", "cannot trace", 1},
+		"a parent that spins":       {"tracee-helper", "/bin/sleep 300 & while :; do :; done", "", 0},
+		"a parent that is stopped":  {"tracee-helper", "/bin/sleep 300 & kill -STOP $$; " + next, "", 0},
+		"a zombie of its own":       {"tracee-helper", "/bin/sleep 0.1 & exec sleep 300", "", 0},
+		"a handler for SIGCHLD":     {"tracee-helper", "trap '" + next + "' CHLD EXIT; /bin/sleep 300 & wait", "", 0},
+		"a parent with threads":     {"tracee-helper", "exec /shared/odd parent sleep 300", "", 0},
+		"a 32-bit parent":           {"tracee-helper32", "exec /shared/odd parent sleep 300", "ABI", 1},
+		"wait4 is denied":           {"tracee-helper", "exec /shared/odd deny wait4 " + withChild, "wait4 failed", 1},
+		"wait4 is fatal":            {"tracee-helper", "exec /shared/odd fatal wait4 " + withChild, "process is gone", 1},
+		"exit_group is denied":      {"tracee-helper", "exec /shared/odd deny exit_group " + withChild, "did not exit", 0},
+		"a child is already traced": {"tracee-helper", "exec /shared/odd trace sleep 300", "cannot trace", 0},
+		"a traced parent":           {"tracee-helper", "exec /shared/odd trace sh -c '/bin/sleep 300; " + next + "'", "cannot trace", 1},
 	} {
 		t.Run(name, func(t *testing.T) {
-			if test.program == "oddity32" {
+			if test.program == "tracee-helper32" {
 				path, _ := suite.Node.Program(test.program)
 				if err := exec.CommandContext(t.Context(), path).Run(); !errors.As(err, new(*exec.ExitError)) {
 					suite.Missing(t, "32-bit", "this machine runs no 32-bit program")
 				}
 			}
 			guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
-			program, err := os.ReadFile(oddity(t, test.program))
+			program, err := os.ReadFile(traceeHelper(t, test.program))
 			suite.Must(t, err)
 			suite.Must(t, os.WriteFile(filepath.Join(c.Shared, "odd"), program, 0o755))
 
@@ -82,7 +84,7 @@ func restartUnder(t *testing.T, guard *suite.Operated, wrapper ...string) {
 func TestNodeDeniesPtrace(t *testing.T) {
 	for _, action := range []string{"deny", "fatal"} {
 		guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
-		restartUnder(t, guard, oddity(t, "oddity"), action, "ptrace")
+		restartUnder(t, guard, traceeHelper(t, "tracee-helper"), action, "ptrace")
 		suite.WantText(t, guard.Process.Log(), "denies ptrace")
 		suite.WantText(t, guard.Run(t, "status"), "denies ptrace")
 		timeOut(t, guard, c, "/bin/sleep 300; "+next)

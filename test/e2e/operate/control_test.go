@@ -1,3 +1,5 @@
+//go:build e2e
+
 package operate_test
 
 import (
@@ -36,7 +38,7 @@ func TestBadFileAtTheStart(t *testing.T) {
 	suite.WantText(t, guard.Process.Log(), "BAD CONFIGURATION", guard.File+":3")
 	guard.WantMetrics(t, map[string]float64{"criguard_config_valid": 0, `criguard_state{state="bad_config"}`: 1, `criguard_state{state="active"}`: 0})
 
-	guard.Reload(t, "# mended")
+	guard.Reload(t, "# fixed")
 	wantEnforced(t, guard.Client, c)
 	guard.WantMetrics(t, map[string]float64{"criguard_config_valid": 1, `criguard_state{state="active"}`: 1})
 }

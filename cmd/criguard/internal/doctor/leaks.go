@@ -18,7 +18,7 @@ const fixLeaks = "Restart the pod to be rid of them. criguard in mode enforce en
 func checkLeaks(_ context.Context, w *workloads) []Finding {
 	leaks, unread := byPod{}, byPod{}
 	for _, c := range w.visible() {
-		h, err := readHousehold(c, w.processes)
+		h, err := readContainerProcesses(c, w.processes)
 		if err != nil {
 			unread.add(c, fmt.Sprintf("cannot read the processes of container %s: %v", c.Name, err))
 		} else if leaked := h.leaked(proc.Now() - proc.SinceBoot(settleTime)); len(leaked) > 0 {
@@ -28,12 +28,12 @@ func checkLeaks(_ context.Context, w *workloads) []Finding {
 	return orOK(append(leaks.findings(Failure, fixLeaks), unread.findings(Skipped, "")...), "no exec has left a process behind")
 }
 
-func readHousehold(c *index.Container, processes map[int]proc.Process) (*household, error) {
+func readContainerProcesses(c *index.Container, processes map[int]proc.Process) (*containerProcesses, error) {
 	pids, err := c.Host.Cgroup.PIDs()
 	if err != nil {
 		return nil, err
 	}
-	h := &household{init: c.Host.Init, node: processes, members: map[int]proc.Process{}, podInits: map[int]bool{}, pipes: map[int][]proc.PipeEnd{}}
+	h := &containerProcesses{init: c.Host.Init, node: processes, members: map[int]proc.Process{}, podInits: map[int]bool{}, pipes: map[int][]proc.PipeEnd{}}
 	sessions := map[int]bool{}
 	for _, pid := range pids {
 		if p, found := processes[pid]; found && !p.Exited {

@@ -9,7 +9,6 @@ import (
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/shim/config"
-	"github.com/criguard/criguard/timeouts/policy"
 )
 
 const fixConfig = "Mend the file until 'criguard config check' accepts it, then send criguard SIGHUP if it runs."
@@ -39,7 +38,7 @@ func (e *exam) readSettings() (settings, error) {
 	return settings{
 		source:    path,
 		exitCodes: !c.Exec.ReportsErrors(),
-		cuts:      c.Eviction.Mode == policy.Enforce,
+		cuts:      c.Eviction.Mode == config.Enforce,
 	}, nil
 }
 

@@ -13,8 +13,8 @@ import (
 	"github.com/criguard/criguard/runtime/cri"
 )
 
-// callPatience is how long calls may fail after criguard has started.
-const callPatience = 20 * time.Second
+// callTimeout is how long calls may fail after criguard has started.
+const callTimeout = 20 * time.Second
 
 // checkCalls makes a call of each CRI service, as kubelet does at its start.
 func checkCalls(endpoint string) step {
@@ -35,7 +35,7 @@ func checkCalls(endpoint string) step {
 			if err == nil {
 				return nil
 			}
-			if time.Since(start) > callPatience || !pause(ctx) {
+			if time.Since(start) > callTimeout || !pause(ctx) {
 				return fmt.Errorf("%w; see 'journalctl -u criguard'", err)
 			}
 		}

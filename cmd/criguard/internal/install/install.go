@@ -106,7 +106,7 @@ func (m *Machine) planService(ctx context.Context, all units, t target, configIs
 		if !m.exists(pinFile) || m.pinIsOurs() {
 			steps = m.writing(pinFile, pin(socket))
 		} else if !strings.Contains(m.read(pinFile), socket) {
-			return nil, fmt.Errorf("your %s does not name kubelet's runtime, %s: mend or remove it", pinFile, socket)
+			return nil, fmt.Errorf("your %s does not name kubelet's runtime, %s: fix or remove it", pinFile, socket)
 		}
 	} else if served != "" && !m.exists(pinFile) {
 		steps = m.writing(pinFile, pin(served))

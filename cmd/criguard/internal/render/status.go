@@ -16,7 +16,7 @@ func State(s criguardv1.State) string {
 	case criguardv1.State_STATE_BYPASSED:
 		return "BYPASSED: calls are only forwarded, until 'criguard bypass off'"
 	case criguardv1.State_STATE_BAD_CONFIG:
-		return "BAD CONFIGURATION: calls are only forwarded, until the file is mended and reloaded"
+		return "BAD CONFIGURATION: calls are only forwarded, until the file is fixed and reloaded"
 	default:
 		return word(s, "STATE")
 	}

@@ -1,3 +1,5 @@
+//go:build e2e
+
 // Package suite is what the end-to-end tests share: the node that they run
 // on, and helpers that fail a test instead of returning errors.
 package suite

@@ -1,0 +1,125 @@
+package config
+
+import (
+	"errors"
+	"slices"
+)
+
+// Policy is the settings of a node. Its zero value has the built-in defaults.
+type Policy struct {
+	// Defaults apply to every container.
+	Defaults []Override
+	// Rules apply in order after them, so a later one wins.
+	Rules []Rule
+}
+
+// Rule overrides settings for some containers.
+type Rule struct {
+	Match     Selector
+	Overrides []Override
+}
+
+// Selector matches a container if each of its parts that is set does.
+type Selector struct {
+	// Namespaces and Containers list names, of which one must match.
+	Namespaces, Containers []string
+	// PodLabels must all be on the pod.
+	PodLabels map[string]string
+}
+
+// Subject is what a Selector sees of a container.
+type Subject struct {
+	Namespace, Container string
+	PodLabels            map[string]string
+}
+
+// Matches reports whether the selector selects subject.
+func (s Selector) Matches(subject Subject) bool {
+	for name, want := range s.PodLabels {
+		if got, ok := subject.PodLabels[name]; !ok || got != want {
+			return false
+		}
+	}
+	return (len(s.Namespaces) == 0 || slices.Contains(s.Namespaces, subject.Namespace)) &&
+		(len(s.Containers) == 0 || slices.Contains(s.Containers, subject.Container))
+}
+
+// Override gives one setting a value.
+type Override struct {
+	key, origin string
+	apply       func(*Settings)
+}
+
+// Set returns an override for one of [Keys]. origin tells people where it was written.
+func Set(name, value, origin string) (Override, error) {
+	i := slices.IndexFunc(keys, func(k key) bool { return k.name == name })
+	if i < 0 {
+		return Override{}, errors.New("no such setting")
+	}
+	apply, err := keys[i].parse(value)
+	return Override{key: name, origin: origin, apply: apply}, err
+}
+
+// Resolve returns the settings in force for a container.
+func (p Policy) Resolve(subject Subject) Settings {
+	s := defaults()
+	for _, o := range p.overrides(subject) {
+		o.apply(&s)
+	}
+	return s
+}
+
+// Setting is one setting as text, and where its value came from.
+type Setting struct {
+	Key, Value, Origin string
+}
+
+// Explain is Resolve for people.
+func (p Policy) Explain(subject Subject) []Setting {
+	settings := p.Resolve(subject)
+	explained := make([]Setting, len(keys))
+	for i, k := range keys {
+		explained[i] = Setting{Key: k.name, Value: k.show(settings), Origin: "default"}
+		for _, o := range p.overrides(subject) {
+			if o.key == k.name {
+				explained[i].Origin = o.origin
+			}
+		}
+	}
+	return explained
+}
+
+// Base returns the settings of a container that no rule matches.
+func (p Policy) Base() Settings {
+	return Policy{Defaults: p.Defaults}.Resolve(Subject{})
+}
+
+// Anywhere reports whether some container may get settings that satisfy want,
+// which must look at one setting only.
+func (p Policy) Anywhere(want func(Settings) bool) bool {
+	base := p.Base()
+	return want(base) || slices.ContainsFunc(p.Rules, func(r Rule) bool {
+		s := base
+		for _, o := range r.Overrides {
+			o.apply(&s)
+		}
+		return want(s)
+	})
+}
+
+// ReportsErrors reports whether some container's timeouts are answered with an
+// error, criguard's or the runtime's, and not with an exit code.
+func (p Policy) ReportsErrors() bool {
+	return p.Anywhere(func(s Settings) bool { return s.Report == AsError }) || p.Anywhere(func(s Settings) bool { return s.Mode != Enforce })
+}
+
+// overrides returns those that apply to subject, weakest first.
+func (p Policy) overrides(subject Subject) []Override {
+	all := slices.Clip(p.Defaults)
+	for _, r := range p.Rules {
+		if r.Match.Matches(subject) {
+			all = append(all, r.Overrides...)
+		}
+	}
+	return all
+}

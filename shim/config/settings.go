@@ -1,0 +1,92 @@
+package config
+
+import "time"
+
+// MaxDuration bounds every setting that is a duration.
+const MaxDuration = 24 * time.Hour
+
+// Mode says whether execs are held to their deadlines.
+type Mode string
+
+const (
+	// Enforce ends overdue execs.
+	Enforce Mode = "enforce"
+	// Audit changes nothing, and records what Enforce would have done.
+	Audit Mode = "audit"
+	// Off only forwards.
+	Off Mode = "off"
+)
+
+// Report is the form of the answer to an exec that criguard fails.
+type Report string
+
+const (
+	// AsError is the typed DeadlineExceeded.
+	AsError Report = "error"
+	// AsExitCode is exit 124, with the diagnosis as output.
+	AsExitCode Report = "exit-code"
+)
+
+// Kill is how an overdue exec's processes are ended.
+type Kill string
+
+const (
+	// Clean traces them, so that they reap their children and exit.
+	Clean Kill = "clean"
+	// AtOnce only sends SIGKILL.
+	AtOnce Kill = "at-once"
+)
+
+// Daemons is what becomes of the processes that have detached from an overdue exec.
+type Daemons string
+
+const (
+	// SpareDaemons lets them live.
+	SpareDaemons Daemons = "spare"
+	// KillDaemons ends them with the rest.
+	KillDaemons Daemons = "kill"
+)
+
+// Settings are those in force for one container. Zero means none, except where
+// zero is a value of its own and nil means none.
+type Settings struct {
+	Mode           Mode
+	MinTimeout     time.Duration
+	StartAllowance *time.Duration
+	HookTimeout    time.Duration
+	PreStopTimeout time.Duration
+	Report         Report
+	// FailAfterErrors is a number of probe periods.
+	FailAfterErrors int
+	Kill            Kill
+	Daemons         Daemons
+}
+
+func defaults() Settings {
+	return Settings{Mode: Enforce, Report: AsError, Kill: Clean, Daemons: SpareDaemons}
+}
+
+// Kind is what an exec is for, as far as CRI tells.
+type Kind int
+
+const (
+	// Probe is an exec with a timeout.
+	Probe Kind = iota
+	// Hook is an exec without one, other than a PreStop.
+	Hook
+	// PreStop is the container's preStop hook.
+	PreStop
+)
+
+// Limit returns how long an exec may run, or zero for as long as it likes.
+// timeout is the request's.
+func (s Settings) Limit(kind Kind, timeout time.Duration) time.Duration {
+	switch kind {
+	case Hook:
+		return s.HookTimeout
+	case PreStop:
+		return s.PreStopTimeout
+	default:
+		return max(timeout, s.MinTimeout)
+	}
+}

@@ -1,0 +1,146 @@
+package eviction
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/rescue"
+	"github.com/criguard/criguard/shim/config"
+)
+
+const (
+	// sameStop is the longest gap between two calls of one stop, as between a
+	// hook and its StopContainer, or a container and its sidecar.
+	sameStop = 2 * time.Second
+	// retention is how long after its last call a stop is remembered, at least.
+	retention = time.Minute
+)
+
+// pod is the stop of one pod, under the Handler's lock.
+type pod struct {
+	index.Pod
+	began, ended time.Time
+	// deadline is when the grace period is over.
+	deadline  time.Time
+	underSoft bool
+	// cut is zero until it has been. audited is set once it would have been.
+	cut     time.Time
+	audited bool
+	// calls counts those in flight for each container.
+	calls map[*index.Container]int
+}
+
+// track counts a call as part of its pod's stop, if isStop says so, until done
+// is called. The container is looked up beside the call.
+func (h *Handler) track(ctx context.Context, id string, isStop func(*index.Container) (grace time.Duration, ok bool)) (done func()) {
+	arrived := time.Now()
+	ctx, done = context.WithCancel(ctx)
+	rescue.Go(func() {
+		c := h.lookUp(ctx, id, &arrived)
+		if c == nil {
+			return
+		}
+		grace, ok := isStop(c)
+		if !ok {
+			return
+		}
+		p, cut := h.enter(c, arrived, grace, slices.ContainsFunc(h.opts.Signals(), func(s *criguardv1.Signal) bool {
+			return s.GetSoft().GetCrossedSince() != nil
+		}))
+		defer h.leave(p, c)
+		if settings := h.opts.Settings(); cut && settings.Mode == config.Enforce && !exempts(settings, c.Pod) {
+			h.stop(ctx, c)
+		}
+		<-ctx.Done()
+	})
+	return done
+}
+
+// lookUp tries until the call ends, and then returns nil.
+func (h *Handler) lookUp(ctx context.Context, id string, arrived *time.Time) *index.Container {
+	h.mu.Lock()
+	h.unknown[arrived] = struct{}{}
+	h.mu.Unlock()
+	defer func() {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		delete(h.unknown, arrived)
+	}()
+	for {
+		if c, err := h.opts.Index.Lookup(ctx, id); err == nil || errors.Is(err, index.ErrNotRunning) {
+			return c
+		}
+		select {
+		case <-ctx.Done():
+			return nil
+		case <-time.After(tick):
+		}
+	}
+}
+
+// enter reports whether the pod has been cut.
+func (h *Handler) enter(c *index.Container, arrived time.Time, grace time.Duration, underSoft bool) (*pod, bool) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	// kubelet began to stop the container with a hook that made no call.
+	began := arrived
+	if c.PreStopSleep != nil {
+		began = arrived.Add(-*c.PreStopSleep)
+	}
+	p := h.pods[c.Pod.UID]
+	if p == nil || len(p.calls) == 0 && (began.Sub(p.ended) > sameStop || c.Started.After(p.began)) {
+		p = &pod{Pod: c.Pod, began: began, underSoft: underSoft, calls: map[*index.Container]int{}}
+		h.pods[p.UID] = p
+		h.passes.StopBegins(began)
+	}
+	p.calls[c]++
+	p.ended, p.deadline = time.Time{}, arrived.Add(grace)
+	return p, !p.cut.IsZero()
+}
+
+func (h *Handler) leave(p *pod, c *index.Container) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if p.calls[c]--; p.calls[c] == 0 {
+		delete(p.calls, c)
+	}
+	if len(p.calls) == 0 {
+		p.ended = time.Now()
+		h.passes.StopEnds(p.ended)
+	}
+}
+
+// situation also forgets the stops that no longer matter.
+func (h *Handler) situation(settings config.Eviction) Situation {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	now := time.Now()
+	s := Situation{Now: now, Patience: settings.Patience}
+	s.LastPass, s.LastSign = h.passes.Last(now)
+	for arrived := range h.unknown {
+		s.Stops = append(s.Stops, Stop{Began: *arrived})
+	}
+	over := func(p *pod) bool { return len(p.calls) == 0 && p.ended.Before(s.LastPass) }
+	maps.DeleteFunc(h.pods, func(_ string, p *pod) bool {
+		age := now.Sub(p.ended)
+		return len(p.calls) == 0 && age > retention && (over(p) || s.LastPass.IsZero() || age > time.Hour)
+	})
+	for _, p := range h.pods {
+		if over(p) {
+			continue
+		}
+		stop := Stop{Pod: p.UID, Began: p.began, Ended: p.ended, UnderSoft: p.underSoft, Cut: p.cut}
+		stop.Exempt = exempts(settings, p.Pod)
+		s.Stops = append(s.Stops, stop)
+	}
+	return s
+}
+
+func exempts(settings config.Eviction, p index.Pod) bool {
+	return settings.Exempts(config.Subject{Namespace: p.Namespace, PodLabels: p.Labels})
+}

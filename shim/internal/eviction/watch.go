@@ -1,0 +1,212 @@
+package eviction
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/evictionsignal"
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/rescue"
+	"github.com/criguard/criguard/shim/config"
+)
+
+const (
+	tick = time.Second
+	// listTimeout bounds what is asked of the runtime to choose among pods.
+	listTimeout = 3 * time.Second
+	// softLag is how much sooner than we kubelet may have seen a threshold crossed.
+	softLag = 10 * time.Second
+	// briefHook is the longest sleep that is surely over by the time that hooks are suspected.
+	briefHook = 40 * time.Second
+	// maxNamed is how many pods a report names.
+	maxNamed = 5
+)
+
+// Run watches kubelet until ctx ends.
+func (h *Handler) Run(ctx context.Context) {
+	var following sync.WaitGroup
+	defer following.Wait()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	var reads *evictionsignal.Reads
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(tick):
+		}
+		if !h.active() {
+			h.idle()
+			continue
+		}
+		var err error
+		if reads == nil {
+			if reads, err = evictionsignal.NewReads(); err == nil {
+				context.AfterFunc(ctx, reads.Close)
+				following.Go(rescue.Func(func() {
+					reads.Follow(func() { h.note((*Passes).TopRead) }, func() { h.note((*Passes).PodsRead) })
+				}))
+			}
+		}
+		if err == nil {
+			err = reads.Watch(h.opts.Node())
+		}
+		if err != nil {
+			h.idle()
+			h.opts.Problem(err)
+			continue
+		}
+		h.opts.Problem(nil)
+		h.report(h.judge(ctx))
+	}
+}
+
+// idle forgets the last pass, as those that follow go unseen.
+func (h *Handler) idle() {
+	h.note((*Passes).Forget)
+	h.situation(h.opts.Settings())
+	h.report("")
+	if !h.active() {
+		h.opts.Problem(nil)
+	}
+}
+
+// finding is a verdict, and the hard threshold that it is about.
+type finding struct {
+	verdict  Verdict
+	suspects []string
+	signal   *criguardv1.Signal
+	mode     config.Mode
+}
+
+func (h *Handler) find() finding {
+	settings := h.opts.Settings()
+	situation, signals := h.situation(settings), h.opts.Signals()
+	f := finding{signal: standing(signals, situation), mode: settings.Mode}
+	if f.signal == nil || f.mode == config.Off {
+		return f
+	}
+	situation.HardSince = f.signal.GetHard().GetCrossedSince().AsTime()
+	situation.SoftDue = slices.ContainsFunc(signals, func(s *criguardv1.Signal) bool {
+		soft := s.GetSoft()
+		return soft.GetCrossedSince() != nil && situation.LastPass.Sub(soft.GetCrossedSince().AsTime()) >= soft.GetGracePeriod().AsDuration()-softLag
+	})
+	f.verdict, f.suspects = situation.Judge()
+	h.opts.Log.Debug("a hard threshold stands", zap.Time("lastPass", situation.LastPass), zap.Time("lastSign", situation.LastSign),
+		zap.Bool("softDue", situation.SoftDue), zap.Int("stops", len(situation.Stops)), zap.Int("verdict", int(f.verdict)))
+	return f
+}
+
+// judge cuts a pod if that is called for. It returns what blocks kubelet if that cannot be cut.
+func (h *Handler) judge(ctx context.Context) string {
+	f := h.find()
+	ctx, cancel := context.WithTimeout(ctx, listTimeout)
+	defer cancel()
+	switch f.verdict {
+	case NotBlocked:
+		return ""
+	case BlockedByExempt:
+		return "the stop of a pod that is exempt or unknown: " + h.names(f.suspects)
+	case BlockedByCut:
+		return "a pod that was cut, but does not end: " + h.names(f.suspects)
+	case BlockedOrHeld, Held:
+		held, err := h.heldByHooks(ctx, f.suspects)
+		switch {
+		case err != nil:
+			return "something that cannot be told, as the runtime lists no containers"
+		case len(held) > 0:
+			return "a sleep or HTTP preStop hook, probably in one of: " + strings.Join(held[:min(len(held), maxNamed)], ", ")
+		case f.verdict == Held:
+			return "something that makes no call to the runtime"
+		}
+	case BlockedByStop:
+	}
+	worst := h.worst(ctx, f.suspects, f.signal.GetName())
+	// The runtime may have taken a while, and the settings or kubelet moved on.
+	if now := h.find(); now.verdict == f.verdict && slices.Contains(now.suspects, worst) {
+		return h.cut(ctx, worst, now.signal, now.mode)
+	}
+	return ""
+}
+
+// standing returns a signal whose hard threshold has stood for long enough, or
+// nil. Memory comes first, as it does among the signals.
+func standing(signals []*criguardv1.Signal, s Situation) *criguardv1.Signal {
+	for _, signal := range signals {
+		if since := signal.GetHard().GetCrossedSince(); since != nil && s.Now.Sub(since.AsTime()) >= s.Patience {
+			return signal
+		}
+	}
+	return nil
+}
+
+// worst returns the suspect that uses most of the signal's resource.
+func (h *Handler) worst(ctx context.Context, suspects []string, signal string) string {
+	if len(suspects) == 1 {
+		return suspects[0]
+	}
+	use := (*criguardv1.Usage).GetWorkingSetBytes
+	switch {
+	case signal == "pid.available":
+		use = (*criguardv1.Usage).GetTasks
+	case strings.HasSuffix(signal, "fs.available"):
+		use = (*criguardv1.Usage).GetWritableLayerBytes
+	case strings.HasSuffix(signal, "fs.inodesFree"):
+		use = (*criguardv1.Usage).GetWritableLayerInodes
+	}
+	// Without figures, any suspect is as likely as the next.
+	pods, _ := h.opts.Usage(ctx)
+	used := map[string]uint64{}
+	for _, p := range pods {
+		used[p.GetPod().GetUid()] += use(p.GetUsage())
+	}
+	return slices.MaxFunc(suspects, func(a, b string) int { return cmp.Or(cmp.Compare(used[a], used[b]), cmp.Compare(a, b)) })
+}
+
+// heldByHooks names the running pods, other than suspects, that have a preStop
+// hook which makes no call.
+func (h *Handler) heldByHooks(ctx context.Context, suspects []string) ([]string, error) {
+	reply, err := h.opts.Runtime.ListContainers(ctx, &runtimeapi.ListContainersRequest{Filter: &runtimeapi.ContainerFilter{
+		State: &runtimeapi.ContainerStateValue{State: runtimeapi.ContainerState_CONTAINER_RUNNING},
+	}})
+	var held []string
+	for _, c := range reply.GetContainers() {
+		if labels := c.GetLabels(); index.HasSilentHook(c.GetAnnotations(), briefHook) && !slices.Contains(suspects, labels["io.kubernetes.pod.uid"]) {
+			held = append(held, labels["io.kubernetes.pod.namespace"]+"/"+labels["io.kubernetes.pod.name"])
+		}
+	}
+	slices.Sort(held)
+	return slices.Compact(held), err
+}
+
+func (h *Handler) names(uids []string) string {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	names := make([]string, len(uids))
+	for i, uid := range uids {
+		names[i] = "?"
+		if p := h.pods[uid]; p != nil {
+			names[i] = p.Namespace + "/" + p.Name
+		}
+	}
+	slices.Sort(names)
+	return strings.Join(names[:min(len(names), maxNamed)], ", ")
+}
+
+// report logs only a change.
+func (h *Handler) report(blocked string) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if blocked != h.blocked && blocked != "" {
+		h.opts.Log.Error("kubelet cannot act on a hard eviction threshold", zap.String("waitingFor", blocked))
+	}
+	h.blocked = blocked
+}
