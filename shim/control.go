@@ -16,7 +16,6 @@ import (
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/admin"
-	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/shim/state"
 )
 
@@ -171,7 +170,19 @@ func (c *control) inForce(want func(config.Settings) bool) bool {
 	return c.State() == criguardv1.State_STATE_ACTIVE && c.current.Load().Exec.Anywhere(want)
 }
 
-func (c *control) settings(container *index.Container) config.Settings {
+// Bypassed reports whether the bypass is on.
+func (c *control) Bypassed() bool {
+	return c.bypass.Load()
+}
+
+// useForkTags says that the runtime's execs cannot be tagged, so that only eBPF finds their daemons.
+func (c *control) useForkTags() {
+	c.needsForkTags.Store(true)
+	c.provide(c.inForce)
+}
+
+// Settings returns those in force for a container.
+func (c *control) Settings(container *index.Container) config.Settings {
 	return c.current.Load().Exec.Resolve(subject(container))
 }
 
@@ -193,7 +204,8 @@ func (c *control) health() config.Health {
 	return c.current.Load().Health
 }
 
-func (c *control) circuit() config.Circuit {
+// Circuit returns the settings of the short circuit.
+func (c *control) Circuit() config.Circuit {
 	if c.State() != criguardv1.State_STATE_ACTIVE {
 		return config.Circuit{}
 	}
@@ -218,7 +230,7 @@ func (c *control) Config() *criguardv1.Config {
 	}
 	if !current.loaded.IsZero() {
 		described.Loaded = timestamppb.New(current.loaded)
-		described.Mode = execsync.DescribeMode(current.Exec.Base().Mode)
+		described.Mode = admin.DescribeMode(current.Exec.Base().Mode)
 		described.Rules = uint32(len(current.Exec.Rules))
 		described.ReportsErrors = current.Exec.ReportsErrors()
 	}

@@ -5,7 +5,9 @@ import (
 	"sync/atomic"
 
 	"github.com/criguard/criguard/runtime/forktag"
+	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/kill"
+	"github.com/criguard/criguard/runtime/proctree"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/admin"
@@ -17,9 +19,12 @@ type features struct {
 	problems *admin.Problems
 	canTrace func() error
 
+	needsForkTags atomic.Bool
+	tagger        forktag.Tagger
+
 	providing sync.Mutex
-	tracing   atomic.Bool
-	tagger    forktag.Tagger
+	// clean and daemons are set while a setting asks for them, and the node allows it.
+	clean, daemons atomic.Bool
 }
 
 func newFeatures(problems *admin.Problems) *features {
@@ -36,18 +41,34 @@ func (f *features) provide(inForce func(func(config.Settings) bool) bool) {
 	if clean {
 		traceErr = rescue.Call(f.canTrace)
 	}
-	f.tracing.Store(clean && traceErr == nil)
-	f.problems.Set("the node denies ptrace, so kills are at-once and can leave zombies", traceErr)
+	f.clean.Store(clean && traceErr == nil)
+	f.problems.Set("the node denies ptrace, so a hung exec loses only the processes that the runtime itself would kill", traceErr)
 
-	if inForce(func(s config.Settings) bool { return s.Daemons == config.KillDaemons }) {
+	daemons := inForce(func(s config.Settings) bool { return s.Daemons == config.KillDaemons })
+	if daemons && f.needsForkTags.Load() {
 		tagErr = rescue.Call(f.tagger.Load)
 	} else {
 		f.tagger.Unload()
 	}
+	f.daemons.Store(daemons && tagErr == nil)
 	f.problems.Set("the kernel cannot tell whose a daemon is, so daemons are spared", tagErr)
 }
 
-// Features reports whether clean kills are in use, and whether daemons can be told.
+// Features reports whether clean kills are in use, and whether daemons are killed.
 func (f *features) Features() (clean, daemons bool) {
-	return f.tracing.Load(), f.tagger.Loaded()
+	return f.clean.Load(), f.daemons.Load()
+}
+
+// CanTrace does not depend on the settings in force, as an exec keeps those that it arrived under.
+func (f *features) CanTrace() bool {
+	return rescue.Call(f.canTrace) == nil
+}
+
+// ForkTags returns nil unless the eBPF program is loaded.
+func (f *features) ForkTags(host *index.Host) proctree.ForkTags {
+	// It fails if the container has stopped, and then so does the exec.
+	if !f.tagger.Loaded() || f.tagger.AddRuntime(host.Monitor) != nil {
+		return nil
+	}
+	return &f.tagger
 }

@@ -119,11 +119,11 @@ func (s *Shim) drain(ctx context.Context, handedOver bool) {
 	} else {
 		hurry()
 	}
-	patience, giveUp := context.WithCancel(context.WithoutCancel(ctx))
+	draining, giveUp := context.WithCancel(context.WithoutCancel(ctx))
 	defer giveUp()
 	context.AfterFunc(ctx, func() {
 		select {
-		case <-patience.Done():
+		case <-draining.Done():
 		case <-time.After(drainTimeout):
 			s.journal.Freeze()
 			giveUp()
@@ -133,8 +133,8 @@ func (s *Shim) drain(ctx context.Context, handedOver bool) {
 	// By then a caller that subscribes again has been told to go elsewhere.
 	defer time.AfterFunc(acceptLag, s.endStreams).Stop()
 	s.server.GracefulStop()
-	s.execs.Shutdown(patience)
-	s.resumer.Shutdown(patience)
+	s.execs.Shutdown(draining)
+	s.resumer.Shutdown(draining)
 }
 
 // begin notes that criguard runs, and switches the bypass on if it keeps crashing. free must follow.
@@ -165,10 +165,11 @@ func (s *Shim) free() {
 	}
 }
 
-// adopt takes up the probes of a criguard that has gone. A predecessor may yet
+// adopt takes up the execs of a criguard that has gone. A predecessor may yet
 // do so while it drains.
 func (s *Shim) adopt(ctx context.Context) {
-	for s.execs.Recover(ctx); s.service.announced; s.execs.Recover(ctx) {
+	for {
+		s.execs.Recover(ctx)
 		select {
 		case <-ctx.Done():
 			return

@@ -19,8 +19,8 @@ import (
 	"github.com/criguard/criguard/runtime/containerd"
 	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/crio"
-	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/process"
 	"github.com/criguard/criguard/runtime/rescue"
 )
 
@@ -29,9 +29,13 @@ const (
 	identifyTimeout  = 5 * time.Second
 	// identifyWait is how long an exec waits for the runtime to be identified.
 	identifyWait = time.Second
+
+	// execsSuffix makes the directory of the execs' FIFOs of criguard's socket. That is
+	// in memory on a node, so a full or hung disk does not affect it.
+	execsSuffix = ".execs"
 )
 
-// nodeRuntime is the connection to the runtime, and the watcher that suits it
+// nodeRuntime is the connection to the runtime, and the runner that suits it
 // once it has said what it is.
 type nodeRuntime struct {
 	locator *cri.Locator
@@ -39,19 +43,25 @@ type nodeRuntime struct {
 	own     string
 	log     *zap.Logger
 
-	// identified is closed once watcher is set. That stays nil for an unknown runtime.
+	control *control
+	// tasks exists before the runtime is known, to take over the execs of a criguard that crashed.
+	tasks *containerd.Runner
+	// identified is closed once runner is set. That stays nil for an unknown runtime.
 	identified chan struct{}
-	watcher    execwatch.Watcher
+	runner     process.Runner
 	// identity is what the runtime first said of itself, or nil until then.
 	identity atomic.Pointer[criguardv1.Runtime]
 }
 
-func newNodeRuntime(locator *cri.Locator, own string, log *zap.Logger) (*nodeRuntime, error) {
+func newNodeRuntime(locator *cri.Locator, own string, control *control, log *zap.Logger) (*nodeRuntime, error) {
 	conn, err := cri.NewConn(locator.Locate)
 	if err != nil {
 		return nil, err
 	}
-	return &nodeRuntime{locator: locator, conn: conn, own: own, log: log, identified: make(chan struct{})}, nil
+	return &nodeRuntime{
+		locator: locator, conn: conn, own: own, log: log, control: control,
+		tasks: containerd.NewRunner(conn, own+execsSuffix), identified: make(chan struct{}),
+	}, nil
 }
 
 // run returns when ctx ends, or with an error that only the operator can fix.
@@ -62,25 +72,16 @@ func (r *nodeRuntime) run(ctx context.Context) error {
 		return err
 	}
 
-	watching := make(chan struct{})
-	defer func() { <-watching }()
 	switch *name {
 	case containerd.RuntimeName:
-		w := containerd.NewWatcher(r.conn, r.log)
-		r.watcher = w
-		go func() {
-			defer close(watching)
-			rescue.Keep(ctx, w.Run)
-		}()
+		r.runner = r.tasks
 	case crio.RuntimeName:
-		r.watcher = &crio.Watcher{}
-		close(watching)
-	default:
-		close(watching)
+		r.runner = &crio.Runner{}
+		r.control.useForkTags()
 	}
 	close(r.identified)
 	rescue.Keep(ctx, func(ctx context.Context) {
-		if r.watcher == nil {
+		if r.runner == nil {
 			r.log.Warn("the runtime is neither containerd nor CRI-O: calls are only forwarded")
 		}
 		r.log.Info("ready: point kubelet at criguard", zap.String("flag", "--container-runtime-endpoint=unix://"+r.kubeletEndpoint(*name)))
@@ -161,35 +162,53 @@ func (r *nodeRuntime) keepConnected(ctx context.Context) {
 	}
 }
 
-// Admit implements [execwatch.Watcher].
-func (r *nodeRuntime) Admit(ctx context.Context, request execwatch.Request) (execwatch.Call, error) {
+// awaitRunner waits briefly for the runtime to be identified.
+func (r *nodeRuntime) awaitRunner(ctx context.Context) (process.Runner, error) {
 	// Nothing is worth waiting for when the call is about to fail.
 	if r.conn.GetState() == connectivity.TransientFailure {
 		return nil, status.Error(codes.Unavailable, "the runtime is away")
 	}
-	timer := time.NewTimer(identifyWait)
-	defer timer.Stop()
 	select {
 	case <-r.identified:
-	case <-timer.C:
-		return nil, fmt.Errorf("%w: the runtime has not told its name", execwatch.ErrUnwatchable)
+	case <-time.After(identifyWait):
+		return nil, errors.New("the runtime has not told its name")
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}
-	if r.watcher == nil {
-		return nil, fmt.Errorf("%w: the runtime is unknown", execwatch.ErrUnwatchable)
+	if r.runner == nil {
+		return nil, errors.New("the runtime is neither containerd nor CRI-O")
 	}
-	return r.watcher.Admit(ctx, request)
+	return r.runner, nil
 }
 
-// Recover implements [execwatch.Watcher].
-func (r *nodeRuntime) Recover(ctx context.Context, c *index.Container, t execwatch.Trail) execwatch.Leftover {
-	select {
-	case <-r.identified:
-		if r.watcher != nil {
-			return r.watcher.Recover(ctx, c, t)
-		}
-	case <-ctx.Done():
+// Start implements [process.Runner].
+func (r *nodeRuntime) Start(ctx context.Context, request process.Request) (process.Process, error) {
+	runner, err := r.awaitRunner(ctx)
+	if err != nil {
+		return nil, err
 	}
-	return nil
+	return runner.Start(ctx, request)
+}
+
+// Observe implements [process.Runner].
+func (r *nodeRuntime) Observe(ctx context.Context, request process.Request) (process.Process, error) {
+	runner, err := r.awaitRunner(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return runner.Observe(ctx, request)
+}
+
+// Resume implements [process.Runner].
+func (r *nodeRuntime) Resume(c *index.Container, from process.Checkpoint) (process.Process, error) {
+	runner, err := r.awaitRunner(context.Background())
+	if err != nil {
+		return nil, err
+	}
+	return runner.Resume(c, from)
+}
+
+// Orphans returns the execs that an earlier criguard started itself.
+func (r *nodeRuntime) Orphans() []process.OrphanedExec {
+	return r.tasks.Orphans()
 }

@@ -99,7 +99,7 @@ func (s *Shim) assemble(ctx context.Context, opts Options, own string, runtimes 
 	if err := notSelf(runtimes, own); err != nil {
 		return err
 	}
-	if s.runtime, err = newNodeRuntime(cri.NewLocator(runtimes, own), own, opts.Log); err != nil {
+	if s.runtime, err = newNodeRuntime(cri.NewLocator(runtimes, own), own, s.control, opts.Log); err != nil {
 		return err
 	}
 	opts.Log.Info("listening", zap.String("socket", own), zap.String("version", opts.Version))
@@ -162,7 +162,7 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Kubelet: &kubelet.Finder{File: opts.KubeletConfig},
 		Mounts:  mounts,
 		Images:  runtimeapi.NewImageServiceClient(s.runtime.conn),
-		Paused:  s.control.bypass.Load,
+		Paused:  s.control.Bypassed,
 		Problem: func(err error) { s.problems.Set("kubelet's eviction thresholds are unknown", err) },
 		Log:     opts.Log,
 	}
@@ -177,17 +177,13 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Log:      opts.Log,
 	})
 	s.execs = execsync.New(execsync.Options{
-		Index:    s.index,
-		Watcher:  s.runtime,
-		Settings: s.control.settings,
-		Circuit:  s.control.circuit,
-		Busy:     s.pace.hurry,
-		Journal:  s.journal,
-		Bypassed: s.control.bypass.Load,
-		CanTrace: s.control.tracing.Load,
-		Tagger:   &s.control.tagger,
-		ShowArgs: opts.ShowArgs,
-		Log:      opts.Log,
+		Containers: s.index,
+		Runtime:    s.runtime,
+		Control:    s.control,
+		Busy:       s.pace.hurry,
+		Journal:    s.journal,
+		ShowArgs:   opts.ShowArgs,
+		Log:        opts.Log,
 	})
 	s.resumer = gracefulstop.NewStopResumer(gracefulstop.Options{Runtime: client, Journal: s.journal, Seamless: s.sockets.Succeeds(), Log: opts.Log})
 	s.health = health.New(health.Options{
@@ -198,7 +194,7 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Callers:      s.listener.List,
 		StatsStalled: s.stats.Stalled,
 		Unstarted:    s.execs.Unstarted,
-		Survivors:    s.execs.Survivors,
+		Unkillable:   s.execs.Unkillable,
 		Circuit:      s.execs.Circuit,
 		Problem:      func(err error) { s.problems.Set("health.renewInterval is refused, and its default is in force", err) },
 		Log:          opts.Log,
@@ -242,7 +238,7 @@ func (s *Shim) handler(method string) proxy.Handler {
 func (s *Shim) ping(context.Context, []byte, proxy.Forward) proxy.Reply {
 	s.index.Cached("")
 	s.execs.Totals()
-	return proxy.Reply{Messages: [][]byte{nil}}
+	return proxy.Reply{Messages: []proxy.Message{nil}}
 }
 
 // Reload reads the configuration file again, and logs what came of it.

@@ -15,6 +15,15 @@ const (
 )
 
 func diagnose(d *criguardv1.ExecTimeout) string {
+	// A held timeout goes in the pod's events, which merge only if their text is the same.
+	if delay := d.GetDelay(); delay != nil && d.GetHold() == nil {
+		cause := strings.ReplaceAll(strings.ToLower(strings.TrimPrefix(delay.GetCause().String(), "DELAY_CAUSE_")), "_", " ")
+		return fmt.Sprintf("%s; run after a delay of %s (back-pressure: %s)", summarize(d), delay.GetLength().AsDuration().Round(time.Second), cause)
+	}
+	return summarize(d)
+}
+
+func summarize(d *criguardv1.ExecTimeout) string {
 	command := d.GetProgram()
 	if len(d.GetCommand()) > 0 {
 		command = strings.Join(d.GetCommand(), " ")
@@ -23,7 +32,6 @@ func diagnose(d *criguardv1.ExecTimeout) string {
 	timeout := d.GetTimeout().AsDuration()
 	elapsed := d.GetElapsed().AsDuration().Round(10 * time.Millisecond)
 
-	// This goes in the pod's events, which merge only if their text is the same.
 	if hold := d.GetHold(); hold != nil {
 		return fmt.Sprintf("criguard does not count this timeout as a failure, as %s: %s timed out after %s", why(hold), subject, timeout)
 	}

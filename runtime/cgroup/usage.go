@@ -105,6 +105,11 @@ func (m Meter) Read() Usage {
 	return u
 }
 
+// TaskLimit returns how many processes and threads the group may have, or nil for any number.
+func (m Meter) TaskLimit() *uint64 {
+	return m.pids.limit("pids.max")
+}
+
 // CPUFile is the file that any reader of the group's CPU usage opens.
 func (m Meter) CPUFile() string {
 	if m.v2 {

@@ -27,6 +27,10 @@ type Container struct {
 	// Host is nil if the container's processes cannot be seen from here: it
 	// runs in a sandbox, or the runtime is in another PID namespace.
 	Host *Host
+	// RuntimeType names containerd's shim, as in "io.containerd.runc.v2". CRI-O has none.
+	RuntimeType string
+	// ProcessSpec is the "process" of its OCI spec, as JSON. It is nil without a RuntimeType.
+	ProcessSpec json.RawMessage
 }
 
 // Pod names a container's pod.
@@ -51,13 +55,14 @@ type Host struct {
 	Monitor int
 }
 
-// verboseInfo is the part of a verbose ContainerStatus that containerd and
-// CRI-O have in common.
+// verboseInfo is the part of a verbose ContainerStatus that criguard reads.
 type verboseInfo struct {
-	SandboxID string `json:"sandboxID"`
-	PID       int    `json:"pid"`
-	Spec      struct {
-		Linux struct {
+	SandboxID   string `json:"sandboxID"`
+	PID         int    `json:"pid"`
+	RuntimeType string `json:"runtimeType"`
+	Spec        struct {
+		Process json.RawMessage `json:"process"`
+		Linux   struct {
 			CgroupsPath string `json:"cgroupsPath"`
 		} `json:"linux"`
 	} `json:"runtimeSpec"`
@@ -101,6 +106,9 @@ func (x *Index) describe(ctx context.Context, id string) (*Container, error) {
 	c := &Container{ID: status.GetId(), Name: status.GetMetadata().GetName(), Started: time.Unix(0, status.GetStartedAt())}
 	if c.Pod, err = x.pod(ctx, info.SandboxID); err != nil {
 		return nil, err
+	}
+	if c.RuntimeType = info.RuntimeType; c.RuntimeType != "" {
+		c.ProcessSpec = info.Spec.Process
 	}
 	c.preStop, c.PreStopSleep = preStop(status.GetAnnotations())
 	c.Pod.Grace = Grace(status.GetAnnotations())

@@ -45,3 +45,12 @@ func (r *registers) entering(site, number uint64) bool {
 func (r *registers) result() int64 {
 	return int64(r.Rax)
 }
+
+// changeExitStatus does nothing unless the thread is entering exit_group.
+func (r *registers) changeExitStatus(tid, status int) error {
+	if r.Orig_rax != unix.SYS_EXIT_GROUP {
+		return nil
+	}
+	r.Rdi = uint64(status)
+	return unix.PtraceSetRegs(tid, &r.PtraceRegs)
+}

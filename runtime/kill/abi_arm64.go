@@ -45,3 +45,12 @@ func (r *registers) entering(site, number uint64) bool {
 func (r *registers) result() int64 {
 	return int64(r.Regs[0])
 }
+
+// changeExitStatus does nothing unless the thread is entering exit_group.
+func (r *registers) changeExitStatus(tid, status int) error {
+	if r.Regs[numberRegister] != unix.SYS_EXIT_GROUP {
+		return nil
+	}
+	r.Regs[0] = uint64(status)
+	return unix.PtraceSetRegs(tid, &r.PtraceRegs)
+}

@@ -14,3 +14,4 @@ func (*registers) read(int) error                                 { return errUn
 func (*registers) prepare(int, uint64, uint64, syscallArgs) error { return errUnknownABI }
 func (*registers) entering(uint64, uint64) bool                   { return false }
 func (*registers) result() int64                                  { return 0 }
+func (*registers) changeExitStatus(int, int) error                { return errUnknownABI }

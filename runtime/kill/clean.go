@@ -26,15 +26,17 @@ const (
 	blocking = time.Second
 )
 
-// Cleanly ends what find returns without running any more of its code, and
-// leaves no zombie of a process whose parent is among it.
+// Cleanly ends what find returns, and leaves no zombie of a process whose parent
+// is among it. runtimeKills tells which of them the runtime alone would kill.
 //
 // It stops them all with ptrace. Then, children first, each is made to reap its
-// children and to exit with status 1. Whatever resists gets [AtOnce].
-func Cleanly(ctx context.Context, find Find) (Result, error) {
+// children and to exit with status 1, without running any more of its code. The
+// exception is one that the runtime would spare and that catches SIGTERM: that
+// gets the signal first, and a second to clean up. Whatever resists gets [AtOnce].
+func Cleanly(ctx context.Context, find Find, runtimeKills func(proc.Process) bool) (Result, error) {
 	gentle, cancel := context.WithTimeout(ctx, maxGentleness)
 	defer cancel()
-	t := &tracer{reaped: map[proc.ID]bool{}, stalled: time.AfterFunc(gentleness, cancel)}
+	t := &tracer{runtimeKills: runtimeKills, reaped: map[proc.ID]bool{}, left: map[int]proc.Process{}, stalled: time.AfterFunc(gentleness, cancel)}
 	defer t.stalled.Stop()
 	var finding sync.Mutex
 	t.search = newSearch(func() ([]proc.Process, error) {
@@ -43,7 +45,7 @@ func Cleanly(ctx context.Context, find Find) (Result, error) {
 		if err := gentle.Err(); err != nil {
 			return nil, err
 		}
-		return find()
+		return t.withoutLeft(find())
 	})
 	done := onOwnThread(func() { t.run(gentle) })
 	select {
@@ -75,42 +77,71 @@ func Cleanly(ctx context.Context, find Find) (Result, error) {
 		return slices.Concat(ended, slices.DeleteFunc(more, func(p proc.Process) bool { return known[p.ID] }))
 	}
 	result, err := AtOnce(ctx, func() ([]proc.Process, error) {
-		found, err := find()
+		found, err := t.withoutLeft(find())
 		return withEnded(found), err
 	})
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	result.Ended, result.Fallback, result.reaped = withEnded(result.Ended), t.fallback, maps.Clone(t.reaped)
+	result.Left = slices.Collect(maps.Values(t.left))
 	return result, err
 }
 
-// tracer is the tracer. What is not under mu belongs to its thread.
+// tracer takes a tree of processes apart. What is not under mu belongs to its thread.
 type tracer struct {
 	*search
+	runtimeKills func(proc.Process) bool
 	// victims are in the order of their finding, so parents first.
 	victims []*victim
 	// stalled ends the gentle way, unless it is reset.
 	stalled *time.Timer
 	// misled is set once a stranger has been seized.
 	misled bool
+	// signalled is set once SIGTERM has been sent. What is forked after that gets none.
+	signalled bool
 
-	mu       sync.Mutex
-	handles  []*handle
-	reaped   map[proc.ID]bool
+	mu      sync.Mutex
+	handles []*handle
+	reaped  map[proc.ID]bool
+	// left are the processes that are to run on, by pid.
+	left     map[int]proc.Process
 	fallback error
 }
 
+// found returns the processes that are to end.
 func (t *tracer) found() []*handle {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	return slices.Clone(t.handles)
+	return slices.DeleteFunc(slices.Clone(t.handles), func(h *handle) bool { return t.left[h.PID].ID == h.ID })
+}
+
+// withoutLeft removes the processes that are to run on, and their descendants.
+func (t *tracer) withoutLeft(found []proc.Process, err error) ([]proc.Process, error) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if len(t.left) == 0 {
+		return found, err
+	}
+	return slices.DeleteFunc(parentsFirst(found), func(p proc.Process) bool {
+		if _, below := t.left[p.Parent]; below {
+			t.left[p.PID] = p
+		}
+		return t.left[p.PID].ID == p.ID
+	}), err
 }
 
 type victim struct {
 	*tracee
+	// parent is nil unless that is a victim too.
+	parent   *victim
 	children []*victim
 	seized   time.Time
+	// resists is why it cannot be made to reap or to exit, once vetted.
+	resists error
+	vetted  bool
+	// graceful is true while it may yet be given SIGTERM.
+	graceful bool
 	// doomed is when it was killed or made to exit, and zero until then.
 	doomed time.Time
 }
@@ -123,8 +154,8 @@ func (t *tracer) run(ctx context.Context) {
 				t.kill(v, errors.New("the gentle way was given up"))
 			}
 		}
-		for _, v := range t.victims {
-			v.close()
+		for _, h := range t.handles {
+			h.close()
 		}
 	}()
 	var pause backoff
@@ -140,6 +171,9 @@ func (t *tracer) run(ctx context.Context) {
 			}
 		case !slices.ContainsFunc(t.victims, func(v *victim) bool { return !v.settled() }):
 			return
+		case t.vet():
+		case t.terminateLeaves(ctx):
+			stale = true
 		case t.endLeaves(ctx):
 			pause = backoff{}
 		default:
@@ -158,24 +192,61 @@ func (t *tracer) seizeNew() bool {
 	for _, v := range t.victims {
 		byPID[v.PID] = v
 	}
-	failures := make([]error, len(handles))
-	fresh := make([]*victim, len(handles))
-	for i, h := range handles {
-		fresh[i] = &victim{tracee: newTracee(h), seized: time.Now()}
-		byPID[h.PID] = fresh[i]
-		failures[i] = fresh[i].seize()
-	}
-	t.victims = append(t.victims, fresh...)
-	for i, v := range fresh {
-		if parent := byPID[v.Parent]; parent != nil {
-			parent.children = append(parent.children, v)
+	for _, h := range handles {
+		v := &victim{tracee: newTracee(h), parent: byPID[h.Parent], seized: time.Now(), graceful: !t.signalled && !t.runtimeKills(h.Process)}
+		if byPID[h.PID] = v; v.parent != nil {
+			v.parent.children = append(v.parent.children, v)
 		}
-		// One that cannot be stopped must not live to see a child end.
-		if failures[i] != nil {
-			t.kill(v, failures[i])
+		t.victims = append(t.victims, v)
+		if v.resists = v.seize(); errors.Is(v.resists, errStranger) {
+			t.kill(v, v.resists)
 		}
 	}
 	return progress
+}
+
+// vet deals with the new victims that resist, before any other is ended, and
+// reports whether there were new ones.
+//
+// Only SIGKILL can end those. If PID 1 would reap one, it would hear of a signal
+// that the runtime alone does not send. So that one runs on, with its descendants.
+func (t *tracer) vet() (fresh bool) {
+	left := map[*victim]bool{}
+	for _, v := range t.victims {
+		if v.vetted {
+			continue
+		}
+		v.vetted, fresh = true, true
+		if tid := v.stoppedThread(); tid != 0 && v.resists == nil {
+			if err := new(registers).read(tid); errors.Is(err, errUnknownABI) {
+				v.resists = err
+			}
+		}
+		switch {
+		case !v.doomed.IsZero():
+		case left[v.parent]:
+			left[v] = true
+		case v.resists == nil:
+		case t.runtimeKills(v.Process) || v.parent != nil && v.parent.resists == nil:
+			// It must not live to see a child end.
+			t.kill(v, v.resists)
+		default:
+			left[v] = true
+			t.fallBack(fmt.Errorf("process %d runs on: %w", v.PID, v.resists))
+		}
+	}
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	// They have no EXITKILL, so the end of the tracer lets go of them.
+	t.victims = slices.DeleteFunc(t.victims, func(v *victim) bool {
+		if left[v] {
+			t.left[v.PID] = v.Process
+		} else {
+			v.children = slices.DeleteFunc(v.children, func(child *victim) bool { return left[child] })
+		}
+		return left[v]
+	})
+	return fresh
 }
 
 // poll reports whether a thread has newly stopped.
@@ -188,8 +259,10 @@ func (t *tracer) poll() (stopped bool) {
 		default:
 			stopped = true
 			// It may have been making a thread.
-			if err := v.seize(); err != nil {
+			if err := v.seize(); err != nil && (v.vetted || errors.Is(err, errStranger)) {
 				t.kill(v, err)
+			} else if err != nil {
+				v.resists = err
 			}
 		}
 	}
@@ -203,16 +276,23 @@ func (t *tracer) stopping() bool {
 	})
 }
 
-// endLeaves ends the processes that have no child left, and reports whether
-// there were any.
-func (t *tracer) endLeaves(ctx context.Context) (progress bool) {
+// leaves returns the victims that have yet to end, and have no child left.
+func (t *tracer) leaves() []*victim {
 	// Only a process that has stopped can be made to die with criguard. If some
 	// died with it and others were let go, those would run their next statement.
 	for _, v := range t.victims {
 		v.arm()
 	}
-	for _, v := range t.victims {
-		if !v.doomed.IsZero() || v.dead() || slices.ContainsFunc(v.children, func(c *victim) bool { return !c.settled() }) {
+	return slices.DeleteFunc(slices.Clone(t.victims), func(v *victim) bool {
+		return !v.doomed.IsZero() || v.dead() || slices.ContainsFunc(v.children, func(c *victim) bool { return !c.settled() })
+	})
+}
+
+// endLeaves reports whether it ended any.
+func (t *tracer) endLeaves(ctx context.Context) (progress bool) {
+	for _, v := range t.leaves() {
+		// It has become a leaf since terminateLeaves looked.
+		if v.graceful && v.stoppedThread() != 0 {
 			continue
 		}
 		if tid := v.stoppedThread(); tid != 0 {
@@ -241,14 +321,18 @@ func (t *tracer) end(ctx context.Context, v *victim, tid int) {
 			t.fallBack(fmt.Errorf("process %d: %w", v.PID, err))
 		}
 	}
-	t.mu.Lock()
-	for _, child := range v.children {
-		t.reaped[child.ID] = !child.exists()
-	}
-	t.mu.Unlock()
+	t.noteReaped(v)
 	v.doomed = time.Now()
 	if err := caller.exit(ctx); err != nil {
 		t.kill(v, err)
+	}
+}
+
+func (t *tracer) noteReaped(v *victim) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, child := range v.children {
+		t.reaped[child.ID] = !child.exists()
 	}
 }
 

@@ -37,6 +37,9 @@ func tree(t *testing.T, script string, n int) (*exec.Cmd, []proc.Process) {
 	return nil, nil
 }
 
+// everything stands for a runtime that would kill every process.
+func everything(proc.Process) bool { return true }
+
 func alive(processes []proc.Process) []proc.Process {
 	return slices.DeleteFunc(slices.Clone(processes), func(p proc.Process) bool {
 		now, err := proc.Read(p.PID)
@@ -53,8 +56,8 @@ func TestCleanlyLeavesOurOwnChildrenAlone(t *testing.T) {
 	running, _ := sleeper(t)
 	cmd, processes := tree(t, "(sleep 300; exit 3); exit 4", 3)
 
-	result, err := Cleanly(t.Context(), func() ([]proc.Process, error) { return alive(processes), nil })
-	if adopted, reparented := result.Orphans(cmd.Process.Pid); err != nil || result.Fallback != nil || len(result.Ended) != 3 || adopted+reparented > 0 {
+	result, err := Cleanly(t.Context(), func() ([]proc.Process, error) { return alive(processes), nil }, everything)
+	if adopted, reparented := result.Orphans(cmd.Process.Pid); err != nil || result.Fallback != nil || len(result.Ended) != 3 || len(adopted)+len(reparented) > 0 {
 		t.Errorf("got %+v, %v", result, err)
 	}
 	for _, p := range processes[1:] {
@@ -71,7 +74,7 @@ func TestCleanlyLeavesOurOwnChildrenAlone(t *testing.T) {
 func TestCleanlySparesAReusedPID(t *testing.T) {
 	cmd, p := sleeper(t)
 	p.Start--
-	result, err := Cleanly(t.Context(), func() ([]proc.Process, error) { return []proc.Process{p}, nil })
+	result, err := Cleanly(t.Context(), func() ([]proc.Process, error) { return []proc.Process{p}, nil }, everything)
 	if err != nil || len(result.Ended) > 0 || endedBy(cmd) != syscall.SIGTERM {
 		t.Errorf("got %+v, %v", result, err)
 	}
@@ -108,7 +111,7 @@ func TestSIGKILLDoesNotWaitForASearchThatBlocks(t *testing.T) {
 				<-unblock
 			}
 			return alive(processes), nil
-		})
+		}, everything)
 		done <- result
 	}()
 	for deadline := time.Now().Add(3 * gentleness); time.Now().Before(deadline) && len(alive(processes)) > 0; {
@@ -135,7 +138,7 @@ func TestOrphans(t *testing.T) {
 		Ended:  []proc.Process{process(10, monitor), process(11, 10), process(12, 10), process(13, 12), process(14, init)},
 		reaped: map[proc.ID]bool{{PID: 11}: true, {PID: 12}: false},
 	}
-	if adopted, reparented := r.Orphans(monitor); adopted != 1 || reparented != 2 {
-		t.Errorf("got %d adopted, %d reparented", adopted, reparented)
+	if adopted, reparented := r.Orphans(monitor); len(adopted) != 1 || len(reparented) != 2 {
+		t.Errorf("got %v adopted, %v reparented", adopted, reparented)
 	}
 }

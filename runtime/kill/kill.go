@@ -1,4 +1,4 @@
-// Package kill ends processes. It is the only code in criguard that signals or
+// Package kill kills processes. It is the only code in criguard that signals or
 // traces one.
 package kill
 
@@ -28,6 +28,8 @@ type Result struct {
 	Ended []proc.Process
 	// Survivors are those of them that have not exited.
 	Survivors []proc.Process
+	// Left are those that could not be killed without PID 1 hearing of a signal, and run on.
+	Left []proc.Process
 	// Fallback is why a clean kill did not work for some of them.
 	Fallback error
 
@@ -35,10 +37,10 @@ type Result struct {
 	reaped map[proc.ID]bool
 }
 
-// Orphans counts the ended processes that are left for the container's PID 1 to
+// Orphans returns the ended processes that are left for the container's PID 1 to
 // reap: those that it had adopted before, and those that lost their parent in
 // the kill. monitor reaps its own children.
-func (r Result) Orphans(monitor int) (adopted, reparented int) {
+func (r Result) Orphans(monitor int) (adopted, reparented []proc.ID) {
 	ended := map[int]bool{}
 	for _, p := range r.Ended {
 		ended[p.PID] = true
@@ -47,9 +49,9 @@ func (r Result) Orphans(monitor int) (adopted, reparented int) {
 		switch {
 		case r.reaped[p.ID] || p.Parent == monitor:
 		case ended[p.Parent]:
-			reparented++
+			reparented = append(reparented, p.ID)
 		default:
-			adopted++
+			adopted = append(adopted, p.ID)
 		}
 	}
 	return adopted, reparented
@@ -98,8 +100,8 @@ func (k *killer) round() bool {
 	return progress
 }
 
-func (k *killer) await(ctx context.Context, patience time.Duration) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+func (k *killer) await(ctx context.Context, timeout time.Duration) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	k.dying = slices.DeleteFunc(k.dying, func(h *handle) bool {
 		exited := h.wait(ctx)
@@ -108,4 +110,16 @@ func (k *killer) await(ctx context.Context, patience time.Duration) {
 		}
 		return exited
 	})
+}
+
+// Only is [AtOnce] for those processes that keep accepts. The others are left.
+func Only(ctx context.Context, find Find, keep func(proc.Process) bool) (Result, error) {
+	var left []proc.Process
+	result, err := AtOnce(ctx, func() ([]proc.Process, error) {
+		found, err := find()
+		left = slices.DeleteFunc(slices.Clone(found), keep)
+		return slices.DeleteFunc(found, func(p proc.Process) bool { return !keep(p) }), err
+	})
+	result.Left = left
+	return result, err
 }

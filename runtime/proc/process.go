@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
@@ -22,6 +21,7 @@ const workerFlags = 0x10
 type Process struct {
 	ID
 	Parent  int
+	Group   int
 	Session int
 	// Name is the kernel's name for it. The process chooses it: any 15 bytes.
 	Name string
@@ -46,6 +46,11 @@ func (id ID) Runs() bool {
 	return !errors.Is(err, ErrGone) && (err != nil || p.ID == id && !p.Exited)
 }
 
+// Exists is like Runs, and also true of a zombie.
+func (id ID) Exists() bool {
+	return !errors.Is(id.holdsPID(), ErrGone)
+}
+
 // Read returns the process that has pid now.
 func Read(pid int) (Process, error) {
 	stat, err := read(pid, procfs.Proc.Stat)
@@ -55,6 +60,7 @@ func Read(pid int) (Process, error) {
 	return Process{
 		ID:      ID{PID: pid, Start: Ticks(stat.Starttime)},
 		Parent:  stat.PPID,
+		Group:   stat.PGRP,
 		Session: stat.Session,
 		Name:    stat.Comm,
 		State:   stat.State,
@@ -87,24 +93,6 @@ func Args(pid int) ([]string, error) {
 // Cgroups returns a process's place in each cgroup hierarchy.
 func Cgroups(pid int) ([]procfs.Cgroup, error) {
 	return read(pid, procfs.Proc.Cgroups)
-}
-
-// Files returns what a process's descriptors refer to, as the links in
-// /proc/PID/fd name it: a path, or "pipe:[inode]".
-func Files(pid int) ([]string, error) {
-	return read(pid, procfs.Proc.FileDescriptorTargets)
-}
-
-// Outputs returns the entries of [Files] for standard output and error, of
-// those that can be read.
-func Outputs(pid int) []string {
-	var files []string
-	for _, fd := range []int{1, 2} {
-		if file, err := os.Readlink(fmt.Sprintf("/proc/%d/fd/%d", pid, fd)); err == nil {
-			files = append(files, file)
-		}
-	}
-	return files
 }
 
 func read[T any](pid int, get func(procfs.Proc) (T, error)) (T, error) {

@@ -1,10 +1,8 @@
 // Package proctree tells which processes of a container belong to an exec. It
 // only reads.
 //
-// A member is in the container's cgroup, is no older than the exec, and is tied
-// to it by parent chain, by session or by its output pipes. A process that has
-// left all three ties is a daemon, and is a member only if that is asked for
-// and its tag from the kernel proves it.
+// A member is in the container's cgroup, is no older than the exec, and has the
+// exec's tag or a tie to it: its parent chain, its session or its output pipes.
 package proctree
 
 import (
@@ -12,38 +10,68 @@ import (
 	"github.com/criguard/criguard/runtime/proc"
 )
 
-// Exec is what is known about one exec, from the runtime.
+// Tag is a soft RLIMIT_LOCKS that is unique to one exec. Linux ignores that
+// limit, and every descendant inherits it.
+type Tag uint64
+
+// Tags lie in [minTag, 2×minTag): far above any limit that a person would set,
+// and exact as a floating-point number, which some JSON readers make of them.
+const minTag = 1 << 52
+
+// TagFrom makes a tag of a random number.
+func TagFrom(random uint64) Tag {
+	return Tag(minTag + random%minTag)
+}
+
+func (t Tag) valid() bool {
+	return t >= minTag && t < 2*minTag
+}
+
+// Exec is what the runtime has told of one exec.
 type Exec struct {
 	Host index.Host
-	// Leader is the pid of the exec's first process, and so its session id.
+	// Leader is the pid of the exec's first process.
 	Leader int
 	// The leader was born in [NotBefore, NotAfter]. Any other process with
 	// that pid is a stranger.
 	NotBefore, NotAfter proc.Ticks
+	// Tag is zero if the exec has none.
+	Tag Tag
 	// Monitor is the leader's parent, which reads the exec's output.
 	Monitor int
-	// Shared is nil if Monitor serves this exec alone.
-	Shared SharedMonitor
+	// Interrupted is true if the runtime killed the leader before its deadline.
+	// It might have passed, so only what it was waiting for is a member.
+	Interrupted bool
 }
 
-// SharedMonitor tells an exec from the rest of what its monitor serves.
-type SharedMonitor interface {
-	// OtherLeaders returns the leaders of the container's other execs.
-	OtherLeaders() []int
-	// OpenOutputs counts the exec's output pipes that still have a writer. It
-	// returns 0 if it cannot tell, or if another exec's may be taken for them.
-	OpenOutputs() int
+// HasOwnMonitor is true under CRI-O, where each exec has a conmon. containerd's
+// shim serves all of a pod's containers and execs.
+func (e Exec) HasOwnMonitor() bool {
+	return e.Monitor != e.Host.Monitor
 }
 
-// LeaderRuns reports whether the exec's first process has yet to exit.
-func (e Exec) LeaderRuns() (bool, error) {
+// LeaderRuns reports whether the exec's first process has yet to exit, or cannot be read.
+func (e Exec) LeaderRuns() bool {
 	p, err := proc.Read(e.Leader)
-	if err != nil {
-		return false, unlessGone(err)
-	}
-	return e.isLeader(p) && !p.Exited, nil
+	return unlessGone(err) != nil || err == nil && e.isLeader(p) && !p.Exited
 }
 
 func (e Exec) isLeader(p proc.Process) bool {
 	return p.PID == e.Leader && e.NotBefore <= p.Start && p.Start <= e.NotAfter
+}
+
+// FindLeader returns the first process of a tagged exec that the shim has
+// forgotten, or 0 if there is none or that cannot be told.
+func FindLeader(host index.Host, tag Tag) int {
+	// In the node's PID namespace the shim also adopts the exec's orphans.
+	t, err := ReadTable(host.Cgroup)
+	if err != nil || !proc.OtherPIDs(host.Init, host.Monitor) {
+		return 0
+	}
+	for _, p := range t.Processes {
+		if p.Parent == host.Monitor && t.kernel.Tag(p.PID) == tag {
+			return p.PID
+		}
+	}
+	return 0
 }

@@ -2,7 +2,9 @@ package proctree
 
 import (
 	"errors"
-	"strings"
+	"slices"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/criguard/criguard/runtime/cgroup"
 	"github.com/criguard/criguard/runtime/proc"
@@ -12,24 +14,30 @@ import (
 type Table struct {
 	Processes []proc.Process
 
-	byPID  map[int]proc.Process
-	kernel kernel
-	pipes  map[int][]string
+	byPID    map[int]proc.Process
+	children map[int][]proc.Process
+	kernel   kernel
 }
 
-// kernel is what a Table reads only when it must: an app may hold very many
-// descriptors.
+// kernel is what is read of a process only when it can change the outcome.
 type kernel interface {
 	Read(pid int) (proc.Process, error)
-	Files(pid int) ([]string, error)
-	Outputs(pid int) []string
+	Pipes(pid, limit int) (map[string]string, error)
+	// Tag returns the soft RLIMIT_LOCKS, or zero if that cannot be read.
+	Tag(pid int) Tag
+	IgnoresSIGINT(pid int) bool
 }
 
 type procFS struct{}
 
-func (procFS) Read(pid int) (proc.Process, error) { return proc.Read(pid) }
-func (procFS) Files(pid int) ([]string, error)    { return proc.Files(pid) }
-func (procFS) Outputs(pid int) []string           { return proc.Outputs(pid) }
+func (procFS) Read(pid int) (proc.Process, error)              { return proc.Read(pid) }
+func (procFS) Pipes(pid, limit int) (map[string]string, error) { return proc.Pipes(pid, limit) }
+func (procFS) IgnoresSIGINT(pid int) bool                      { return proc.Ignores(pid, unix.SIGINT) }
+
+func (procFS) Tag(pid int) Tag {
+	limit, _ := proc.LockLimit(pid)
+	return Tag(limit.Cur)
+}
 
 // ReadTable costs in proportion to the group's processes, not the node's.
 func ReadTable(group cgroup.Group) (*Table, error) {
@@ -45,11 +53,12 @@ func ReadTable(group cgroup.Group) (*Table, error) {
 }
 
 func newTable(processes []proc.Process, k kernel) *Table {
-	t := &Table{byPID: make(map[int]proc.Process, len(processes)), kernel: k, pipes: map[int][]string{}}
+	t := &Table{byPID: make(map[int]proc.Process, len(processes)), children: map[int][]proc.Process{}, kernel: k}
 	for _, p := range processes {
 		if !p.Exited {
 			t.Processes = append(t.Processes, p)
 			t.byPID[p.PID] = p
+			t.children[p.Parent] = append(t.children[p.Parent], p)
 		}
 	}
 	return t
@@ -61,23 +70,30 @@ func (t *Table) Has(pid int) bool {
 	return ok
 }
 
-// pipesOf returns the pipes that a process holds, at either end.
-func (t *Table) pipesOf(pid int) ([]string, error) {
-	if pipes, ok := t.pipes[pid]; ok {
-		return pipes, nil
-	}
-	files, err := t.kernel.Files(pid)
-	if unlessGone(err) != nil {
-		return nil, err
-	}
-	var pipes []string
-	for _, f := range files {
-		if strings.HasPrefix(f, "pipe:[") {
-			pipes = append(pipes, f)
+// Subtrees returns those of roots that are in the table, and their descendants.
+func (t *Table) Subtrees(roots []proc.ID) []proc.Process {
+	var found []proc.Process
+	seen := set[int]{}
+	visit := func(p proc.Process) {
+		if !seen.has(p.PID) {
+			seen.add(p.PID)
+			found = append(found, p)
 		}
 	}
-	t.pipes[pid] = pipes
-	return pipes, nil
+	for _, id := range roots {
+		if p, ok := t.byPID[id.PID]; ok && p.ID == id {
+			visit(p)
+		}
+	}
+	for i := 0; i < len(found); i++ {
+		for _, child := range t.children[found[i].PID] {
+			// An older "child" had a parent whose pid has been reused.
+			if child.Start >= found[i].Start {
+				visit(child)
+			}
+		}
+	}
+	return slices.Clip(found)
 }
 
 func unlessGone(err error) error {

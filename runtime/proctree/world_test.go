@@ -22,22 +22,25 @@ type simulated struct {
 	pipes []string
 	// owner is app, or the leader of the exec that it descends from.
 	owner int
+	tag   Tag
 }
 
 // world is a model of a container under a shim, in which processes fork,
-// detach, redirect their output and exit.
+// detach, redirect their output, reset their limits and exit.
 type world struct {
 	processes map[int]*simulated
 	lastPID   int
 	now       proc.Ticks
 	hostPIDs  bool
+	// tagged is false to stand for an exec whose limits have been reset.
+	tagged bool
 	// execs are in order of their start.
 	execs     []Exec
 	monitored []string
 }
 
 func newWorld(hostPIDs bool) *world {
-	w := &world{processes: map[int]*simulated{}, lastPID: monitorPID, now: 10, hostPIDs: hostPIDs}
+	w := &world{processes: map[int]*simulated{}, lastPID: monitorPID, now: 10, hostPIDs: hostPIDs, tagged: true}
 	w.launch(app)
 	w.now++
 	return w
@@ -60,9 +63,12 @@ func (w *world) launch(owner int) *simulated {
 func (w *world) exec() *simulated {
 	w.now++
 	p := w.launch(w.lastPID + 1)
+	if w.tagged {
+		p.tag = TagFrom(uint64(p.PID))
+	}
 	w.execs = append(w.execs, Exec{
 		Host: index.Host{Init: initPID, Monitor: monitorPID}, Leader: p.PID, NotBefore: w.now, NotAfter: w.now,
-		Monitor: monitorPID, Shared: sharedView{w, p.PID},
+		Monitor: monitorPID, Tag: TagFrom(uint64(p.PID)),
 	})
 	return p
 }
@@ -87,7 +93,7 @@ func (w *world) exit(p *simulated) {
 func (w *world) step(random *rand.Rand) {
 	pids := slices.Sorted(maps.Keys(w.processes))
 	p := w.processes[pids[random.IntN(len(pids))]]
-	switch action := random.IntN(10); {
+	switch action := random.IntN(11); {
 	case action < 3:
 		w.fork(p)
 	case action == 3:
@@ -101,6 +107,8 @@ func (w *world) step(random *rand.Rand) {
 		p.pipes = nil
 	case action == 7:
 		p.pipes = outputsOf(initPID)[:1+random.IntN(2)]
+	case action == 8:
+		p.tag = 0
 	default:
 		w.exit(p)
 	}
@@ -121,48 +129,22 @@ func (w *world) Read(pid int) (proc.Process, error) {
 	return proc.Process{}, proc.ErrGone
 }
 
-func (w *world) Files(pid int) ([]string, error) {
-	if pid == monitorPID {
-		return w.monitored, nil
+func (w *world) Pipes(pid, _ int) (map[string]string, error) {
+	pipes := w.monitored
+	if pid != monitorPID {
+		pipes = w.processes[pid].pipes
 	}
-	return append([]string{"/dev/null"}, w.processes[pid].pipes...), nil
-}
-
-func (w *world) Outputs(pid int) []string {
-	return outputsOf(pid)
-}
-
-func (w *world) open(leader int) (n int) {
-	for _, pipe := range outputsOf(leader) {
-		if slices.ContainsFunc(slices.Collect(maps.Values(w.processes)), func(p *simulated) bool { return slices.Contains(p.pipes, pipe) }) {
-			n++
-		}
+	byFD := map[string]string{}
+	for i, pipe := range pipes {
+		byFD[fmt.Sprint(i+1)] = pipe
 	}
-	return n
+	return byFD, nil
 }
 
-// sharedView answers as the containerd watcher does.
-type sharedView struct {
-	*world
-	leader int
+func (w *world) Tag(pid int) Tag {
+	return w.processes[pid].tag
 }
 
-func (v sharedView) OtherLeaders() []int {
-	var pids []int
-	for _, e := range v.execs {
-		// It has forgotten earlier execs that have exited.
-		if e.Leader > v.leader || e.Leader < v.leader && v.processes[e.Leader] != nil {
-			pids = append(pids, e.Leader)
-		}
-	}
-	return pids
-}
-
-func (v sharedView) OpenOutputs() int {
-	for _, e := range v.execs {
-		if e.Leader > v.leader && v.processes[e.Leader] == nil && v.open(e.Leader) > 0 {
-			return 0
-		}
-	}
-	return v.open(v.leader)
+func (w *world) IgnoresSIGINT(pid int) bool {
+	return w.processes[pid].Name == "background"
 }

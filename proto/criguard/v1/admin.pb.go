@@ -249,7 +249,9 @@ type GetStatusResponse struct {
 	// The processes that have connected to the socket, and still run.
 	Callers []*Caller `protobuf:"bytes,18,rep,name=callers,proto3" json:"callers,omitempty"`
 	// criguard's own process id.
-	Pid           int32 `protobuf:"varint,19,opt,name=pid,proto3" json:"pid,omitempty"`
+	Pid int32 `protobuf:"varint,19,opt,name=pid,proto3" json:"pid,omitempty"`
+	// The probes that are under back-pressure now. Each is among the execs in flight.
+	Delayed       []*Exec `protobuf:"bytes,20,rep,name=delayed,proto3" json:"delayed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -415,6 +417,13 @@ func (x *GetStatusResponse) GetPid() int32 {
 		return x.Pid
 	}
 	return 0
+}
+
+func (x *GetStatusResponse) GetDelayed() []*Exec {
+	if x != nil {
+		return x.Delayed
+	}
+	return nil
 }
 
 // Eviction is the watch for a soft eviction that keeps kubelet from a hard one.
@@ -600,10 +609,10 @@ type Kills struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Clean kills are in use: a setting asks for them, and the node allows ptrace.
 	Clean bool `protobuf:"varint,1,opt,name=clean,proto3" json:"clean,omitempty"`
-	// The eBPF program that proves daemons is loaded.
+	// A setting asks for daemons: kill, and daemons can be found. On CRI-O that takes eBPF.
 	Daemons bool `protobuf:"varint,2,opt,name=daemons,proto3" json:"daemons,omitempty"`
 	// Ended processes that were left for a container's PID 1 to reap, by cause:
-	// adopted, doubt, fallback or at_once. Each is a zombie until it does.
+	// adopted, fallback or at_once. Each is a zombie until it does.
 	Zombies map[string]uint64 `protobuf:"bytes,3,rep,name=zombies,proto3" json:"zombies,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// The processes that have outlived SIGKILL and are still there.
 	Survivors     []*Survivor `protobuf:"bytes,4,rep,name=survivors,proto3" json:"survivors,omitempty"`
@@ -988,7 +997,9 @@ type Exec struct {
 	// The timeout that it is held to, or would be. Unset if it has none.
 	Timeout *durationpb.Duration `protobuf:"bytes,7,opt,name=timeout,proto3" json:"timeout,omitempty"`
 	// Since the request arrived.
-	Elapsed       *durationpb.Duration `protobuf:"bytes,8,opt,name=elapsed,proto3" json:"elapsed,omitempty"`
+	Elapsed *durationpb.Duration `protobuf:"bytes,8,opt,name=elapsed,proto3" json:"elapsed,omitempty"`
+	// Set while the call is delayed, and its command has yet to run.
+	DelayedBy     DelayCause `protobuf:"varint,9,opt,name=delayed_by,json=delayedBy,proto3,enum=criguard.v1.DelayCause" json:"delayed_by,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1077,6 +1088,13 @@ func (x *Exec) GetElapsed() *durationpb.Duration {
 		return x.Elapsed
 	}
 	return nil
+}
+
+func (x *Exec) GetDelayedBy() DelayCause {
+	if x != nil {
+		return x.DelayedBy
+	}
+	return DelayCause_DELAY_CAUSE_UNSPECIFIED
 }
 
 type ListTimeoutsRequest struct {
@@ -2003,7 +2021,7 @@ var File_criguard_v1_admin_proto protoreflect.FileDescriptor
 const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"\x17criguard/v1/admin.proto\x12\vcriguard.v1\x1a\x18criguard/v1/health.proto\x1a\x19criguard/v1/timeout.proto\x1a\x17criguard/v1/usage.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
-	"\x10GetStatusRequest\"\x9b\x06\n" +
+	"\x10GetStatusRequest\"\xc8\x06\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x124\n" +
 	"\astarted\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\astarted\x12\x16\n" +
@@ -2024,7 +2042,8 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\rshort_circuit\x18\x10 \x01(\v2\x19.criguard.v1.ShortCircuitR\fshortCircuit\x12*\n" +
 	"\x06checks\x18\x11 \x03(\v2\x12.criguard.v1.CheckR\x06checks\x12-\n" +
 	"\acallers\x18\x12 \x03(\v2\x13.criguard.v1.CallerR\acallers\x12\x10\n" +
-	"\x03pid\x18\x13 \x01(\x05R\x03pid\"\xd7\x01\n" +
+	"\x03pid\x18\x13 \x01(\x05R\x03pid\x12+\n" +
+	"\adelayed\x18\x14 \x03(\v2\x11.criguard.v1.ExecR\adelayed\"\xd7\x01\n" +
 	"\bEviction\x12%\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x11.criguard.v1.ModeR\x04mode\x127\n" +
 	"\tlast_pass\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\blastPass\x12&\n" +
@@ -2068,7 +2087,7 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\x0ereports_errors\x18\x06 \x01(\bR\rreportsErrors\"\x12\n" +
 	"\x10ListExecsRequest\"<\n" +
 	"\x11ListExecsResponse\x12'\n" +
-	"\x05execs\x18\x01 \x03(\v2\x11.criguard.v1.ExecR\x05execs\"\xd0\x02\n" +
+	"\x05execs\x18\x01 \x03(\v2\x11.criguard.v1.ExecR\x05execs\"\x88\x03\n" +
 	"\x04Exec\x124\n" +
 	"\tcontainer\x18\x01 \x01(\v2\x16.criguard.v1.ContainerR\tcontainer\x12\"\n" +
 	"\x03pod\x18\x02 \x01(\v2\x10.criguard.v1.PodR\x03pod\x12\x18\n" +
@@ -2077,7 +2096,9 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\x04kind\x18\x05 \x01(\x0e2\x15.criguard.v1.ExecKindR\x04kind\x12%\n" +
 	"\x04mode\x18\x06 \x01(\x0e2\x11.criguard.v1.ModeR\x04mode\x123\n" +
 	"\atimeout\x18\a \x01(\v2\x19.google.protobuf.DurationR\atimeout\x123\n" +
-	"\aelapsed\x18\b \x01(\v2\x19.google.protobuf.DurationR\aelapsed\"\x15\n" +
+	"\aelapsed\x18\b \x01(\v2\x19.google.protobuf.DurationR\aelapsed\x126\n" +
+	"\n" +
+	"delayed_by\x18\t \x01(\x0e2\x17.criguard.v1.DelayCauseR\tdelayedBy\"\x15\n" +
 	"\x13ListTimeoutsRequest\"H\n" +
 	"\x14ListTimeoutsResponse\x120\n" +
 	"\btimeouts\x18\x01 \x03(\v2\x14.criguard.v1.TimeoutR\btimeouts\"\x16\n" +
@@ -2220,9 +2241,10 @@ var file_criguard_v1_admin_proto_goTypes = []any{
 	(*durationpb.Duration)(nil),   // 39: google.protobuf.Duration
 	(*Container)(nil),             // 40: criguard.v1.Container
 	(*Process)(nil),               // 41: criguard.v1.Process
-	(*ExecTimeout)(nil),           // 42: criguard.v1.ExecTimeout
-	(*Signal)(nil),                // 43: criguard.v1.Signal
-	(*PodUsage)(nil),              // 44: criguard.v1.PodUsage
+	(DelayCause)(0),               // 42: criguard.v1.DelayCause
+	(*ExecTimeout)(nil),           // 43: criguard.v1.ExecTimeout
+	(*Signal)(nil),                // 44: criguard.v1.Signal
+	(*PodUsage)(nil),              // 45: criguard.v1.PodUsage
 }
 var file_criguard_v1_admin_proto_depIdxs = []int32{
 	31, // 0: criguard.v1.GetStatusResponse.started:type_name -> google.protobuf.Timestamp
@@ -2237,74 +2259,76 @@ var file_criguard_v1_admin_proto_depIdxs = []int32{
 	35, // 9: criguard.v1.GetStatusResponse.short_circuit:type_name -> criguard.v1.ShortCircuit
 	36, // 10: criguard.v1.GetStatusResponse.checks:type_name -> criguard.v1.Check
 	37, // 11: criguard.v1.GetStatusResponse.callers:type_name -> criguard.v1.Caller
-	1,  // 12: criguard.v1.Eviction.mode:type_name -> criguard.v1.Mode
-	31, // 13: criguard.v1.Eviction.last_pass:type_name -> google.protobuf.Timestamp
-	6,  // 14: criguard.v1.Eviction.cuts:type_name -> criguard.v1.Cut
-	31, // 15: criguard.v1.Cut.time:type_name -> google.protobuf.Timestamp
-	1,  // 16: criguard.v1.Cut.mode:type_name -> criguard.v1.Mode
-	38, // 17: criguard.v1.Cut.pod:type_name -> criguard.v1.Pod
-	39, // 18: criguard.v1.Cut.grace_left:type_name -> google.protobuf.Duration
-	30, // 19: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
-	8,  // 20: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
-	40, // 21: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
-	38, // 22: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
-	41, // 23: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
-	31, // 24: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
-	31, // 25: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
-	1,  // 26: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
-	13, // 27: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
-	40, // 28: criguard.v1.Exec.container:type_name -> criguard.v1.Container
-	38, // 29: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
-	2,  // 30: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
-	1,  // 31: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
-	39, // 32: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
-	39, // 33: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
-	18, // 34: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
-	18, // 35: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
-	31, // 36: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
-	1,  // 37: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
-	2,  // 38: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
-	42, // 39: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
-	21, // 40: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
-	40, // 41: criguard.v1.Probe.container:type_name -> criguard.v1.Container
-	38, // 42: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
-	1,  // 43: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
-	39, // 44: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
-	39, // 45: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
-	22, // 46: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
-	22, // 47: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
-	22, // 48: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
-	22, // 49: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
-	39, // 50: criguard.v1.Span.length:type_name -> google.protobuf.Duration
-	33, // 51: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
-	43, // 52: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
-	44, // 53: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
-	40, // 54: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
-	38, // 55: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
-	0,  // 56: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
-	27, // 57: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
-	0,  // 58: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
-	3,  // 59: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
-	11, // 60: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
-	14, // 61: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
-	16, // 62: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
-	19, // 63: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
-	23, // 64: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
-	25, // 65: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
-	28, // 66: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
-	4,  // 67: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
-	12, // 68: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
-	15, // 69: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
-	17, // 70: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
-	20, // 71: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
-	24, // 72: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
-	26, // 73: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
-	29, // 74: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
-	67, // [67:75] is the sub-list for method output_type
-	59, // [59:67] is the sub-list for method input_type
-	59, // [59:59] is the sub-list for extension type_name
-	59, // [59:59] is the sub-list for extension extendee
-	0,  // [0:59] is the sub-list for field type_name
+	13, // 12: criguard.v1.GetStatusResponse.delayed:type_name -> criguard.v1.Exec
+	1,  // 13: criguard.v1.Eviction.mode:type_name -> criguard.v1.Mode
+	31, // 14: criguard.v1.Eviction.last_pass:type_name -> google.protobuf.Timestamp
+	6,  // 15: criguard.v1.Eviction.cuts:type_name -> criguard.v1.Cut
+	31, // 16: criguard.v1.Cut.time:type_name -> google.protobuf.Timestamp
+	1,  // 17: criguard.v1.Cut.mode:type_name -> criguard.v1.Mode
+	38, // 18: criguard.v1.Cut.pod:type_name -> criguard.v1.Pod
+	39, // 19: criguard.v1.Cut.grace_left:type_name -> google.protobuf.Duration
+	30, // 20: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
+	8,  // 21: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
+	40, // 22: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
+	38, // 23: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
+	41, // 24: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
+	31, // 25: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
+	31, // 26: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
+	1,  // 27: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
+	13, // 28: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
+	40, // 29: criguard.v1.Exec.container:type_name -> criguard.v1.Container
+	38, // 30: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
+	2,  // 31: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
+	1,  // 32: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
+	39, // 33: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
+	39, // 34: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
+	42, // 35: criguard.v1.Exec.delayed_by:type_name -> criguard.v1.DelayCause
+	18, // 36: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
+	18, // 37: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
+	31, // 38: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
+	1,  // 39: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
+	2,  // 40: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
+	43, // 41: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
+	21, // 42: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
+	40, // 43: criguard.v1.Probe.container:type_name -> criguard.v1.Container
+	38, // 44: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
+	1,  // 45: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
+	39, // 46: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
+	39, // 47: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
+	22, // 48: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
+	22, // 49: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
+	22, // 50: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
+	22, // 51: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
+	39, // 52: criguard.v1.Span.length:type_name -> google.protobuf.Duration
+	33, // 53: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
+	44, // 54: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
+	45, // 55: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
+	40, // 56: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
+	38, // 57: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
+	0,  // 58: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
+	27, // 59: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
+	0,  // 60: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
+	3,  // 61: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
+	11, // 62: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
+	14, // 63: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
+	16, // 64: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
+	19, // 65: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
+	23, // 66: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
+	25, // 67: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
+	28, // 68: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
+	4,  // 69: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
+	12, // 70: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
+	15, // 71: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
+	17, // 72: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
+	20, // 73: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
+	24, // 74: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
+	26, // 75: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
+	29, // 76: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
+	69, // [69:77] is the sub-list for method output_type
+	61, // [61:69] is the sub-list for method input_type
+	61, // [61:61] is the sub-list for extension type_name
+	61, // [61:61] is the sub-list for extension extendee
+	0,  // [0:61] is the sub-list for field type_name
 }
 
 func init() { file_criguard_v1_admin_proto_init() }

@@ -22,6 +22,65 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+type DelayCause int32
+
+const (
+	DelayCause_DELAY_CAUSE_UNSPECIFIED DelayCause = 0
+	// Its last runs left processes in an uninterruptible wait.
+	DelayCause_DELAY_CAUSE_UNKILLABLE DelayCause = 1
+	// The runtime has yet to start, or to finish with, its last runs.
+	DelayCause_DELAY_CAUSE_STUCK_RUNTIME DelayCause = 2
+	// Its last runs left processes that are spared, or could not be killed cleanly.
+	DelayCause_DELAY_CAUSE_LEAKED_PROCESSES DelayCause = 3
+	// Kills have left too many zombies in its container.
+	DelayCause_DELAY_CAUSE_ZOMBIES DelayCause = 4
+)
+
+// Enum value maps for DelayCause.
+var (
+	DelayCause_name = map[int32]string{
+		0: "DELAY_CAUSE_UNSPECIFIED",
+		1: "DELAY_CAUSE_UNKILLABLE",
+		2: "DELAY_CAUSE_STUCK_RUNTIME",
+		3: "DELAY_CAUSE_LEAKED_PROCESSES",
+		4: "DELAY_CAUSE_ZOMBIES",
+	}
+	DelayCause_value = map[string]int32{
+		"DELAY_CAUSE_UNSPECIFIED":      0,
+		"DELAY_CAUSE_UNKILLABLE":       1,
+		"DELAY_CAUSE_STUCK_RUNTIME":    2,
+		"DELAY_CAUSE_LEAKED_PROCESSES": 3,
+		"DELAY_CAUSE_ZOMBIES":          4,
+	}
+)
+
+func (x DelayCause) Enum() *DelayCause {
+	p := new(DelayCause)
+	*p = x
+	return p
+}
+
+func (x DelayCause) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (DelayCause) Descriptor() protoreflect.EnumDescriptor {
+	return file_criguard_v1_timeout_proto_enumTypes[0].Descriptor()
+}
+
+func (DelayCause) Type() protoreflect.EnumType {
+	return &file_criguard_v1_timeout_proto_enumTypes[0]
+}
+
+func (x DelayCause) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use DelayCause.Descriptor instead.
+func (DelayCause) EnumDescriptor() ([]byte, []int) {
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{0}
+}
+
 type HoldCause int32
 
 const (
@@ -57,11 +116,11 @@ func (x HoldCause) String() string {
 }
 
 func (HoldCause) Descriptor() protoreflect.EnumDescriptor {
-	return file_criguard_v1_timeout_proto_enumTypes[0].Descriptor()
+	return file_criguard_v1_timeout_proto_enumTypes[1].Descriptor()
 }
 
 func (HoldCause) Type() protoreflect.EnumType {
-	return &file_criguard_v1_timeout_proto_enumTypes[0]
+	return &file_criguard_v1_timeout_proto_enumTypes[1]
 }
 
 func (x HoldCause) Number() protoreflect.EnumNumber {
@@ -70,7 +129,7 @@ func (x HoldCause) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use HoldCause.Descriptor instead.
 func (HoldCause) EnumDescriptor() ([]byte, []int) {
-	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{0}
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{1}
 }
 
 // Reason says why an exec timed out. The ErrorInfo beside the detail carries
@@ -118,11 +177,11 @@ func (x Reason) String() string {
 }
 
 func (Reason) Descriptor() protoreflect.EnumDescriptor {
-	return file_criguard_v1_timeout_proto_enumTypes[1].Descriptor()
+	return file_criguard_v1_timeout_proto_enumTypes[2].Descriptor()
 }
 
 func (Reason) Type() protoreflect.EnumType {
-	return &file_criguard_v1_timeout_proto_enumTypes[1]
+	return &file_criguard_v1_timeout_proto_enumTypes[2]
 }
 
 func (x Reason) Number() protoreflect.EnumNumber {
@@ -131,7 +190,7 @@ func (x Reason) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Reason.Descriptor instead.
 func (Reason) EnumDescriptor() ([]byte, []int) {
-	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{1}
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{2}
 }
 
 // Kill says what had become of the exec's processes at the time of the answer.
@@ -140,12 +199,12 @@ type Kill int32
 const (
 	// There was nothing to end.
 	Kill_KILL_UNSPECIFIED Kill = 0
-	// Every process that was found has ended.
+	// Every process that was found has ended, but for daemons that are spared.
 	Kill_KILL_COMPLETE Kill = 1
 	// The kill was still under way.
 	Kill_KILL_PENDING Kill = 2
-	// No process could be proved to be the exec's, so criguard signalled none
-	// and left the kill to the runtime.
+	// No more was killed than the runtime alone kills, as the exec's processes
+	// could not be proved, or could not be traced.
 	Kill_KILL_LEFT_TO_RUNTIME Kill = 3
 )
 
@@ -176,11 +235,11 @@ func (x Kill) String() string {
 }
 
 func (Kill) Descriptor() protoreflect.EnumDescriptor {
-	return file_criguard_v1_timeout_proto_enumTypes[2].Descriptor()
+	return file_criguard_v1_timeout_proto_enumTypes[3].Descriptor()
 }
 
 func (Kill) Type() protoreflect.EnumType {
-	return &file_criguard_v1_timeout_proto_enumTypes[2]
+	return &file_criguard_v1_timeout_proto_enumTypes[3]
 }
 
 func (x Kill) Number() protoreflect.EnumNumber {
@@ -189,7 +248,7 @@ func (x Kill) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Kill.Descriptor instead.
 func (Kill) EnumDescriptor() ([]byte, []int) {
-	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{2}
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{3}
 }
 
 // ExecTimeout is the status detail of an ExecSync that criguard timed out.
@@ -220,7 +279,9 @@ type ExecTimeout struct {
 	RuntimeError string `protobuf:"bytes,13,opt,name=runtime_error,json=runtimeError,proto3" json:"runtime_error,omitempty"`
 	// Set if the timeout was held back. The status code is then ABORTED, which
 	// kubelet does not count as a failure, in place of DEADLINE_EXCEEDED.
-	Hold          *Hold `protobuf:"bytes,14,opt,name=hold,proto3" json:"hold,omitempty"`
+	Hold *Hold `protobuf:"bytes,14,opt,name=hold,proto3" json:"hold,omitempty"`
+	// Set if the call was delayed before its command ran. The time is part of elapsed.
+	Delay         *Delay `protobuf:"bytes,15,opt,name=delay,proto3" json:"delay,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -353,6 +414,66 @@ func (x *ExecTimeout) GetHold() *Hold {
 	return nil
 }
 
+func (x *ExecTimeout) GetDelay() *Delay {
+	if x != nil {
+		return x.Delay
+	}
+	return nil
+}
+
+// Delay is back-pressure on a probe whose runs leave what criguard cannot remove.
+type Delay struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Cause         DelayCause             `protobuf:"varint,1,opt,name=cause,proto3,enum=criguard.v1.DelayCause" json:"cause,omitempty"`
+	Length        *durationpb.Duration   `protobuf:"bytes,2,opt,name=length,proto3" json:"length,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Delay) Reset() {
+	*x = Delay{}
+	mi := &file_criguard_v1_timeout_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Delay) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Delay) ProtoMessage() {}
+
+func (x *Delay) ProtoReflect() protoreflect.Message {
+	mi := &file_criguard_v1_timeout_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Delay.ProtoReflect.Descriptor instead.
+func (*Delay) Descriptor() ([]byte, []int) {
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Delay) GetCause() DelayCause {
+	if x != nil {
+		return x.Cause
+	}
+	return DelayCause_DELAY_CAUSE_UNSPECIFIED
+}
+
+func (x *Delay) GetLength() *durationpb.Duration {
+	if x != nil {
+		return x.Length
+	}
+	return nil
+}
+
 // Hold says why a timeout was held back.
 type Hold struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -366,7 +487,7 @@ type Hold struct {
 
 func (x *Hold) Reset() {
 	*x = Hold{}
-	mi := &file_criguard_v1_timeout_proto_msgTypes[1]
+	mi := &file_criguard_v1_timeout_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -378,7 +499,7 @@ func (x *Hold) String() string {
 func (*Hold) ProtoMessage() {}
 
 func (x *Hold) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_timeout_proto_msgTypes[1]
+	mi := &file_criguard_v1_timeout_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -391,7 +512,7 @@ func (x *Hold) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Hold.ProtoReflect.Descriptor instead.
 func (*Hold) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{1}
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Hold) GetCause() HoldCause {
@@ -426,7 +547,7 @@ type Container struct {
 
 func (x *Container) Reset() {
 	*x = Container{}
-	mi := &file_criguard_v1_timeout_proto_msgTypes[2]
+	mi := &file_criguard_v1_timeout_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -438,7 +559,7 @@ func (x *Container) String() string {
 func (*Container) ProtoMessage() {}
 
 func (x *Container) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_timeout_proto_msgTypes[2]
+	mi := &file_criguard_v1_timeout_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -451,7 +572,7 @@ func (x *Container) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Container.ProtoReflect.Descriptor instead.
 func (*Container) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{2}
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Container) GetId() string {
@@ -479,7 +600,7 @@ type Pod struct {
 
 func (x *Pod) Reset() {
 	*x = Pod{}
-	mi := &file_criguard_v1_timeout_proto_msgTypes[3]
+	mi := &file_criguard_v1_timeout_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -491,7 +612,7 @@ func (x *Pod) String() string {
 func (*Pod) ProtoMessage() {}
 
 func (x *Pod) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_timeout_proto_msgTypes[3]
+	mi := &file_criguard_v1_timeout_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -504,7 +625,7 @@ func (x *Pod) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Pod.ProtoReflect.Descriptor instead.
 func (*Pod) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{3}
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Pod) GetNamespace() string {
@@ -549,7 +670,7 @@ type Process struct {
 
 func (x *Process) Reset() {
 	*x = Process{}
-	mi := &file_criguard_v1_timeout_proto_msgTypes[4]
+	mi := &file_criguard_v1_timeout_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -561,7 +682,7 @@ func (x *Process) String() string {
 func (*Process) ProtoMessage() {}
 
 func (x *Process) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_timeout_proto_msgTypes[4]
+	mi := &file_criguard_v1_timeout_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -574,7 +695,7 @@ func (x *Process) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Process.ProtoReflect.Descriptor instead.
 func (*Process) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{4}
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Process) GetPid() int32 {
@@ -630,7 +751,7 @@ var File_criguard_v1_timeout_proto protoreflect.FileDescriptor
 
 const file_criguard_v1_timeout_proto_rawDesc = "" +
 	"\n" +
-	"\x19criguard/v1/timeout.proto\x12\vcriguard.v1\x1a\x1egoogle/protobuf/duration.proto\"\xe4\x04\n" +
+	"\x19criguard/v1/timeout.proto\x12\vcriguard.v1\x1a\x1egoogle/protobuf/duration.proto\"\x8e\x05\n" +
 	"\vExecTimeout\x12+\n" +
 	"\x06reason\x18\x01 \x01(\x0e2\x13.criguard.v1.ReasonR\x06reason\x124\n" +
 	"\tcontainer\x18\x02 \x01(\v2\x16.criguard.v1.ContainerR\tcontainer\x12\"\n" +
@@ -646,7 +767,11 @@ const file_criguard_v1_timeout_proto_rawDesc = "" +
 	"\x04kill\x18\v \x01(\x0e2\x11.criguard.v1.KillR\x04kill\x127\n" +
 	"\tthrottled\x18\f \x01(\v2\x19.google.protobuf.DurationR\tthrottled\x12#\n" +
 	"\rruntime_error\x18\r \x01(\tR\fruntimeError\x12%\n" +
-	"\x04hold\x18\x0e \x01(\v2\x11.criguard.v1.HoldR\x04hold\"k\n" +
+	"\x04hold\x18\x0e \x01(\v2\x11.criguard.v1.HoldR\x04hold\x12(\n" +
+	"\x05delay\x18\x0f \x01(\v2\x12.criguard.v1.DelayR\x05delay\"i\n" +
+	"\x05Delay\x12-\n" +
+	"\x05cause\x18\x01 \x01(\x0e2\x17.criguard.v1.DelayCauseR\x05cause\x121\n" +
+	"\x06length\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x06length\"k\n" +
 	"\x04Hold\x12,\n" +
 	"\x05cause\x18\x01 \x01(\x0e2\x16.criguard.v1.HoldCauseR\x05cause\x12\x1d\n" +
 	"\n" +
@@ -668,7 +793,14 @@ const file_criguard_v1_timeout_proto_rawDesc = "" +
 	"\x05state\x18\x05 \x01(\tR\x05state\x12\x1d\n" +
 	"\n" +
 	"waiting_on\x18\x06 \x01(\tR\twaitingOn\x12!\n" +
-	"\fwait_channel\x18\a \x01(\tR\vwaitChannel*d\n" +
+	"\fwait_channel\x18\a \x01(\tR\vwaitChannel*\x9f\x01\n" +
+	"\n" +
+	"DelayCause\x12\x1b\n" +
+	"\x17DELAY_CAUSE_UNSPECIFIED\x10\x00\x12\x1a\n" +
+	"\x16DELAY_CAUSE_UNKILLABLE\x10\x01\x12\x1d\n" +
+	"\x19DELAY_CAUSE_STUCK_RUNTIME\x10\x02\x12 \n" +
+	"\x1cDELAY_CAUSE_LEAKED_PROCESSES\x10\x03\x12\x17\n" +
+	"\x13DELAY_CAUSE_ZOMBIES\x10\x04*d\n" +
 	"\tHoldCause\x12\x1a\n" +
 	"\x16HOLD_CAUSE_UNSPECIFIED\x10\x00\x12\x1c\n" +
 	"\x18HOLD_CAUSE_SHORT_CIRCUIT\x10\x01\x12\x1d\n" +
@@ -697,36 +829,41 @@ func file_criguard_v1_timeout_proto_rawDescGZIP() []byte {
 	return file_criguard_v1_timeout_proto_rawDescData
 }
 
-var file_criguard_v1_timeout_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_criguard_v1_timeout_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_criguard_v1_timeout_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
+var file_criguard_v1_timeout_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_criguard_v1_timeout_proto_goTypes = []any{
-	(HoldCause)(0),              // 0: criguard.v1.HoldCause
-	(Reason)(0),                 // 1: criguard.v1.Reason
-	(Kill)(0),                   // 2: criguard.v1.Kill
-	(*ExecTimeout)(nil),         // 3: criguard.v1.ExecTimeout
-	(*Hold)(nil),                // 4: criguard.v1.Hold
-	(*Container)(nil),           // 5: criguard.v1.Container
-	(*Pod)(nil),                 // 6: criguard.v1.Pod
-	(*Process)(nil),             // 7: criguard.v1.Process
-	(*durationpb.Duration)(nil), // 8: google.protobuf.Duration
+	(DelayCause)(0),             // 0: criguard.v1.DelayCause
+	(HoldCause)(0),              // 1: criguard.v1.HoldCause
+	(Reason)(0),                 // 2: criguard.v1.Reason
+	(Kill)(0),                   // 3: criguard.v1.Kill
+	(*ExecTimeout)(nil),         // 4: criguard.v1.ExecTimeout
+	(*Delay)(nil),               // 5: criguard.v1.Delay
+	(*Hold)(nil),                // 6: criguard.v1.Hold
+	(*Container)(nil),           // 7: criguard.v1.Container
+	(*Pod)(nil),                 // 8: criguard.v1.Pod
+	(*Process)(nil),             // 9: criguard.v1.Process
+	(*durationpb.Duration)(nil), // 10: google.protobuf.Duration
 }
 var file_criguard_v1_timeout_proto_depIdxs = []int32{
-	1,  // 0: criguard.v1.ExecTimeout.reason:type_name -> criguard.v1.Reason
-	5,  // 1: criguard.v1.ExecTimeout.container:type_name -> criguard.v1.Container
-	6,  // 2: criguard.v1.ExecTimeout.pod:type_name -> criguard.v1.Pod
-	8,  // 3: criguard.v1.ExecTimeout.timeout:type_name -> google.protobuf.Duration
-	8,  // 4: criguard.v1.ExecTimeout.elapsed:type_name -> google.protobuf.Duration
-	8,  // 5: criguard.v1.ExecTimeout.ran:type_name -> google.protobuf.Duration
-	7,  // 6: criguard.v1.ExecTimeout.processes:type_name -> criguard.v1.Process
-	2,  // 7: criguard.v1.ExecTimeout.kill:type_name -> criguard.v1.Kill
-	8,  // 8: criguard.v1.ExecTimeout.throttled:type_name -> google.protobuf.Duration
-	4,  // 9: criguard.v1.ExecTimeout.hold:type_name -> criguard.v1.Hold
-	0,  // 10: criguard.v1.Hold.cause:type_name -> criguard.v1.HoldCause
-	11, // [11:11] is the sub-list for method output_type
-	11, // [11:11] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	2,  // 0: criguard.v1.ExecTimeout.reason:type_name -> criguard.v1.Reason
+	7,  // 1: criguard.v1.ExecTimeout.container:type_name -> criguard.v1.Container
+	8,  // 2: criguard.v1.ExecTimeout.pod:type_name -> criguard.v1.Pod
+	10, // 3: criguard.v1.ExecTimeout.timeout:type_name -> google.protobuf.Duration
+	10, // 4: criguard.v1.ExecTimeout.elapsed:type_name -> google.protobuf.Duration
+	10, // 5: criguard.v1.ExecTimeout.ran:type_name -> google.protobuf.Duration
+	9,  // 6: criguard.v1.ExecTimeout.processes:type_name -> criguard.v1.Process
+	3,  // 7: criguard.v1.ExecTimeout.kill:type_name -> criguard.v1.Kill
+	10, // 8: criguard.v1.ExecTimeout.throttled:type_name -> google.protobuf.Duration
+	6,  // 9: criguard.v1.ExecTimeout.hold:type_name -> criguard.v1.Hold
+	5,  // 10: criguard.v1.ExecTimeout.delay:type_name -> criguard.v1.Delay
+	0,  // 11: criguard.v1.Delay.cause:type_name -> criguard.v1.DelayCause
+	10, // 12: criguard.v1.Delay.length:type_name -> google.protobuf.Duration
+	1,  // 13: criguard.v1.Hold.cause:type_name -> criguard.v1.HoldCause
+	14, // [14:14] is the sub-list for method output_type
+	14, // [14:14] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_criguard_v1_timeout_proto_init() }
@@ -739,8 +876,8 @@ func file_criguard_v1_timeout_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_criguard_v1_timeout_proto_rawDesc), len(file_criguard_v1_timeout_proto_rawDesc)),
-			NumEnums:      3,
-			NumMessages:   5,
+			NumEnums:      4,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

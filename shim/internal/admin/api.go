@@ -38,17 +38,22 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		Problems:      a.Problems.list(),
 		Stats:         a.Stats.Status(),
 		Kubelet:       a.Signals.Found(),
-		Kills:         &criguardv1.Kills{Zombies: map[string]uint64{}, Survivors: a.Execs.Survivors()},
+		Kills:         &criguardv1.Kills{Zombies: map[string]uint64{}, Survivors: describeAll(a.Execs.Survivors(), describeSurvivor)},
 		Lease:         a.Health.Lease(),
-		ShortCircuit:  a.Execs.Circuit(),
+		ShortCircuit:  describeCircuit(a.Execs.Circuit()),
 		Checks:        a.Health.Checks(),
 		Pid:           int32(os.Getpid()),
 	}
 	for _, p := range a.Callers.List() {
 		reply.Callers = append(reply.Callers, &criguardv1.Caller{Pid: int32(p.PID), Program: strings.ToValidUTF8(p.Name, "?")})
 	}
+	for _, exec := range a.Execs.Execs() {
+		if exec.DelayedBy != "" {
+			reply.Delayed = append(reply.Delayed, describeExec(exec))
+		}
+	}
 	reply.Eviction, _ = a.Stops.Status()
-	reply.Eviction.Mode = execsync.DescribeMode(a.Stops.Mode())
+	reply.Eviction.Mode = DescribeMode(a.Stops.Mode())
 	reply.Kills.Clean, reply.Kills.Daemons = a.Control.Features()
 	for cause, n := range totals.Orphans {
 		reply.Kills.Zombies[string(cause)] = n
@@ -64,16 +69,16 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 }
 
 func (a *api) ListExecs(context.Context, *criguardv1.ListExecsRequest) (*criguardv1.ListExecsResponse, error) {
-	return &criguardv1.ListExecsResponse{Execs: a.Execs.Execs()}, nil
+	return &criguardv1.ListExecsResponse{Execs: describeAll(a.Execs.Execs(), describeExec)}, nil
 }
 
 func (a *api) ListProbes(context.Context, *criguardv1.ListProbesRequest) (*criguardv1.ListProbesResponse, error) {
-	return &criguardv1.ListProbesResponse{Probes: a.Execs.Probes()}, nil
+	return &criguardv1.ListProbesResponse{Probes: describeAll(a.Execs.Probes(), describeProbe)}, nil
 }
 
 func (a *api) ListTimeouts(context.Context, *criguardv1.ListTimeoutsRequest) (*criguardv1.ListTimeoutsResponse, error) {
 	timeouts, _ := a.Execs.History().After(0)
-	return &criguardv1.ListTimeoutsResponse{Timeouts: timeouts}, nil
+	return &criguardv1.ListTimeoutsResponse{Timeouts: describeAll(timeouts, describeTimeout)}, nil
 }
 
 func (a *api) WatchTimeouts(_ *criguardv1.WatchTimeoutsRequest, stream grpc.ServerStreamingServer[criguardv1.WatchTimeoutsResponse]) error {
@@ -84,10 +89,10 @@ func (a *api) WatchTimeouts(_ *criguardv1.WatchTimeoutsRequest, stream grpc.Serv
 	for sent := uint64(0); ; {
 		timeouts, grown := a.Execs.History().After(sent)
 		for _, t := range timeouts {
-			if err := stream.Send(&criguardv1.WatchTimeoutsResponse{Timeout: t}); err != nil {
+			if err := stream.Send(&criguardv1.WatchTimeoutsResponse{Timeout: describeTimeout(t)}); err != nil {
 				return err
 			}
-			sent = t.GetSequence()
+			sent = t.Sequence
 		}
 		select {
 		case <-grown:

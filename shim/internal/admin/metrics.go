@@ -9,6 +9,7 @@ import (
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/execsync"
+	"github.com/criguard/criguard/shim/internal/probestats"
 	"github.com/criguard/criguard/timeouts"
 )
 
@@ -24,7 +25,8 @@ var (
 	runtimeUp     = describe("runtime_connected", "Whether criguard has a connection to the runtime.")
 	inFlight      = describe("execs_in_flight", "ExecSync calls that are being enforced or audited.")
 	nodeTotal     = describe("timeouts_total", "Execs that timed out, or in audit mode would have.", "mode", "reason")
-	zombies       = describe("zombies_total", "Ended processes that were left for a container's PID 1 to reap.", "cause")
+	zombies       = describe("zombies_total", "Killed processes that were left for a container's PID 1 to reap.", "cause")
+	delaysTotal   = describe("probe_delays_total", "Calls that were delayed, as the probe's runs leave what cannot be removed.", "cause")
 	survivors     = describe("unkillable_processes", "Processes that have outlived SIGKILL and are still there.")
 	healthProblem = describe("health_problem", "Whether a check of criguard health finds a problem. Absent while it cannot tell.", "check")
 	timingOut     = describe("containers_timing_out", "Containers with a probe that is timing out.")
@@ -39,28 +41,31 @@ var (
 // probeGauges each report the highest value among a workload's probes.
 var probeGauges = []struct {
 	desc  *prometheus.Desc
-	value func(*criguardv1.Probe) (value float64, known bool)
+	value func(probestats.Summary) (value float64, known bool)
 }{
 	{
 		describe("probe_failures_in_a_row", "The longest run of failures of one probe that kubelet saw.", "namespace", "container"),
-		func(p *criguardv1.Probe) (float64, bool) { return float64(p.GetFailuresInARow()), true },
+		func(s probestats.Summary) (float64, bool) { return float64(s.InARow), true },
 	},
 	{
 		describe("probe_enforced_failures_in_a_row", "The longest run of failures of one probe that kubelet would see under enforcement.", "namespace", "container"),
-		func(p *criguardv1.Probe) (float64, bool) { return float64(p.GetEnforcedFailuresInARow()), true },
+		func(s probestats.Summary) (float64, bool) { return float64(s.EnforcedInARow), true },
 	},
 	{
 		describe("probe_p99_seconds", "The 99th percentile of how long the slowest probe's command ran.", "namespace", "container"),
-		func(p *criguardv1.Probe) (float64, bool) { return seconds(p.GetP99()) },
+		func(s probestats.Summary) (float64, bool) { return seconds(s.P99) },
 	},
 	{
 		describe("probe_suggested_timeout_seconds", "The highest timeoutSeconds that criguard probes suggests.", "namespace", "container"),
-		func(p *criguardv1.Probe) (float64, bool) { return seconds(p.GetSuggestedTimeout()) },
+		func(s probestats.Summary) (float64, bool) { return seconds(s.Suggested) },
 	},
 }
 
-func seconds(s *criguardv1.Span) (float64, bool) {
-	return s.GetLength().AsDuration().Seconds(), s != nil
+func seconds(s *probestats.Span) (float64, bool) {
+	if s == nil {
+		return 0, false
+	}
+	return s.Length.Seconds(), true
 }
 
 // collector makes the metrics from snapshots, so that a series goes with its container.
@@ -83,9 +88,9 @@ func (c collector) collectHealth(e emitter) {
 		}
 	}
 	circuit := c.Execs.Circuit()
-	e.gauge(timingOut, float64(circuit.GetTimingOut()))
-	e.gauge(probed, float64(circuit.GetProbed()))
-	e.counter(heldTotal, circuit.GetHeld())
+	e.gauge(timingOut, float64(circuit.TimingOut))
+	e.gauge(probed, float64(circuit.Probed))
+	e.counter(heldTotal, circuit.Held)
 	e.counter(panicsTotal, rescue.Count())
 }
 
@@ -109,6 +114,9 @@ func (c collector) collect(e emitter) {
 	for cause, n := range totals.Orphans {
 		e.counter(zombies, n, string(cause))
 	}
+	for cause, n := range totals.Delays {
+		e.counter(delaysTotal, n, string(cause))
+	}
 	e.gauge(survivors, float64(len(c.Execs.Survivors())))
 	for key, counts := range totals.Workloads {
 		e.counter(execsTotal, counts.Execs, key.Namespace, key.Container, string(key.Mode))
@@ -121,12 +129,12 @@ func (c collector) collect(e emitter) {
 
 type emitter chan<- prometheus.Metric
 
-func (e emitter) probes(probes []*criguardv1.Probe) {
+func (e emitter) probes(probes []execsync.Probe) {
 	for _, g := range probeGauges {
 		highest := map[execsync.Workload]float64{}
 		for _, p := range probes {
-			if value, known := g.value(p); known {
-				w := execsync.Workload{Namespace: p.GetPod().GetNamespace(), Container: p.GetContainer().GetName()}
+			if value, known := g.value(p.Summary); known {
+				w := execsync.Workload{Namespace: p.Container.Pod.Namespace, Container: p.Container.Name}
 				highest[w] = max(highest[w], value)
 			}
 		}

@@ -121,6 +121,15 @@ type State struct {
 	Probed, TimingOut, Pods, Released int
 }
 
+// Status is a State, with what its owner knows besides.
+type Status struct {
+	State
+	// MaxUnhealthy is nil if no short circuit is in force.
+	MaxUnhealthy *config.Quota
+	// Held counts the timeouts that were held back.
+	Held uint64
+}
+
 // State opens or closes the circuit, and makes a release that is due.
 func (b *Breaker) State(now time.Time, settings config.Circuit) State {
 	pods := map[string]bool{}

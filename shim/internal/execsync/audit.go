@@ -1,142 +1,117 @@
 package execsync
 
 import (
-	"context"
 	"time"
 
-	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
-	"github.com/criguard/criguard/runtime/execwatch"
-	"github.com/criguard/criguard/runtime/rescue"
+	"github.com/criguard/criguard/runtime/process"
 	"github.com/criguard/criguard/shim/internal/probestats"
-	"github.com/criguard/criguard/shim/internal/proxy"
-	"github.com/criguard/criguard/timeouts/verdict"
+	"github.com/criguard/criguard/timeouts"
 )
 
 const (
-	// surveyLead is how long before the deadline an audited exec's processes
-	// are read. The runtime kills the first of them, CRI-O up to 0.25 s early.
-	surveyLead = verdict.Grace + 300*time.Millisecond
+	// snapshotLead is how long before the deadline an audited exec's processes
+	// are read. The runtime kills the first of them, and CRI-O does so early.
+	snapshotLead = grace + earlyTimer + 50*time.Millisecond
 	// cutOffLag is how soon containerd replies after its timer has fired, unless
 	// the command's children run on.
 	cutOffLag = 500 * time.Millisecond
 )
 
-// auditor follows an exec as a supervisor would, and only takes notes.
+// auditor notes what enforcement would do to an exec, in place of doing it.
 type auditor struct {
-	*request
+	*call
 	// found is the exec as it was just before its deadline.
 	found finding
 	// overdue is set once a timeout has been reported, and exited once the
-	// first process has been seen to end in time.
+	// first process has been seen to end before it would have been killed.
 	overdue, exited bool
 	// neverStarted is when the wait for the start would have ended, if it did.
 	neverStarted time.Time
 }
 
-// audit forwards the call as it came. The reply never waits for the auditor.
-func (h *Handler) audit(ctx context.Context, r *request, call execwatch.Call, raw []byte, forward proxy.Forward) proxy.Reply {
-	up := startUpstream(ctx, raw, forward)
-	h.background.Go(ctx, func(ctx context.Context) {
-		a := &auditor{request: r}
-		_ = rescue.Run(func() { a.follow(ctx, call, up) })
-		<-up.done
-		defer call.Done(up.reply.Err != nil)
-		a.conclude(up.answered, up.reply, call.Times())
-	})
-	<-up.done
-	up.close()
-	return up.reply
+// first brings the first check forward to the snapshot. A nil auditor needs none.
+func (a *auditor) first(check time.Time) time.Time {
+	if a == nil {
+		return check
+	}
+	return check.Add(-snapshotLead)
 }
 
-// follow returns once it is plain what enforcement would do, or the runtime has replied.
-func (a *auditor) follow(ctx context.Context, call execwatch.Call, up *upstream) {
-	limits := a.limits()
-	for next := limits.FirstLook(); !up.await(time.Until(next)); {
-		seen := a.look(ctx, call)
-		if up.replied() {
-			return
+// note takes the step that enforcement would take, and returns one that only waits.
+func (a *auditor) note(s step, status process.Status) step {
+	switch s.action {
+	case wait:
+		if early := s.again.Add(-snapshotLead); time.Now().Before(early) {
+			s.again = early
+		} else if status.Phase == process.Running {
+			a.takeSnapshot(status)
 		}
-		step := limits.Next(time.Now(), phaseOf(seen), seen.Started)
-		switch step.Action {
-		case verdict.Wait:
-			if next = step.Again; seen.Phase != execwatch.Running {
-				continue
-			}
-			if early := next.Add(-surveyLead); time.Now().Before(early) {
-				next = early
-			} else {
-				a.note(seen)
-			}
-		case verdict.Kill:
-			if a.found.count == 0 || leaderRuns(seen) {
-				a.note(seen)
-			}
-			a.wouldFail(criguardv1.Reason_REASON_RAN_TOO_LONG)
-			return
-		case verdict.NeverStarted:
-			a.neverStarted = time.Now()
-			a.wouldFail(criguardv1.Reason_REASON_NEVER_STARTED)
-			return
-		case verdict.Release, verdict.NoReply:
-			a.exited = true
-			return
+		return s
+	case killOverrun:
+		a.takeSnapshot(status)
+		a.wouldFail(timeouts.RanTooLong)
+	case neverStarted:
+		a.neverStarted = time.Now()
+		a.wouldFail(timeouts.NeverStarted)
+	case answerHeld:
+		if a.exited = a.asked == 0 || status.ExitedAt.Sub(status.Started) < a.asked-grace; !a.exited {
+			// It was the runtime's timer that ended the first process.
+			a.found.started = status.Started
+			a.wouldFail(timeouts.RanTooLong)
 		}
+	case noReply, forget:
+		a.exited = true
+	}
+	return step{}
+}
+
+func (a *auditor) takeSnapshot(status process.Status) {
+	if a.found.started = status.Started; status.Exec != nil {
+		a.found.processSnapshot = a.snapshot(a.tree(*status.Exec))
 	}
 }
 
-func leaderRuns(seen execwatch.Sighting) bool {
-	if seen.Exec == nil {
-		return false
-	}
-	runs, _ := seen.Exec.LeaderRuns()
-	return runs
-}
-
-func (a *auditor) note(seen execwatch.Sighting) {
-	a.found.started = seen.Started
-	if seen.Exec != nil {
-		a.family(*seen.Exec, a.survey(), &a.found)
-	}
-}
-
-func (a *auditor) wouldFail(reason criguardv1.Reason) {
+func (a *auditor) wouldFail(reason timeouts.Reason) {
 	a.found.reason, a.overdue = reason, true
 	_ = a.report(a.found)
 }
 
-func (a *auditor) conclude(answered time.Time, reply proxy.Reply, times execwatch.Times) {
-	run := a.runOf(answered, reply, times)
+// conclude records what the caller was told, and what it would have been.
+func (a *auditor) conclude(o outcome) {
+	run := a.runOf(o)
 	if run.Result != probestats.TimedOut && !a.overdue {
-		a.pass(answered, reply, times)
+		a.pass(o)
 		return
 	}
-	switch ran := answered.Sub(times.Started); {
-	case !times.Seen || run.Ran != nil:
-	case a.exited && times.Exited.Sub(times.Started).Abs() < a.asked-verdict.Grace:
-		// A child held the reply, and enforcement would have freed it.
-		run.Ran, run.Enforced = &probestats.Span{Length: times.Exited.Sub(times.Started)}, probestats.Passed
-		if times.Failed {
+	// Where the processes cannot be seen, a timeout is the only sign of a start.
+	started := o.Seen || a.unseen && o.answered.Sub(o.Started) >= a.timeout-earlyTimer
+	switch ran := o.answered.Sub(o.Started); {
+	case !started || run.Ran != nil:
+	case a.exited && !o.ExitedAt.IsZero():
+		// A child held the reply, and enforcement would have answered.
+		run.Ran, run.Enforced = &probestats.Span{Length: max(o.ExitedAt.Sub(o.Started), 0)}, probestats.Passed
+		if o.ExitCode != 0 {
 			run.Enforced = probestats.Failed
 		}
-	case run.Result == probestats.TimedOut && !a.callerGaveUp(answered) && (reply.Err == nil || ran < a.asked+cutOffLag):
+	case run.Result == probestats.TimedOut && !a.callerGaveUp(o.answered) && (o.reply.Err == nil || ran < a.asked+cutOffLag):
 		run.Ran = &probestats.Span{Length: a.asked, AtLeast: true}
 	default:
 		// containerd kills the first process only, and waits for the rest to finish.
 		run.Ran = &probestats.Span{Length: ran, AtLeast: true}
 	}
-	if run.Due = a.neverStarted; run.Due.IsZero() && times.Seen {
-		run.Due = times.Started.Add(a.limit)
+	if run.Due = a.neverStarted; run.Due.IsZero() && started {
+		run.Due = o.Started.Add(a.timeout)
 	}
 
 	switch {
 	case a.overdue:
 		run.Enforced = probestats.TimedOut
 	case run.Enforced != probestats.TimedOut:
-	case times.Seen:
-		a.found.started = times.Started
-		a.wouldFail(criguardv1.Reason_REASON_RAN_TOO_LONG)
+	case started:
+		a.found.started = o.Started
+		a.wouldFail(timeouts.RanTooLong)
 	default:
-		a.wouldFail(criguardv1.Reason_REASON_NEVER_STARTED)
+		a.wouldFail(timeouts.NeverStarted)
 	}
-	a.record(answered, run)
+	a.record(o.answered, run)
 }

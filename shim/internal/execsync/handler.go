@@ -1,11 +1,10 @@
 // Package execsync holds ExecSync calls to their deadlines, or notes what that
-// would do, and keeps the record of both.
+// would do, and keeps the record of both. exec.go has the life of one exec.
 package execsync
 
 import (
 	"context"
 	"errors"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -13,41 +12,58 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
-	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"github.com/criguard/criguard/runtime/execwatch"
-	"github.com/criguard/criguard/runtime/forktag"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/process"
+	"github.com/criguard/criguard/runtime/proctree"
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/journal"
 	"github.com/criguard/criguard/shim/internal/proxy"
 )
 
-// lookupPatience is how long a call waits for the index before it goes unguarded.
-const lookupPatience = time.Second
+const (
+	// lookupTimeout is how long a call waits for the index before it goes unguarded.
+	lookupTimeout = 10 * time.Second
+	// crowd is more execs in flight than healthy probes come to.
+	crowd = 8
+)
 
-// crowd is more execs in flight than healthy probes come to.
-const crowd = 8
+// Containers is an [index.Index].
+type Containers interface {
+	Lookup(ctx context.Context, id string) (*index.Container, error)
+	Cached(id string) *index.Container
+	Runs(id string) bool
+}
+
+// Runtime runs commands, and has those that an earlier criguard started.
+type Runtime interface {
+	process.Runner
+	Orphans() []process.OrphanedExec
+}
+
+// Control is what the operator has set, and what the node allows.
+type Control interface {
+	// Settings returns those in force for a container. An exec keeps the ones that it arrived under.
+	Settings(*index.Container) config.Settings
+	Circuit() config.Circuit
+	Bypassed() bool
+	// CanTrace reports whether a clean kill is possible.
+	CanTrace() bool
+	// ForkTags returns the tags that prove the daemons of a container's later
+	// execs, or nil if there are none.
+	ForkTags(*index.Host) proctree.ForkTags
+}
 
 // Options configure a Handler.
 type Options struct {
-	Index   *index.Index
-	Watcher execwatch.Watcher
-	// Settings returns those in force for a container. An exec keeps the ones
-	// that it arrived under.
-	Settings func(*index.Container) config.Settings
-	// Circuit returns the settings of the short circuit.
-	Circuit func() config.Circuit
-	// Journal gets the probes in flight.
+	Containers Containers
+	Runtime    Runtime
+	Control    Control
+	// Journal gets the probes in flight that the runtime runs.
 	Journal *journal.Journal
-	// Busy is called while execs crowd, or one nears its deadline.
+	// Busy is called while execs crowd, or one is past its deadline.
 	Busy func()
-	// Bypassed reports whether the execs in flight are to be left to the runtime.
-	Bypassed func() bool
-	// CanTrace reports whether a clean kill is possible.
-	CanTrace func() bool
-	// Tagger proves daemons, while it is loaded.
-	Tagger *forktag.Tagger
 	// ShowArgs puts command arguments, which may hold secrets, in errors and logs.
 	ShowArgs bool
 	Log      *zap.Logger
@@ -55,23 +71,29 @@ type Options struct {
 
 // Handler answers ExecSync calls.
 type Handler struct {
-	opts    Options
-	tally   *tally
-	history *History
-	remains *remains
-	circuit *circuit
+	opts     Options
+	registry *registry
+	history  *History
+	kills    *killMetrics
+	circuit  *circuit
+	reclaim  reclaimer
 
-	// background has the supervisors and auditors.
+	// background has the life of each exec, which can outlast its call.
 	background *proxy.Background
+	// stopping ends when Shutdown begins.
+	stopping   context.Context
+	stop       context.CancelFunc
 	handedOver atomic.Bool
 }
 
 // New returns a handler. Shutdown frees it.
 func New(opts Options) *Handler {
-	return &Handler{
-		opts: opts, tally: newTally(), history: newHistory(), remains: newRemains(),
-		circuit: newCircuit(opts.Circuit, opts.Log), background: proxy.NewBackground(),
+	h := &Handler{
+		opts: opts, registry: newRegistry(), history: newHistory(), kills: newKillMetrics(),
+		circuit: newCircuit(opts.Control.Circuit, opts.Log), background: proxy.NewBackground(),
 	}
+	h.stopping, h.stop = context.WithCancel(context.Background())
+	return h
 }
 
 // HandOver says that from now on a successor sends execs too.
@@ -79,96 +101,95 @@ func (h *Handler) HandOver() {
 	h.handedOver.Store(true)
 }
 
-// Shutdown waits for the execs that are still supervised, and abandons them to
-// the runtime when ctx ends. No call may be in Handle, or enter it later.
+// Shutdown waits for the execs that have yet to reach their deadlines. When ctx
+// ends it leaves them to the next criguard. No call may be in Handle, or enter it later.
 func (h *Handler) Shutdown(ctx context.Context) {
+	h.stop()
 	h.background.Shutdown(ctx)
+	h.reclaim.stop()
 }
 
 // Handle is a [proxy.Handler].
 func (h *Handler) Handle(ctx context.Context, raw []byte, forward proxy.Forward) proxy.Reply {
-	r := h.begin(ctx, raw)
-	if r == nil {
+	c := h.newCall(ctx, raw, forward)
+	if c == nil {
 		return forward(ctx, raw)
 	}
-	if err := h.circuit.arrive(r); err != nil {
+	if err := h.circuit.arrive(c); err != nil {
 		return proxy.Reply{Err: err}
 	}
-	if h.tally.begin(r) >= crowd {
+	if h.registry.begin(c) >= crowd {
 		h.opts.Busy()
 	}
-	enforced := r.limit > 0 && r.settings.Mode == config.Enforce
-	seconds := r.message.GetTimeout()
-	if enforced {
-		seconds = int64((r.limit + time.Second - 1) / time.Second)
+	if c.timeout == 0 {
+		return c.passThrough(ctx)
 	}
 
-	call, err := h.opts.Watcher.Admit(ctx, execwatch.Request{Container: r.container, Timeout: seconds, Guarded: enforced, Note: r.note()})
-	switch {
-	case err != nil && ctx.Err() != nil:
-		return r.pass(time.Now(), proxy.Reply{Err: status.FromContextError(ctx.Err()).Err()}, execwatch.Times{})
-	case err != nil:
-		h.warnUnguarded(&r.message, err)
-		// The runtime's own timer can still hold it to the settings.
-		if seconds != r.message.GetTimeout() {
-			raw = withTimeout(raw, seconds)
+	e := newExec(c)
+	if c.settings.Mode == config.Audit {
+		// The reply never waits for the auditor.
+		e.auditor = &auditor{call: c}
+		p := e.observe(ctx)
+		h.background.Go(ctx, func(background context.Context) { e.run(background, ctx, p) })
+		<-p.Done()
+		return *c.forwarded
+	}
+
+	if err := c.awaitBackPressure(ctx); err != nil {
+		c.abandon()
+		return proxy.Reply{Err: status.FromContextError(err).Err()}
+	}
+	if h.opts.Control.Bypassed() {
+		return c.passThrough(ctx)
+	}
+	// The caller's leaving ends nothing: the command runs to its deadline.
+	h.background.Go(ctx, func(background context.Context) {
+		if err := rescue.Run(func() { e.run(background, ctx, e.start(background, ctx)) }); err != nil {
+			e.answer(func() proxy.Reply { c.abandon(); return proxy.Reply{Err: err} })
 		}
-		return r.unwatched(forward(ctx, raw), enforced)
-	case enforced:
-		return h.guard(ctx, r, call, withTimeout(raw, call.Timeout()), forward)
-	case r.limit > 0:
-		return h.audit(ctx, r, call, raw, forward)
-	default:
-		reply := forward(ctx, raw)
-		defer call.Done(reply.Err != nil)
-		return r.pass(time.Now(), reply, call.Times())
+	})
+	select {
+	case reply := <-e.replies:
+		return reply
+	case <-ctx.Done():
+		return proxy.Reply{Err: status.FromContextError(ctx.Err()).Err()}
 	}
 }
 
-// begin returns nil for a call that is only to be forwarded. What is wrong with
+// newCall returns nil for a call that is only to be forwarded. What is wrong with
 // a request is for the runtime to say.
-func (h *Handler) begin(ctx context.Context, raw []byte) *request {
-	r := &request{Handler: h, arrived: time.Now()}
-	r.callerDeadline, _ = ctx.Deadline()
-	if proto.Unmarshal(raw, &r.message) != nil {
+func (h *Handler) newCall(ctx context.Context, raw []byte, forward proxy.Forward) *call {
+	c := &call{Handler: h, arrived: time.Now(), raw: raw, forward: forward}
+	c.callerDeadline, _ = ctx.Deadline()
+	if proto.Unmarshal(raw, &c.request) != nil {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(ctx, lookupPatience)
+	wait := lookupTimeout
+	if !c.callerDeadline.IsZero() {
+		wait = min(wait, time.Until(c.callerDeadline)/3)
+	}
+	ctx, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()
 	var err error
-	if r.container, err = h.opts.Index.Lookup(ctx, r.message.GetContainerId()); err != nil {
-		h.warnUnguarded(&r.message, err)
-		return nil
-	}
-	if r.settings = h.opts.Settings(r.container); r.settings.Mode == config.Off {
-		return nil
-	}
-	r.classify()
-	r.hash = h.tally.hash(r)
-	if r.limit > 0 {
-		r.throttledBefore = r.throttledSoFar()
-		if host := r.container.Host; host != nil && r.settings.Daemons == config.KillDaemons {
-			// It fails if the container has stopped, and then so does the exec.
-			_ = h.opts.Tagger.AddRuntime(host.Monitor)
+	if c.container, err = h.opts.Containers.Lookup(ctx, c.request.GetContainerId()); err != nil {
+		if c.request.GetTimeout() > 0 && !failsAnyway(err) {
+			h.opts.Log.Warn("exec forwarded unguarded", zap.String("container", truncate(c.request.GetContainerId(), maxIDLength)), zap.Error(err))
 		}
+		return nil
 	}
-	return r
+	if c.settings = h.opts.Control.Settings(c.container); c.settings.Mode == config.Off {
+		return nil
+	}
+	c.classify()
+	if c.timeout > 0 {
+		c.throttledBefore = c.throttledSoFar()
+		c.findForkTags()
+	}
+	return c
 }
 
-// warnUnguarded is silent about what will fail the exec too.
-func (h *Handler) warnUnguarded(message *runtimeapi.ExecSyncRequest, err error) {
+// failsAnyway reports whether the cause of an error will fail the forwarded call too.
+func failsAnyway(err error) bool {
 	code := status.Code(err)
-	if message.GetTimeout() <= 0 || code == codes.NotFound || code == codes.Unavailable ||
-		errors.Is(err, index.ErrNotRunning) || errors.Is(err, context.Canceled) {
-		return
-	}
-	h.opts.Log.Warn("exec forwarded unguarded", zap.String("container", truncate(message.GetContainerId(), maxIDLength)), zap.Error(err))
-}
-
-// withTimeout overrides a request's timeout and leaves every other byte as it
-// is: of two values for one field, protobuf takes the last.
-func withTimeout(raw []byte, seconds int64) []byte {
-	// A message with one number in it always encodes.
-	override, _ := proto.Marshal(&runtimeapi.ExecSyncRequest{Timeout: seconds})
-	return slices.Concat(raw, override)
+	return code == codes.NotFound || code == codes.Unavailable || errors.Is(err, index.ErrNotRunning) || errors.Is(err, context.Canceled)
 }

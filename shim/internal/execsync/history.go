@@ -3,22 +3,32 @@ package execsync
 import (
 	"slices"
 	"sync"
+	"time"
 
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/timestamppb"
 
-	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/timeouts"
 )
 
 // remembered is how many timeouts a History holds.
 const remembered = 256
 
+// Timeout is an exec that timed out, or in mode audit would have.
+type Timeout struct {
+	// Sequence counts from 1.
+	Sequence uint64
+	Time     time.Time
+	Mode     config.Mode
+	Kind     config.Kind
+	Err      *timeouts.Error
+}
+
 // History is the latest timeouts. It never changes one that it has handed out,
 // and never waits for a reader.
 type History struct {
 	mu       sync.Mutex
-	timeouts []*criguardv1.Timeout
+	timeouts []Timeout
 	sequence uint64
 	// grown is closed and replaced when a timeout is added.
 	grown chan struct{}
@@ -35,42 +45,34 @@ func (h *Handler) History() *History {
 
 // After returns the timeouts with a higher sequence number, oldest first, and
 // a channel that is closed once there are more.
-func (h *History) After(sequence uint64) ([]*criguardv1.Timeout, <-chan struct{}) {
+func (h *History) After(sequence uint64) ([]Timeout, <-chan struct{}) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	return slices.DeleteFunc(slices.Clone(h.timeouts), func(t *criguardv1.Timeout) bool { return t.GetSequence() <= sequence }), h.grown
+	return slices.DeleteFunc(slices.Clone(h.timeouts), func(t Timeout) bool { return t.Sequence <= sequence }), h.grown
 }
 
-func (h *History) add(r *request, err *timeouts.Error) {
+func (h *History) add(c *call, err *timeouts.Error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if len(h.timeouts) == remembered {
 		h.timeouts = slices.Delete(h.timeouts, 0, 1)
 	}
 	h.sequence++
-	r.sequence = h.sequence
-	h.timeouts = append(h.timeouts, &criguardv1.Timeout{
-		Sequence:  h.sequence,
-		Time:      timestamppb.Now(),
-		Mode:      DescribeMode(r.settings.Mode),
-		Kind:      describeKind(r.kind),
-		Detail:    err.Detail,
-		Diagnosis: err.Error(),
-	})
+	c.sequence = h.sequence
+	h.timeouts = append(h.timeouts, Timeout{Sequence: h.sequence, Time: time.Now(), Mode: c.settings.Mode, Kind: c.kind, Err: err})
 	close(h.grown)
 	h.grown = make(chan struct{})
 }
 
 // amend records how the kill of a timeout that was answered earlier has ended.
-func (h *History) amend(r *request, f finding) {
+func (h *History) amend(c *call, f finding) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	i := slices.IndexFunc(h.timeouts, func(t *criguardv1.Timeout) bool { return t.GetSequence() == r.sequence })
+	i := slices.IndexFunc(h.timeouts, func(t Timeout) bool { return t.Sequence == c.sequence })
 	if i < 0 {
 		return
 	}
-	t := proto.CloneOf(h.timeouts[i])
-	t.Detail.Kill, t.Detail.Processes, t.Detail.ProcessCount = f.kill, f.processes, uint32(f.count)
-	t.Diagnosis = (&timeouts.Error{Detail: t.GetDetail()}).Error()
-	h.timeouts[i] = t
+	detail := proto.CloneOf(h.timeouts[i].Err.Detail)
+	f.describeKill(detail)
+	h.timeouts[i].Err = &timeouts.Error{Detail: detail}
 }

@@ -66,21 +66,18 @@ func (h *Handler) stuck(lease *criguardv1.Lease) (criguardv1.CheckResult, string
 }
 
 func (h *Handler) unkillable() (criguardv1.CheckResult, string) {
-	survivors := h.opts.Survivors()
-	if len(survivors) == 0 {
-		return fine, "no process has outlived its kill"
+	if n, oldest := h.opts.Unkillable(); n > 0 {
+		return problem, fmt.Sprintf("%d process(es) outlived SIGKILL, such as %s", n, oldest)
 	}
-	s := survivors[0]
-	return problem, fmt.Sprintf("%d process(es) outlived SIGKILL, such as pid %d of %s/%s",
-		len(survivors), s.GetProcess().GetPid(), s.GetPod().GetNamespace(), s.GetPod().GetName())
+	return fine, "no process has outlived its kill"
 }
 
 func (h *Handler) circuit() (criguardv1.CheckResult, string) {
 	c := h.opts.Circuit()
 	switch {
-	case c.GetOpenSince() != nil:
-		return problem, fmt.Sprintf("the short circuit is open: %d of %d probed containers are timing out", c.GetTimingOut(), c.GetProbed())
-	case c.GetMaxUnhealthy() == "":
+	case !c.Opened.IsZero():
+		return problem, fmt.Sprintf("the short circuit is open: %d of %d probed containers are timing out", c.TimingOut, c.Probed)
+	case c.MaxUnhealthy == nil:
 		return fine, "no short circuit is in force"
 	default:
 		return fine, "the short circuit is closed"

@@ -20,6 +20,7 @@ import (
 	"github.com/criguard/criguard/runtime/proc"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/breaker"
 )
 
 // maxSleep is how soon new terms are taken up, and a lapse is logged.
@@ -39,8 +40,9 @@ type Options struct {
 	StatsStalled func() time.Duration
 	// Unstarted names the containers in which no exec has started for that long.
 	Unstarted func(time.Duration) []string
-	Survivors func() []*criguardv1.Survivor
-	Circuit   func() *criguardv1.ShortCircuit
+	// Unkillable returns how many processes have outlived SIGKILL, and names the oldest.
+	Unkillable func() (n int, oldest string)
+	Circuit    func() breaker.Status
 	// Problem is told why the settings are refused, or nil.
 	Problem func(error)
 	Log     *zap.Logger

@@ -9,13 +9,13 @@ import (
 
 	"go.uber.org/zap/zaptest"
 
-	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/process"
 )
 
 var (
 	id      = strings.Repeat("f", 64)
-	longest = Content{Time: 1 << 40, Container: id, Trail: execwatch.Trail{NotBefore: 1 << 40, Key: id, Leader: 1 << 22, BornBy: 1 << 40}}
+	longest = Content{Time: 1 << 40, Container: id, Checkpoint: process.Checkpoint{NotBefore: 1 << 40, Key: id, Leader: 1 << 22, Started: 1 << 40}}
 )
 
 // run returns a journal whose author has gone: it has our pid, but not our start time.
@@ -57,7 +57,7 @@ func TestFormat(t *testing.T) {
 	got, ok := parse("exec,_0a1b2c3d,700,5000,3,6100,_c0ffee,6000,_e1,812,6005,true")
 	want := Record{
 		kind: Exec, author: author{"0a1b2c3d", proc.ID{PID: 700, Start: 5000}}, number: 3,
-		Content: Content{Time: 6100, Container: "c0ffee", Trail: execwatch.Trail{NotBefore: 6000, Key: "e1", Leader: 812, BornBy: 6005, Exited: true}},
+		Content: Content{Time: 6100, Container: "c0ffee", Checkpoint: process.Checkpoint{NotBefore: 6000, Key: "e1", Leader: 812, Started: 6005, Exited: true}},
 	}
 	if !ok || got != want {
 		t.Errorf("got %+v", got)
@@ -94,7 +94,7 @@ func FuzzParse(f *testing.F) {
 	f.Add("run,_,0,0,0,0,_,0,_,0,0,false")
 	f.Add("stop,_a,1,2,3,4,_../x")
 	f.Fuzz(func(t *testing.T, name string) {
-		if r, ok := parse(name); ok && (strings.ContainsAny(r.Container+r.Trail.Key, "/,. ") || strings.Count(name, ",") != 11) {
+		if r, ok := parse(name); ok && (strings.ContainsAny(r.Container+r.Checkpoint.Key, "/,. ") || strings.Count(name, ",") != 11) {
 			t.Errorf("accepted %q as %+v", name, r)
 		}
 	})

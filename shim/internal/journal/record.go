@@ -10,8 +10,8 @@ import (
 
 	"go.uber.org/zap"
 
-	"github.com/criguard/criguard/runtime/execwatch"
 	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/process"
 )
 
 // Kind is what a record is of.
@@ -24,15 +24,15 @@ const (
 	Crash Kind = "crash"
 	// Stop is a StopContainer call. Its time is when the grace period ends.
 	Stop Kind = "stop"
-	// Exec is a probe under enforcement. Its time is the earliest that its deadline can be.
+	// Exec is an enforced probe that was forwarded to the runtime. Its time is the earliest that its deadline can be.
 	Exec Kind = "exec"
 )
 
-// Content is what a record says. Only Exec has a trail.
+// Content is what a record says. Only Exec has a checkpoint.
 type Content struct {
-	Time      proc.Ticks
-	Container string
-	Trail     execwatch.Trail
+	Time       proc.Ticks
+	Container  string
+	Checkpoint process.Checkpoint
 }
 
 // Record is one that is in the folder.
@@ -60,17 +60,17 @@ var plain = regexp.MustCompile(`^[[:alnum:]]{0,64}$`)
 
 // name returns nothing for a record that no name can hold.
 func (r Record) name() string {
-	if !plain.MatchString(r.author.boot) || !plain.MatchString(r.Container) || !plain.MatchString(r.Trail.Key) {
+	if !plain.MatchString(r.author.boot) || !plain.MatchString(r.Container) || !plain.MatchString(r.Checkpoint.Key) {
 		return ""
 	}
 	return strings.ReplaceAll(fmt.Sprintf(layout, r.kind, r.author.boot, r.author.process.PID, r.author.process.Start, r.number,
-		r.Time, r.Container, r.Trail.NotBefore, r.Trail.Key, r.Trail.Leader, r.Trail.BornBy, r.Trail.Exited), " ", ",")
+		r.Time, r.Container, r.Checkpoint.NotBefore, r.Checkpoint.Key, r.Checkpoint.Leader, r.Checkpoint.Started, r.Checkpoint.Exited), " ", ",")
 }
 
 func parse(name string) (r Record, ok bool) {
 	_, err := fmt.Sscan(strings.ReplaceAll(name, ",", " "), &r.kind, &r.author.boot, &r.author.process.PID, &r.author.process.Start, &r.number,
-		&r.Time, &r.Container, &r.Trail.NotBefore, &r.Trail.Key, &r.Trail.Leader, &r.Trail.BornBy, &r.Trail.Exited)
-	for _, text := range []*string{&r.author.boot, &r.Container, &r.Trail.Key} {
+		&r.Time, &r.Container, &r.Checkpoint.NotBefore, &r.Checkpoint.Key, &r.Checkpoint.Leader, &r.Checkpoint.Started, &r.Checkpoint.Exited)
+	for _, text := range []*string{&r.author.boot, &r.Container, &r.Checkpoint.Key} {
 		*text = strings.TrimPrefix(*text, "_")
 	}
 	return r, err == nil && r.name() == name

@@ -11,8 +11,12 @@ type frame struct {
 	data mem.BufferSlice
 }
 
-func newFrame(b []byte) *frame {
-	return &frame{data: mem.BufferSlice{mem.SliceBuffer(b)}}
+func newFrame(pieces ...[]byte) *frame {
+	f := &frame{data: make(mem.BufferSlice, len(pieces))}
+	for i, piece := range pieces {
+		f.data[i] = mem.SliceBuffer(piece)
+	}
+	return f
 }
 
 // take returns a copy of the message and frees the frame.

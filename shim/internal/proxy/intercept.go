@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"slices"
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
@@ -11,21 +12,25 @@ import (
 	"google.golang.org/grpc/status"
 )
 
+// Message is the bytes of one message, in pieces that are sent without a copy.
+type Message [][]byte
+
 // Reply is all that a call returns.
 type Reply struct {
 	Header metadata.MD
 	// Messages are one for a unary call that succeeds, and any number for a stream.
-	Messages [][]byte
+	Messages []Message
 	Trailer  metadata.MD
 	Err      error
 }
 
-// Body returns the message of a unary call, or nil if there is none.
+// Body returns the bytes of all messages. It copies them only if they are in several pieces.
 func (r Reply) Body() []byte {
-	if len(r.Messages) == 0 {
-		return nil
+	pieces := slices.Concat(r.Messages...)
+	if len(pieces) == 1 {
+		return pieces[0]
 	}
-	return r.Messages[0]
+	return slices.Concat(pieces...)
 }
 
 // Forward makes the intercepted call on the runtime. ctx must derive from the
@@ -52,7 +57,7 @@ func (p *proxy) intercept(ctx context.Context, method string, caller grpc.Server
 	}
 	caller.SetTrailer(reply.Trailer)
 	for _, message := range reply.Messages {
-		if err := caller.SendMsg(newFrame(message)); err != nil {
+		if err := caller.SendMsg(newFrame(message...)); err != nil {
 			return err
 		}
 	}
@@ -73,7 +78,7 @@ func (p *proxy) call(ctx context.Context, method string, request []byte) Reply {
 			}
 			break
 		}
-		r.Messages = append(r.Messages, f.take())
+		r.Messages = append(r.Messages, Message{f.take()})
 	}
 	r.Header, _ = runtime.Header()
 	r.Trailer = runtime.Trailer()

@@ -75,7 +75,7 @@ func (m method) decode(reply proxy.Reply) (result, error) {
 		return result{}, reply.Err
 	}
 	// Messages that are joined decode as one with all of their entries.
-	raw := slices.Concat(reply.Messages...)
+	raw := reply.Body()
 	if m.pods {
 		var list runtimeapi.ListPodSandboxStatsResponse
 		err := proto.Unmarshal(raw, &list)
@@ -99,7 +99,7 @@ func (m method) encode(r result) (proxy.Reply, error) {
 		lists = append(lists, &runtimeapi.ListPodSandboxStatsResponse{Stats: chunk})
 	}
 	if len(lists) == 0 && !m.stream {
-		return proxy.Reply{Messages: [][]byte{nil}}, nil
+		return proxy.Reply{Messages: []proxy.Message{nil}}, nil
 	}
 	var reply proxy.Reply
 	for _, list := range lists {
@@ -107,7 +107,7 @@ func (m method) encode(r result) (proxy.Reply, error) {
 		if err != nil {
 			return proxy.Reply{}, err
 		}
-		reply.Messages = append(reply.Messages, message)
+		reply.Messages = append(reply.Messages, proxy.Message{message})
 	}
 	return reply, nil
 }

@@ -29,8 +29,8 @@ func checkPidfd(context.Context) []Finding {
 
 func checkPtrace(context.Context) []Finding {
 	if err := kill.CanTrace(); err != nil {
-		return warning("kills are at-once, and can leave zombies: "+err.Error(),
-			"Allow ptrace: it takes CAP_SYS_PTRACE and a kernel.yama.ptrace_scope below 3. Or set 'kill: at-once' and accept that.")
+		return warning("a hung exec loses only the processes that the runtime itself would kill: "+err.Error(),
+			"Allow ptrace: it takes CAP_SYS_PTRACE and a kernel.yama.ptrace_scope below 3. Or set 'kill: at-once', which can leave zombies and crash a PID 1 such as PostgreSQL.")
 	}
 	return ok("clean kills are possible")
 }
@@ -40,8 +40,8 @@ func checkEBPF(context.Context) []Finding {
 	var tagger forktag.Tagger
 	defer tagger.Unload()
 	if err := tagger.Load(); err != nil {
-		return warning("'daemons: kill' would have no effect: "+err.Error(),
-			"If you want that setting, use Linux 5.13 or later with BTF, and allow the bpf call. Nothing else needs it.")
+		return warning("on CRI-O, 'daemons: kill' would miss the daemons that have lost their parent: "+err.Error(),
+			"If you want that setting, use Linux 5.13 or later with BTF, and allow the bpf call. Nothing else needs it, and containerd does not.")
 	}
 	return ok("'daemons: kill' is possible")
 }

@@ -51,6 +51,10 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 	t.row("Execs in flight:", fmt.Sprint(s.GetExecsInFlight()))
 	t.row("Timeouts:", fmt.Sprintf("%d enforced, %d in audit", s.GetTimeouts(), s.GetAuditedTimeouts()))
 	kills(t, s.GetKills())
+	for _, e := range s.GetDelayed() {
+		t.row("Back-pressure:", fmt.Sprintf("probe %s of %s, delayed for %s so far: %s", commandLine(e.GetProgram(), e.GetCommand()),
+			place(e.GetPod(), e.GetContainer()), duration(e.GetElapsed()), delayCause(e.GetDelayedBy())))
+	}
 	t.row("Stats calls:", stats(s.GetStats()))
 	t.row("Kubelet:", kubelet(s.GetKubelet()))
 	eviction(t, s.GetEviction())
@@ -65,7 +69,7 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 func kills(t table, k *criguardv1.Kills) {
 	inUse := map[bool]string{true: "in use", false: "not in use"}
 	t.row("Clean kills (ptrace):", inUse[k.GetClean()])
-	t.row("Daemon tags (eBPF):", inUse[k.GetDaemons()])
+	t.row("Kills of daemons:", inUse[k.GetDaemons()])
 	var zombies []string
 	for _, cause := range slices.Sorted(maps.Keys(k.GetZombies())) {
 		zombies = append(zombies, fmt.Sprintf("%d %s", k.GetZombies()[cause], cause))

@@ -31,6 +31,9 @@ func Timeout(w io.Writer, timeout *criguardv1.Timeout) error {
 		place(d.GetPod(), d.GetContainer()), shortID(d.GetContainer()),
 		word(timeout.GetKind(), "EXEC_KIND"), commandLine(d.GetProgram(), d.GetCommand())))
 	t.row(fmt.Sprintf("  %s (timeout %s); %s; %s", cause(d), duration(d.GetTimeout()), throttling(d), outcome(timeout)))
+	if delay := d.GetDelay(); delay != nil {
+		t.row(fmt.Sprintf("  back-pressure delayed it by %s: %s", duration(delay.GetLength()), delayCause(delay.GetCause())))
+	}
 
 	processes := d.GetProcesses()
 	if len(processes) > 0 {
@@ -72,6 +75,19 @@ func cause(d *criguardv1.ExecTimeout) string {
 		return "keeps failing to start: " + d.GetRuntimeError()
 	default:
 		return "ran too long"
+	}
+}
+
+func delayCause(c criguardv1.DelayCause) string {
+	switch c {
+	case criguardv1.DelayCause_DELAY_CAUSE_UNKILLABLE:
+		return "its last runs left processes in state D"
+	case criguardv1.DelayCause_DELAY_CAUSE_STUCK_RUNTIME:
+		return "the runtime is stuck on its last runs"
+	case criguardv1.DelayCause_DELAY_CAUSE_ZOMBIES:
+		return "its container has too many zombies"
+	default:
+		return "its last runs left processes running"
 	}
 }
 

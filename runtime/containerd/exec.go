@@ -1,0 +1,241 @@
+package containerd
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"path/filepath"
+	"sync"
+	"time"
+
+	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/containerd/api/types/task"
+	"golang.org/x/sys/unix"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/process"
+	"github.com/criguard/criguard/runtime/proctree"
+)
+
+// retryInterval is the pause before a call that must succeed is made again.
+const retryInterval = time.Second
+
+// exec is a [process.Process] that criguard runs through the task API.
+type exec struct {
+	runner          *Runner
+	containerID, id string
+	// host is nil if the container had stopped when the exec was resumed.
+	host *index.Host
+	// ctx ends when the exec has been released.
+	ctx     context.Context
+	cancel  context.CancelFunc
+	workers sync.WaitGroup
+	done    chan struct{}
+
+	mu    sync.Mutex
+	state state
+	// fifos is nil until they exist. From then on the shim may know of the exec.
+	fifos    *fifos
+	phase    process.Phase
+	times    process.Times
+	err      error
+	detached bool
+}
+
+func (r *Runner) newExec(s state) *exec {
+	e := &exec{runner: r, containerID: s.containerID, id: s.Key, state: s, phase: process.Starting, done: make(chan struct{})}
+	e.ctx, e.cancel = context.WithCancel(inNamespace(context.Background()))
+	e.times.Started = time.Now()
+	return e
+}
+
+// run follows the steps of containerd's own ExecSync, and words its errors alike.
+// Ending starting prevents the start.
+func (e *exec) run(starting context.Context, r process.Request) {
+	if err := e.create(starting, r); err != nil {
+		e.finish(err, false)
+		return
+	}
+	// A second Start of one exec panics the shim, which kills the container, and a
+	// deadline would kill runc half way. So this is sent once, and is never given up.
+	started, err := e.runner.tasks.Start(e.ctx, &tasksapi.StartRequest{ContainerID: e.containerID, ExecID: e.id})
+	if err != nil {
+		// The command may have started all the same.
+		e.finish(wrap(err, "failed to start exec %q", e.id), true)
+		e.reattach()
+		return
+	}
+	e.setStarted(int(started.GetPid()))
+
+	exit, err := e.runner.tasks.Wait(e.ctx, &tasksapi.WaitRequest{ContainerID: e.containerID, ExecID: e.id})
+	if err == nil && !exit.GetExitedAt().AsTime().After(time.Unix(0, 0)) {
+		err = status.Error(codes.Unknown, "containerd gave no exit status")
+	}
+	if err != nil {
+		e.finish(wrap(err, "failed while waiting for exec %q", e.id), true)
+		e.fifos.awaitEnd()
+		return
+	}
+	e.setExited(int32(exit.GetExitStatus()))
+	e.fifos.awaitEnd()
+	e.finish(nil, false)
+}
+
+// create adds the exec to the shim. With an error the command has not run.
+func (e *exec) create(ctx context.Context, r process.Request) error {
+	notStarted := func(err error) error { return fmt.Errorf("%w: %w", process.ErrNotStarted, err) }
+	switch reply, err := e.runner.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: e.containerID}); {
+	case status.Code(err) == codes.DeadlineExceeded:
+		// This is how containerd 2 gives up on a stuck shim. Through CRI it would only do so again.
+		return wrap(err, "failed to load task")
+	case err != nil:
+		return notStarted(err)
+	case reply.GetProcess().GetStatus() != task.Status_RUNNING && reply.GetProcess().GetStatus() != task.Status_UNKNOWN:
+		return notStarted(index.ErrNotRunning)
+	}
+
+	// If the limit cannot be read, the exec goes without a tag.
+	inherited, _ := proc.LockLimit(e.host.Monitor)
+	spec, err := execSpec(r.Container.ProcessSpec, r.Command, e.state.tag(), inherited)
+	if err != nil {
+		return notStarted(err)
+	}
+	f, err := createFIFOs(filepath.Join(e.runner.dir, e.state.name()), e.host.Monitor)
+	if err != nil {
+		return notStarted(err)
+	}
+	e.mu.Lock()
+	e.fifos = f
+	e.mu.Unlock()
+
+	// A stuck shim adds the exec when it is back, so only its reply tells when there is one to delete.
+	if _, err = e.runner.tasks.Exec(e.ctx, &tasksapi.ExecProcessRequest{
+		ContainerID: e.containerID, ExecID: e.id, Spec: spec,
+		Stdout: filepath.Join(f.path, streams[0]), Stderr: filepath.Join(f.path, streams[1]),
+	}); err == nil {
+		err = ctx.Err()
+	}
+	if err != nil {
+		return notStarted(err)
+	}
+	return nil
+}
+
+func wrap(err error, format string, args ...any) error {
+	cause := status.Convert(err)
+	return status.Errorf(cause.Code(), "failed to exec in container: %s: %s", fmt.Sprintf(format, args...), cause.Message())
+}
+
+func (e *exec) setStarted(leader int) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.phase, e.times = process.Running, process.Times{Started: time.Now(), Seen: true}
+	e.state.Leader, e.state.Started = leader, proc.Now()
+	e.fifos.rename(e.state.name())
+}
+
+func (e *exec) setExited(code int32) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.phase, e.times.ExitedAt, e.times.ExitCode = process.Exited, time.Now(), code
+}
+
+// finish sets the result, unless there is one.
+func (e *exec) finish(err error, detached bool) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	select {
+	case <-e.done:
+	default:
+		e.err, e.detached = err, detached
+		close(e.done)
+	}
+}
+
+func (e *exec) Status() process.Status {
+	e.mu.Lock()
+	s, state := process.Status{Phase: e.phase, Times: e.times}, e.state
+	e.mu.Unlock()
+	if state.Leader == 0 || e.host == nil {
+		return s
+	}
+	s.Exec = &proctree.Exec{
+		Host: *e.host, Leader: state.Leader, NotBefore: state.NotBefore, NotAfter: state.Started, Tag: state.tag(), Monitor: e.host.Monitor,
+	}
+	// A stuck shim tells of no exit.
+	if s.Phase == process.Running && !s.Exec.LeaderRuns() {
+		s.Phase = process.Exited
+	}
+	return s
+}
+
+func (e *exec) Done() <-chan struct{} {
+	return e.done
+}
+
+func (e *exec) Result() process.Result {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	result := process.Result{Times: e.times, Err: e.err, Detached: e.detached}
+	if e.fifos != nil {
+		result.Stdout, result.Stderr = e.fifos.output[0].Take(), e.fifos.output[1].Take()
+	}
+	return result
+}
+
+func (e *exec) Kill(ctx context.Context) error {
+	_, err := e.runner.tasks.Kill(inNamespace(ctx), &tasksapi.KillRequest{ContainerID: e.containerID, ExecID: e.id, Signal: uint32(unix.SIGKILL)})
+	return err
+}
+
+// Release deletes the exec only once its output has ended. The shim would close
+// the pipes, and a child that still writes to them would get SIGPIPE.
+func (e *exec) Release(ctx context.Context) {
+	e.Result() // the output is of no more use
+	defer e.cancel()
+	defer context.AfterFunc(ctx, e.leave)()
+	e.workers.Wait()
+	if e.fifos == nil {
+		return
+	}
+	defer e.fifos.close()
+	for e.ctx.Err() == nil {
+		_, err := e.runner.tasks.DeleteProcess(e.ctx, &tasksapi.DeleteProcessRequest{ContainerID: e.containerID, ExecID: e.id}, grpc.WaitForReady(true))
+		if err == nil || isGone(err) {
+			_ = os.RemoveAll(e.fifos.path)
+			return
+		}
+		e.pause()
+	}
+}
+
+// leave ends all that waits on the exec.
+func (e *exec) leave() {
+	e.cancel()
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if e.fifos != nil {
+		closeAll(e.fifos.readers)
+	}
+}
+
+func (e *exec) pause() {
+	select {
+	case <-time.After(retryInterval):
+	case <-e.ctx.Done():
+	}
+}
+
+// isGone reports whether an error means that containerd has no such exec, and never will.
+func isGone(err error) bool {
+	switch status.Code(err) {
+	case codes.NotFound, codes.Unimplemented, codes.PermissionDenied, codes.InvalidArgument:
+		return true
+	default:
+		return false
+	}
+}

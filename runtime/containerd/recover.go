@@ -1,0 +1,123 @@
+package containerd
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
+	"github.com/containerd/containerd/api/types/task"
+	"google.golang.org/grpc"
+
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/process"
+	"github.com/criguard/criguard/runtime/proctree"
+	"github.com/criguard/criguard/runtime/rescue"
+)
+
+var errOrphaned = errors.New("the criguard that started the exec has gone")
+
+// Orphans takes over the execs that no criguard reads any more. It needs no
+// containerd, and reopens their FIFOs at once: a shim waits for a reader before it
+// finishes a start, and before containerd 1.6.22 the whole pod waits with it.
+func (r *Runner) Orphans() []process.OrphanedExec {
+	// There is no directory before the first exec.
+	entries, _ := os.ReadDir(r.dir)
+	var orphans []process.OrphanedExec
+	for _, entry := range entries {
+		s, ok := parseState(entry.Name())
+		// One that is being made has yet to be locked.
+		if !ok || s.NotBefore > r.created && s.NotBefore.Until() > -time.Second {
+			continue
+		}
+		path := filepath.Join(r.dir, entry.Name())
+		f, err := openFIFOs(path)
+		if errors.Is(err, fs.ErrNotExist) {
+			// A criguard died while it made or removed the directory.
+			_ = os.RemoveAll(path)
+		}
+		if err != nil {
+			continue
+		}
+		e := r.newExec(s)
+		e.fifos = f
+		e.finish(errOrphaned, true)
+		e.Result() // nobody waits for the output
+		orphans = append(orphans, process.OrphanedExec{ContainerID: s.containerID, Timeout: s.timeout, Checkpoint: s.Checkpoint, Resume: e.resume})
+	}
+	return orphans
+}
+
+func (e *exec) resume(c *index.Container) (process.Process, error) {
+	if c != nil {
+		e.host = c.Host
+	}
+	switch {
+	case e.host == nil:
+		e.phase = process.Exited
+		e.workers.Go(e.fifos.awaitEnd)
+	case e.state.Leader != 0:
+		e.phase, e.times = process.Running, process.Times{Started: e.state.Started.Time(), Seen: true}
+		e.workers.Go(e.fifos.awaitEnd)
+	default:
+		e.workers.Go(rescue.Func(e.reattach))
+	}
+	return e, nil
+}
+
+// reattach finds out what came of a start whose reply was an error, or was lost.
+// The shim answers about an exec only once it has finished starting it.
+func (e *exec) reattach() {
+	defer e.fifos.awaitEnd()
+	for ; e.ctx.Err() == nil; e.pause() {
+		reply, err := e.runner.tasks.Get(e.ctx, &tasksapi.GetRequest{ContainerID: e.containerID, ExecID: e.id}, grpc.WaitForReady(true))
+		if !isGone(err) && reply.GetProcess().GetStatus() == task.Status_UNKNOWN {
+			continue
+		}
+		leader := int(reply.GetProcess().GetPid())
+		if leader == 0 || reply.GetProcess().GetStatus() == task.Status_STOPPED {
+			// The shim forgets a command whose start fails after runc has run it.
+			leader = proctree.FindLeader(*e.host, e.state.tag())
+		}
+		if leader != 0 {
+			e.setStarted(leader)
+			return
+		}
+		e.mu.Lock()
+		e.phase = process.Exited
+		e.mu.Unlock()
+		return
+	}
+}
+
+// Resume takes up a record in journal.v1 of an exec that was forwarded through
+// CRI. containerd killed its leader when the call broke, unless it died too.
+func (r *Runner) Resume(c *index.Container, from process.Checkpoint) (process.Process, error) {
+	if err := underRunc(c); err != nil {
+		return nil, err
+	}
+	if from.Leader == 0 || from.Exited {
+		return nil, errors.New("its command was not running")
+	}
+	return interrupted{process.Detached(), proctree.Exec{
+		Host: *c.Host, Leader: from.Leader, NotBefore: from.NotBefore, NotAfter: from.Started, Monitor: c.Host.Monitor,
+	}}, nil
+}
+
+// interrupted is a [process.Process] that counts as running until its deadline,
+// as nothing tells when it would have finished.
+type interrupted struct {
+	*process.Forwarded
+	exec proctree.Exec
+}
+
+func (i interrupted) Status() process.Status {
+	i.exec.Interrupted = !i.exec.LeaderRuns()
+	return process.Status{Phase: process.Running, Times: process.Times{Started: i.exec.NotAfter.Time(), Seen: true}, Exec: &i.exec}
+}
+
+func (i interrupted) Result() process.Result {
+	return process.Result{Err: errOrphaned, Detached: true}
+}

@@ -1,0 +1,81 @@
+// Package containerd runs execs through containerd's task API, as its own CRI
+// service does. That gives criguard each exec's id, pid, start, exit status and
+// output first hand.
+package containerd
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	eventsapi "github.com/containerd/containerd/api/services/events/v1"
+	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
+	"google.golang.org/grpc"
+	"google.golang.org/grpc/metadata"
+
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/process"
+	"github.com/criguard/criguard/runtime/rescue"
+)
+
+const (
+	// RuntimeName is how containerd names itself in a CRI Version reply.
+	RuntimeName = "containerd"
+
+	// namespace is the containerd namespace of every CRI container.
+	namespace = "k8s.io"
+	// runcShim begins the name of each version of the shim for runc and crun.
+	runcShim = "io.containerd.runc."
+)
+
+// Runner is a [process.Runner].
+type Runner struct {
+	tasks  tasksapi.TasksClient
+	events eventsapi.EventsClient
+	// dir has a directory for each exec in flight.
+	dir     string
+	created proc.Ticks
+}
+
+// NewRunner returns a runner for the containerd behind conn. It keeps its FIFOs
+// under dir, which the shims must see at the same absolute path, and which it
+// creates on first use.
+func NewRunner(conn grpc.ClientConnInterface, dir string) *Runner {
+	return &Runner{tasks: tasksapi.NewTasksClient(conn), events: eventsapi.NewEventsClient(conn), dir: dir, created: proc.Now()}
+}
+
+// Start implements [process.Runner].
+func (r *Runner) Start(ctx context.Context, request process.Request) (process.Process, error) {
+	c := request.Container
+	if err := underRunc(c); err != nil {
+		return nil, err
+	}
+	if len(request.Command) == 0 {
+		return nil, errors.New("the request is not one that criguard can run")
+	}
+	e := r.newExec(newState(c.ID, request.Timeout))
+	e.host = c.Host
+	e.workers.Go(func() {
+		if err := rescue.Run(func() { e.run(inNamespace(ctx), request) }); err != nil {
+			e.finish(err, true)
+		}
+	})
+	return e, nil
+}
+
+func underRunc(c *index.Container) error {
+	switch {
+	case c.Host == nil:
+		return process.ErrUnseen
+	case !strings.HasPrefix(c.RuntimeType, runcShim):
+		return fmt.Errorf("%w: its shim is %q", process.ErrUnseen, c.RuntimeType)
+	default:
+		return nil
+	}
+}
+
+func inNamespace(ctx context.Context) context.Context {
+	return metadata.NewOutgoingContext(ctx, metadata.Pairs("containerd-namespace", namespace))
+}

@@ -1,0 +1,63 @@
+package proc
+
+import (
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+)
+
+// LockLimit returns a process's RLIMIT_LOCKS. Unlike prlimit(2), this needs no capability.
+func LockLimit(pid int) (unix.Rlimit, error) {
+	return read(pid, func(procfs.Proc) (unix.Rlimit, error) {
+		limits, err := os.ReadFile(fmt.Sprintf("/proc/%d/limits", pid))
+		if err != nil {
+			return unix.Rlimit{}, err
+		}
+		return parseLockLimit(string(limits))
+	})
+}
+
+func parseLockLimit(limits string) (unix.Rlimit, error) {
+	fields := row(limits, "Max file locks")
+	if len(fields) < 2 {
+		// The file is empty while the process is being reaped.
+		return unix.Rlimit{}, unix.ESRCH
+	}
+	value := func(field string) uint64 {
+		if n, err := strconv.ParseUint(field, 10, 64); err == nil {
+			return n
+		}
+		return unix.RLIM_INFINITY
+	}
+	return unix.Rlimit{Cur: value(fields[0]), Max: value(fields[1])}, nil
+}
+
+// Catches reports whether a process is known to have a handler for sig.
+func Catches(pid int, sig unix.Signal) bool {
+	return inMask(pid, "SigCgt:", sig)
+}
+
+// Ignores reports whether a process is known to ignore sig.
+func Ignores(pid int, sig unix.Signal) bool {
+	return inMask(pid, "SigIgn:", sig)
+}
+
+func inMask(pid int, label string, sig unix.Signal) bool {
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	mask, err := strconv.ParseUint(strings.Join(row(string(status), label), ""), 16, 64)
+	return err == nil && mask&(1<<(sig-1)) != 0
+}
+
+// row returns the fields that follow label, on the first line that begins with it.
+func row(text, label string) []string {
+	for line := range strings.Lines(text) {
+		if rest, ok := strings.CutPrefix(line, label); ok {
+			return strings.Fields(rest)
+		}
+	}
+	return nil
+}
