@@ -54,7 +54,8 @@ func (s *Shim) Run(ctx context.Context) error {
 	defer end()
 	serving, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
-	keep(lasting, s.stats.Run, s.sweep, func(ctx context.Context) {
+	keep(lasting, s.lasting()...)
+	keep(lasting, s.sweep, func(ctx context.Context) {
 		if err := s.runtime.run(ctx); err != nil {
 			stop(err)
 		}
@@ -64,7 +65,8 @@ func (s *Shim) Run(ctx context.Context) error {
 			stop(fmt.Errorf("serve: %w", err))
 		}
 	})
-	keep(serving, s.admin.Run, s.signals.Run, s.stops.Run, s.health.Run, s.execs.WatchSurvivors, s.service.run)
+	keep(serving, s.watchers()...)
+	keep(serving, s.admin.Run, s.service.run)
 	var adopting sync.WaitGroup
 	adopting.Go(func() { rescue.Keep(serving, s.adopt) })
 
@@ -133,8 +135,7 @@ func (s *Shim) drain(ctx context.Context, handedOver bool) {
 	// By then a caller that subscribes again has been told to go elsewhere.
 	defer time.AfterFunc(acceptLag, s.endStreams).Stop()
 	s.server.GracefulStop()
-	s.execs.Shutdown(draining)
-	s.resumer.Shutdown(draining)
+	s.shutdown(draining)
 }
 
 // begin notes that criguard runs, and switches the bypass on if it keeps crashing. free must follow.
