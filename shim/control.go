@@ -12,11 +12,20 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/crio"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/kubelet"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/admin"
 	"github.com/criguard/criguard/shim/state"
+)
+
+// probeGate is kubelet's feature gate for exec timeouts. It is on by default, and
+// cannot be turned off from the minor version probeGateLocked.
+const (
+	probeGate       = "ExecProbeTimeout"
+	probeGateLocked = 35
 )
 
 // control holds what an operator can change while criguard runs: the
@@ -29,6 +38,8 @@ type control struct {
 	dir   state.Dir
 	log   *zap.Logger
 	*features
+	// node returns the runtime's name and kubelet's settings, as far as they are known.
+	node func() (runtime string, k *kubelet.Settings)
 
 	reloading sync.Mutex
 	current   atomic.Pointer[configuration]
@@ -50,6 +61,7 @@ type configuration struct {
 
 func newControl(opts Options, problems *admin.Problems) (*control, error) {
 	c := &control{file: opts.ConfigFile, dir: opts.StateDir, log: opts.Log, features: newFeatures(problems)}
+	c.node = func() (string, *kubelet.Settings) { return "", nil }
 	switch c.load = opts.Config; {
 	case c.load != nil:
 	case c.file != "":
@@ -181,9 +193,19 @@ func (c *control) useForkTags() {
 	c.provide(c.inForce)
 }
 
+// policy returns the file's, with the defaults that depend on the node.
+func (c *control) policy() config.Policy {
+	policy := c.current.Load().Exec
+	// Such a kubelet discards criguard's error, but counts the exit code with which CRI-O answers a timeout.
+	if runtime, k := c.node(); runtime == crio.RuntimeName && k.Minor < probeGateLocked && !k.Enabled(probeGate, 0) {
+		return policy.WithDefaultReport(config.AsExitCode, "default on CRI-O while kubelet's "+probeGate+" gate is off")
+	}
+	return policy
+}
+
 // Settings returns those in force for a container.
 func (c *control) Settings(container *index.Container) config.Settings {
-	return c.current.Load().Exec.Resolve(subject(container))
+	return c.policy().Resolve(subject(container))
 }
 
 func (c *control) stats() config.Stats {
@@ -214,7 +236,7 @@ func (c *control) Circuit() config.Circuit {
 
 // Explain returns a container's settings, and where each came from.
 func (c *control) Explain(container *index.Container) []config.Setting {
-	return c.current.Load().Exec.Explain(subject(container))
+	return c.policy().Explain(subject(container))
 }
 
 func subject(c *index.Container) config.Subject {
@@ -232,7 +254,7 @@ func (c *control) Config() *criguardv1.Config {
 		described.Loaded = timestamppb.New(current.loaded)
 		described.Mode = admin.DescribeMode(current.Exec.Base().Mode)
 		described.Rules = uint32(len(current.Exec.Rules))
-		described.ReportsErrors = current.Exec.ReportsErrors()
+		described.ReportsErrors = c.policy().ReportsErrors()
 	}
 	return described
 }

@@ -164,6 +164,7 @@ func (s *Shim) free() {
 	if s.runtime != nil {
 		_ = s.runtime.conn.Close()
 	}
+	s.logs.Flush()
 }
 
 // adopt takes up the execs of a criguard that has gone. A predecessor may yet

@@ -13,9 +13,11 @@ import (
 	"github.com/criguard/criguard/runtime/cgroup"
 	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/kill"
+	"github.com/criguard/criguard/runtime/kubelet"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/internal/admin"
 	"github.com/criguard/criguard/shim/internal/journal"
+	"github.com/criguard/criguard/shim/internal/logqueue"
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/shim/internal/socket"
 )
@@ -38,6 +40,7 @@ type Shim struct {
 	endJournal, endStreams context.CancelFunc
 	admin                  *admin.Server
 	log                    *zap.Logger
+	logs                   *logqueue.Queue
 }
 
 // New checks opts and creates the sockets. The runtime need not be up.
@@ -47,12 +50,14 @@ func New(ctx context.Context, opts Options) (_ *Shim, err error) {
 	if err != nil {
 		return nil, err
 	}
+	var logs *logqueue.Queue
+	opts.Log, logs = logqueue.Wrap(opts.Log)
 	rescue.Observe(func(p *rescue.Panic) {
 		opts.Log.Error("recovered from a panic; please report it", zap.String("panic", p.Message), zap.ByteString("stack", p.Stack))
 	})
 	s := &Shim{
 		sockets: &socket.Set{}, listener: &socket.Callers{}, upgrades: make(chan struct{}, 1),
-		problems: admin.NewProblems(opts.Log), log: opts.Log,
+		problems: admin.NewProblems(opts.Log), log: opts.Log, logs: logs,
 	}
 	if s.control, err = newControl(opts, s.problems); err != nil {
 		return nil, err
@@ -85,9 +90,12 @@ func (s *Shim) assemble(ctx context.Context, opts Options, own string, runtimes 
 	}
 	opts.Log.Info("listening", zap.String("socket", own), zap.String("version", opts.Version))
 	s.makeHandlers(opts, own)
+	s.control.node = func() (string, *kubelet.Settings) {
+		return s.runtime.identity.Load().GetName(), s.signals.Node().Kubelet
+	}
 	var streams context.Context
 	streams, s.endStreams = context.WithCancel(context.WithoutCancel(ctx))
-	s.server = proxy.NewServer(streams, s.runtime.conn, s.handler)
+	s.server = newProxy(streams, s.runtime.conn, s.runtime.locator, s.handler)
 	s.admin = s.listenAdmin(ctx, opts, own)
 	if unclaimed := s.sockets.Unclaimed(); len(unclaimed) > 0 {
 		return fmt.Errorf("criguard was passed the socket %s, but is to listen on %s", unclaimed[0], own)
@@ -106,6 +114,12 @@ func (s *Shim) assemble(ctx context.Context, opts Options, own string, runtimes 
 		return fmt.Errorf("not taking over: %w", err)
 	}
 	return nil
+}
+
+// newProxy returns a server that dials the runtime once for each caller. conn is criguard's own connection to it.
+func newProxy(streams context.Context, conn *grpc.ClientConn, runtime *cri.Locator, handlers proxy.Handlers) *grpc.Server {
+	upstreams := proxy.Upstreams{ClientConn: conn, Dial: func() (*grpc.ClientConn, error) { return cri.NewConn(runtime.Locate) }}
+	return proxy.NewServer(streams, upstreams, handlers, grpc.StatsHandler(upstreams))
 }
 
 // prepare does what calls can be forwarded without, so it only reports failures.

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"io"
 	"os"
 
 	"github.com/spf13/cobra"
@@ -29,16 +30,7 @@ func newConfigCheck() *cobra.Command {
 		Short: "Check a configuration file; - is standard input",
 		Args:  oneArg("the file to check"),
 		RunE: func(cmd *cobra.Command, args []string) error {
-			name, content := args[0], cmd.InOrStdin()
-			if name != "-" {
-				file, err := os.Open(name)
-				if err != nil {
-					return err
-				}
-				defer file.Close()
-				content = file
-			}
-			c, err := config.Read(name, content)
+			c, err := readConfig(args[0], cmd.InOrStdin())
 			if err != nil {
 				return err
 			}
@@ -46,6 +38,22 @@ func newConfigCheck() *cobra.Command {
 			return err
 		},
 	}
+}
+
+// readConfig reads a file as serve does. Unlike serve, it takes a pipe too.
+func readConfig(name string, stdin io.Reader) (config.Config, error) {
+	if name == "-" {
+		return config.Read(name, stdin)
+	}
+	if info, err := os.Stat(name); err != nil || info.Mode().IsRegular() {
+		return config.Load(name)
+	}
+	pipe, err := os.Open(name)
+	if err != nil {
+		return config.Config{}, err
+	}
+	defer pipe.Close()
+	return config.Read(name, pipe)
 }
 
 func newConfigExplain() *cobra.Command {

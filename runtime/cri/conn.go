@@ -22,6 +22,10 @@ const (
 	Window = 4 << 20
 	// BufferSize is how much one system call moves at most.
 	BufferSize = 128 << 10
+	// maxHeaderSize is gRPC's default limit on metadata and on an error. Only if it
+	// is set does the runtime hear of it, and fail a call whose error is larger.
+	// Otherwise that error ends the connection, with all of its calls.
+	maxHeaderSize = 16 << 20
 )
 
 // redial bounds how long after the runtime's return calls still fail.
@@ -51,6 +55,7 @@ func NewConn(locate func(context.Context) (string, error)) (*grpc.ClientConn, er
 		grpc.WithStaticStreamWindowSize(Window),
 		grpc.WithStaticConnWindowSize(Window),
 		grpc.WithReadBufferSize(BufferSize),
+		grpc.WithMaxHeaderListSize(maxHeaderSize),
 		grpc.WithDisableRetry(),
 		grpc.WithUserAgent("criguard"),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(MaxMessageSize)),

@@ -11,14 +11,20 @@ import (
 	"time"
 
 	"golang.org/x/sync/singleflight"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/runtime/cgroup"
 	"github.com/criguard/criguard/runtime/rescue"
 )
 
-// describeTimeout bounds a lookup that its caller has stopped waiting for.
-const describeTimeout = 30 * time.Second
+const (
+	// describeTimeout bounds a lookup that its caller has stopped waiting for.
+	describeTimeout = 30 * time.Second
+	// maxIDLength is far more than any runtime's ids, and than the names that CRI-O takes for them.
+	maxIDLength = 1024
+)
 
 // ErrNotRunning means that the container exists but does not run.
 var ErrNotRunning = errors.New("not running")
@@ -44,6 +50,10 @@ func New(runtime runtimeapi.RuntimeServiceClient, mounts cgroup.Mounts) *Index {
 // accept abbreviated. A container that was found once may have stopped since.
 // If ctx ends first, the lookup goes on for the next caller's sake.
 func (x *Index) Lookup(ctx context.Context, id string) (*Container, error) {
+	// The runtime repeats an id in its error, and criguard's connection to it serves every caller.
+	if len(id) > maxIDLength {
+		return nil, status.Errorf(codes.NotFound, "look up container: no id has %d bytes", len(id))
+	}
 	if c := x.Cached(id); c != nil {
 		return c, nil
 	}

@@ -9,8 +9,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"regexp"
-	"sort"
 	"strings"
 
 	"go.yaml.in/yaml/v3"
@@ -19,8 +17,15 @@ import (
 // SystemFile is the file that the systemd unit reads.
 const SystemFile = "/etc/criguard/config.yaml"
 
-// maxSize is the size of the largest file, in bytes.
-const maxSize = 1 << 20
+const (
+	// maxSize is the size of the largest file, in bytes.
+	maxSize = 1 << 20
+	// maxCost bounds the work of decoding. A file of maxSize stays below it, unless
+	// aliases multiply it or one mapping has hundreds of keys.
+	maxCost = 16 * maxSize
+	// maxDepth ends an alias that includes itself.
+	maxDepth = 100
+)
 
 // Config is the content of a file.
 type Config struct {
@@ -36,18 +41,34 @@ func Default() Config {
 	return Config{Stats: Stats{Budget: DefaultBudget}, Eviction: DefaultEviction(), Circuit: Circuit{MaxHold: DefaultMaxHold}}
 }
 
-// Load reads the file at path. It refuses a pipe or a device, which could
-// block for ever.
+// Load reads the file at path, with the default mode that lies beside it.
 func Load(path string) (Config, error) {
-	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
-		return Config{}, fmt.Errorf("%s: not a regular file", path)
-	}
-	file, err := os.Open(path)
+	data, err := readFile(path)
 	if err != nil {
 		return Config{}, err
 	}
+	c, err := Read(path, bytes.NewReader(data))
+	if err != nil {
+		return Config{}, err
+	}
+	mode, err := LoadDefaultMode(path)
+	if mode != "" {
+		c.Exec = c.Exec.WithDefaultMode(mode, DefaultModeFile(path)+" (chosen at install)")
+	}
+	return c, err
+}
+
+// readFile refuses a pipe or a device, which could block for ever.
+func readFile(path string) ([]byte, error) {
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s: not a regular file", path)
+	}
+	file, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
 	defer file.Close()
-	return Read(path, file)
+	return io.ReadAll(io.LimitReader(file, maxSize+1))
 }
 
 // Read reads a configuration that is known as name. The error has a line
@@ -64,58 +85,62 @@ func Read(name string, r io.Reader) (Config, error) {
 	if json.Valid(bytes.TrimPrefix(data, []byte("\ufeff"))) {
 		data = []byte(strings.NewReplacer(`\\`, `\\`, `\/`, `/`).Replace(string(data)))
 	}
-
-	var (
-		config = Default()
-		d      = &document{name: name}
-		found  bool
-	)
-	for decoder := yaml.NewDecoder(bytes.NewReader(data)); ; {
-		var root yaml.Node
-		if err := decoder.Decode(&root); errors.Is(err, io.EOF) {
-			break
-		} else if err != nil {
-			return Config{}, syntaxError(name, data, err)
-		}
-		switch {
-		case len(root.Content) == 0 || isNull(root.Content[0]):
-		case found:
-			d.refuse(root.Content[0], "a second document; remove the --- before it")
-		default:
-			config, found = d.config(root.Content[0]), true
-		}
-	}
-	if len(d.mistakes) > 0 {
-		return Config{}, errors.Join(d.mistakes...)
-	}
-	return config, nil
+	return (&document{name: name}).decode(data)
 }
 
-// FromTree is Read for a document that has been parsed, or was never YAML.
-func FromTree(name string, root *yaml.Node) (Config, error) {
-	d := &document{name: name}
-	if config := d.config(root); len(d.mistakes) == 0 {
-		return config, nil
+// FromMap is Read for keys that were never YAML, and so have no lines.
+func FromMap(name string, keys map[string]any) (Config, error) {
+	data, err := yaml.Marshal(keys)
+	if err != nil {
+		return Config{}, fmt.Errorf("%s: %w", name, err)
+	}
+	return (&document{name: name, generated: true}).decode(data)
+}
+
+// decode parses each YAML document twice: the library is strict only about text,
+// and the cost of that can be told only from a tree.
+func (d *document) decode(data []byte) (Config, error) {
+	trees, strict := yaml.NewDecoder(bytes.NewReader(data)), yaml.NewDecoder(bytes.NewReader(data))
+	strict.KnownFields(true)
+	config, found := Default(), false
+	for len(d.mistakes) == 0 {
+		var tree yaml.Node
+		err := trees.Decode(&tree)
+		switch budget := maxCost; {
+		case errors.Is(err, io.EOF):
+			return config, nil
+		case !d.decoded(err):
+		case len(tree.Content) == 0 || tree.Content[0].ShortTag() == "!!null":
+			d.decoded(strict.Decode(&tree))
+		case found:
+			d.refuse(tree.Content[0].Line, "a second document; remove the --- before it")
+		case !affordable(&tree, maxDepth, &budget):
+			d.refuse(0, "the file is too complex: its aliases nest too deeply or include themselves, or a mapping has hundreds of keys")
+		default:
+			keys := newFileKeys()
+			whole := d.decoded(strict.Decode(keys))
+			config, found = d.config(keys, whole), true
+		}
 	}
 	return Config{}, errors.Join(d.mistakes...)
 }
 
-// The library names the line where the enclosing block begins, or none.
-var libraryPrefix = regexp.MustCompile(`^yaml: (line \d+: )?`)
-
-func syntaxError(name string, data []byte, err error) error {
-	lines := bytes.SplitAfter(data, []byte("\n"))
-	i, cause := firstLineWith(lines, err), libraryPrefix.ReplaceAllString(err.Error(), "")
-	if bytes.HasPrefix(bytes.TrimLeft(lines[i], " "), []byte("\t")) {
-		cause += "; YAML is indented with spaces, not tabs"
+// affordable takes the cost of decoding n from budget, and reports whether that
+// suffices. The library's own check of aliases counts neither the length of a
+// value, nor that it compares each key of a mapping with every other.
+func affordable(n *yaml.Node, depth int, budget *int) bool {
+	const nodeCost = 8
+	if n.Kind == yaml.AliasNode {
+		n = n.Alias
 	}
-	return fmt.Errorf("%s:%d: %s", name, i+1, cause)
-}
-
-// firstLineWith returns the index of the line that brings err about.
-func firstLineWith(lines [][]byte, err error) int {
-	return sort.Search(len(lines)-1, func(i int) bool {
-		got := yaml.Unmarshal(bytes.Join(lines[:i+1], nil), new(yaml.Node))
-		return got != nil && got.Error() == err.Error()
-	})
+	*budget -= nodeCost + len(n.Value)
+	for i, child := range n.Content {
+		if n.Kind == yaml.MappingNode && i%2 == 0 {
+			*budget -= (nodeCost + len(child.Value)) * i / 2
+		}
+		if depth == 0 || !affordable(child, depth-1, budget) {
+			return false
+		}
+	}
+	return *budget >= 0
 }

@@ -5,9 +5,11 @@ import (
 	"encoding/binary"
 	"fmt"
 	"os"
+	"path/filepath"
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 	"unicode/utf16"
 )
 
@@ -57,7 +59,14 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 		"empty sections":       {"exec:\n  # mode: audit\nrules:\n", ""},
 		"anchors": {"rules:\n- {match: {namespace: x}, exec: &lax {mode: audit, minTimeout: 5s}}\n- {match: {container: web}, exec: {<<: *lax, mode: off}}",
 			"mode=off minTimeout=5s"},
-		"of the greatest size": {strings.Repeat("#", maxSize), ""},
+		"any letter case": {"exec: {mode: AUDIT, report: Exit-Code, hookTimeout: None, minTimeout: 2S}\nstats: {budget: OFF}\neviction: {mode: Enforce}",
+			"mode=audit minTimeout=2s hookTimeout=none report=exit-code"},
+		"names keep their case": {"rules: [{match: {container: WEB}, exec: {mode: off}}]", ""},
+		"aliased values": {"rules:\n- {match: {namespace: &n [shop]}, exec: {hookTimeout: &t 5s}}\n- {match: {namespace: *n}, exec: {minTimeout: *t}}",
+			"minTimeout=5s hookTimeout=5s"},
+		"a rule with no settings": {"rules:\n- match: {namespace: shop}\n  exec:\n    # mode: off\neviction:\nstats:", ""},
+		"the most rules":          {"rules:\n" + strings.Repeat("- {match: {namespace: shop}, exec: {mode: off, kill: clean}}\n", maxSize/62), "mode=off kill=clean"},
+		"of the greatest size":    {strings.Repeat("#", maxSize), ""},
 	} {
 		if c, err := Read("f", strings.NewReader(test.file)); err != nil || changed(c) != test.want {
 			t.Errorf("%s: got %q, %v", name, changed(c), err)
@@ -77,27 +86,27 @@ var mistakes = map[string]string{
 	"exec:\n  mode:":                                        "f:2: mode has no value",
 	"exec: {mode: [audit]}":                                 "mode must be a single value",
 	"exec: {failAfterErrors: 0}":                            "from 1 up",
-	"exec: audit":                                           `f:1: exec must consist of "key: value"`,
-	"exec:\n  mode: audit\n  mode: off":                     `f:3: "mode" is already set on line 2`,
+	"exec: audit":                                           `f:1: want "key: value" entries`,
+	"exec:\n  mode: audit\n  mode: off":                     `f:3: mapping key "mode" already defined at line 2`,
 	"exec: {}\n---\nrules: []":                              "f:3: a second document",
-	"rules:\n  match: {}":                                   "f:2: rules must be a list",
-	"rules:\n- exec: {mode: off}":                           "f:2: a rule needs a match",
+	"rules:\n  match: {}":                                   "f:2: want a list",
+	"rules:\n- exec: {mode: off}":                           "f:2: rule 1 needs a match",
 	"rules:\n- match: {namespace: []}":                      "namespace is an empty list",
 	"rules:\n- match: {namespace: kube-*}":                  "want an exact name",
 	"rules:\n- match: {container: a, podLabels: {}}":        "podLabels has no label",
-	"rules:\n- match:\n    podLabels: app=web":              `f:3: podLabels must consist of "key: value"`,
+	"rules:\n- match:\n    podLabels: app=web":              `f:3: want "key: value" entries`,
 	"exec:\n\tmode: audit":                                  "f:2: found character that cannot start any token",
-	"exec:\n  mode: audit\n  report: \xff\nrules: []":       "f:3: invalid leading UTF-8",
-	"rules:\n- match: {container: a}":                       "f:2: a rule needs an exec",
+	"exec:\n  mode: audit\n  report: \xff\nrules: []":       "f: invalid leading UTF-8",
+	"rules:\n- match: {container: a}":                       "f:2: rule 1 needs an exec",
 	"rules:\n- match: {namespace: ''}":                      "want an exact name",
 	"rules:\n- match: {namespace: shop/web}":                "want an exact name",
 	"rules:\n- match: {podLabels: {app=db: x}}":             `label "app=db": want an exact name`,
-	"rules:\n  - match: {}\n\n  - match: {}\n   exec: {}\n": "f:5: did not find expected",
+	"rules:\n  - match: {}\n\n  - match: {}\n   exec: {}\n": "did not find expected",
 	"stats:\n  budget: 0.7":                                 `f:2: budget "0.7": a duration needs a unit`,
 	"stats: {budget: none}":                                 "want a duration such as 700ms, or 0, or off",
 	"eviction: {patience: 15}":                              "needs a unit",
-	"eviction:\n  exempt:\n  # - namespace: a":              "f:2: exempt has no value",
-	"eviction: {exempt: [kube-system]}":                     `exempt must consist of "key: value"`,
+	"eviction:\n  exempt:\n  # - namespace: a":              "f: eviction.exempt has no value",
+	"eviction: {exempt: [kube-system]}":                     `f:1: want "key: value" entries`,
 	"eviction: {exempt: [{}]}":                              "needs a namespace or podLabels",
 	"health:\n  leaseDuration: 10s\n  renewInterval: 10s":   "f:3: renewInterval 10s must be below the lease's duration, 10s",
 	"health: {renewInterval: 0s}":                           "want 100ms or more",
@@ -106,16 +115,77 @@ var mistakes = map[string]string{
 	"shortCircuit: {maxUnhealthy: 101%}":                    "a percentage from 0% to 100%",
 	"shortCircuit: {maxHold: none}":                         "want a duration",
 	"shortCircuit: {failedStartupTimeout: 0s}":              "want more than 0s, or none",
-	"exec: &a {<<: *a}":                                     "includes itself",
+	"exec: &a {<<: *a}":                                     "include themselves",
+	"eviction:\n  exempt:\n  -":                             "item 1 of eviction.exempt needs",
+	"rules: [~]":                                            "rule 1 needs an exec",
+	"rules:\n- match: {container: a, podLabels: }\n  exec:": "f:2: podLabels has no label",
+	"rules:\n- match: {container: a, namespace: }\n  exec:": "f:2: namespace has no value",
 	"exec: {mode: x, report: y}":                            "want enforce, audit or off\nf:1: report",
 	strings.Repeat("#", maxSize+1):                          "f: the file is over 1 MiB",
-	"exec: &a {<<: [*a, *a, *a, *a, *a, *a, *a, *a]}":       "includes itself",
+	"exec: &a {<<: [*a, *a, *a, *a, *a, *a, *a, *a]}":       "include themselves",
 }
 
 func TestMistakesAreNamed(t *testing.T) {
 	for file, want := range mistakes {
 		if _, err := Read("f", strings.NewReader(file)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%.60q: want %q, got %v", file, want, err)
+		}
+	}
+}
+
+func TestEverySectionHintsAtItsKeys(t *testing.T) {
+	const file = "{exe: 1, rules: [{mach: 1, match: {containers: 1}}], stats: {Budget: 1}, eviction: {mod: 1, exempt: [{labels: 1}]}, health: {lease_duration: 1}, shortCircuit: {hold: 1}}"
+	_, err := Read("f", strings.NewReader(file))
+	var hints []string
+	for _, hint := range regexp.MustCompile(`the nearest is "(\w+)"`).FindAllStringSubmatch(fmt.Sprint(err), -1) {
+		hints = append(hints, hint[1])
+	}
+	if got := strings.Join(hints, " "); got != "exec match container budget mode podLabels leaseDuration maxHold" || len(hints) != len(sections) {
+		t.Errorf("got %q from %v", got, err)
+	}
+}
+
+func TestCostlyFilesAreRefusedQuickly(t *testing.T) {
+	repeat := func(n int, format string) string {
+		var text strings.Builder
+		for i := range n {
+			fmt.Fprintf(&text, format, i+1, i)
+		}
+		return text.String()
+	}
+	for name, file := range map[string]string{
+		"nested lists":  "rules:\n- &a0 [x]\n" + repeat(5000, "- &a%d [*a%[2]d, *a%[2]d, *a%[2]d]\n"),
+		"nested merges": "rules:\n- exec: &a0 {mode: off}\n" + repeat(4000, "- exec: &a%d {<<: [*a%[2]d, *a%[2]d]}\n"),
+		"a long name":   "rules:\n- match: {namespace: [&a " + strings.Repeat("x", 100_000) + strings.Repeat(",*a", 30_000) + "]}",
+		"many keys":     repeat(50_000, "k%d: %d\n"),
+		"one key often": strings.Repeat("exec:\n", 100_000),
+	} {
+		start := time.Now()
+		if _, err := Read("f", strings.NewReader(file)); err == nil || !strings.Contains(err.Error(), "too complex") || time.Since(start) > 10*time.Second {
+			t.Errorf("%s, after %s: %.200v", name, time.Since(start), err)
+		}
+	}
+}
+
+func TestModeChosenAtInstallIsTheDefault(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "config.yaml")
+	for _, test := range []struct{ chosen, file, want string }{
+		{"", "", "{mode enforce default}"},
+		{"audit\n", "", "{mode audit " + DefaultModeFile(path) + " (chosen at install)}"},
+		{"Audit\r\n", "exec: {minTimeout: 2s}", "{mode audit "},
+		{"audit\n", "exec: {mode: enforce}", "{mode enforce " + path + ":1}"},
+		{"adit\n", "", "default-mode: want enforce, audit or off"},
+	} {
+		err := os.WriteFile(path, []byte(test.file), 0o600)
+		if err == nil && test.chosen != "" {
+			err = os.WriteFile(DefaultModeFile(path), []byte(test.chosen), 0o600)
+		}
+		if err != nil {
+			t.Fatal(err)
+		}
+		c, err := Load(path)
+		if got := fmt.Sprint(c.Exec.Explain(web)[0], err); !strings.Contains(got, test.want) {
+			t.Errorf("%+v: got %s", test, got)
 		}
 	}
 }
@@ -168,11 +238,11 @@ func FuzzRead(f *testing.F) {
 			f.Add(file)
 		}
 	}
-	located := regexp.MustCompile(`^f:\d+: `)
+	located := regexp.MustCompile(`^f(:\d+)?: `)
 	f.Fuzz(func(t *testing.T, file string) {
 		c, err := Read("f", strings.NewReader(file))
 		if err != nil && !located.MatchString(err.Error()) {
-			t.Errorf("the error names no line: %v", err)
+			t.Errorf("the error names no file: %v", err)
 		}
 		// What explain shows can be written back.
 		for _, s := range c.Exec.Explain(web) {

@@ -1,7 +1,11 @@
 package config
 
 import (
+	"errors"
 	"fmt"
+	"maps"
+	"reflect"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -12,147 +16,115 @@ import (
 
 const (
 	maxMistakes = 20
-	// maxVisits is more nodes than a file can hold, but aliases can multiply them.
-	maxVisits = 1 << 20
-	// maxMergeDepth ends a merge that includes itself.
-	maxMergeDepth = 16
-	maxQuoted     = 64
+	maxQuoted   = 64
 )
 
-// document walks a YAML tree, and collects its mistakes with their lines.
+// document collects the mistakes of a file.
 type document struct {
-	name     string
-	mistakes []error
-	visits   int
+	name string
+	// generated is set if nobody wrote the text, so that its line numbers mean nothing.
+	generated bool
+	mistakes  []error
 }
 
-// field is an entry of a mapping.
-type field struct {
-	name       string
-	key, value *yaml.Node
-}
-
-func (d *document) refuse(n *yaml.Node, cause string) {
-	if len(d.mistakes) < maxMistakes {
-		d.mistakes = append(d.mistakes, fmt.Errorf("%s: %s", d.place(n), cause))
-	}
-}
-
-// place leaves out the line of a node that has none.
-func (d *document) place(n *yaml.Node) string {
-	if n.Line == 0 {
+// place leaves out a line of zero.
+func (d *document) place(line int) string {
+	if line == 0 || d.generated {
 		return d.name
 	}
-	return fmt.Sprintf("%s:%d", d.name, n.Line)
+	return fmt.Sprintf("%s:%d", d.name, line)
 }
 
-// children returns a node's content with aliases followed.
-func (d *document) children(n *yaml.Node) []*yaml.Node {
-	if d.visits > maxVisits {
-		return nil
+func (d *document) refuse(line int, format string, args ...any) {
+	if len(d.mistakes) < maxMistakes {
+		d.mistakes = append(d.mistakes, fmt.Errorf("%s: %s", d.place(line), fmt.Sprintf(format, args...)))
 	}
-	if d.visits += len(n.Content); d.visits > maxVisits {
-		d.refuse(n, "aliases make the file too large")
-		return nil
-	}
-	children := slices.Clone(n.Content)
-	for i, child := range children {
-		if child.Kind == yaml.AliasNode {
-			children[i] = child.Alias
-		}
-	}
-	return children
 }
 
-// fields returns the entries of a mapping whose keys must be among known.
-func (d *document) fields(n *yaml.Node, what string, known ...string) []field {
-	return slices.DeleteFunc(d.pairs(n, what), func(f field) bool {
-		if slices.Contains(known, f.name) {
-			return false
-		}
-		d.refuse(f.key, fmt.Sprintf("unknown key %s in %s; the nearest is %q, of %s",
-			quote(f.name), what, nearest(f.name, known), strings.Join(known, ", ")))
+// These take the YAML library's messages apart, to leave Go's types out of them.
+var (
+	libraryMessage = regexp.MustCompile(`(?s)^(?:yaml: )?(?:line (\d+): )?(.*)`)
+	unknownField   = regexp.MustCompile(`(?s)^field (.*) not found in type config\.(\w+)$`)
+	wrongType      = regexp.MustCompile(`(?s)^cannot unmarshal .* into (\[\])?`)
+)
+
+// decoded notes the mistakes in an error of the library's, and reports whether there were none.
+func (d *document) decoded(err error) bool {
+	if err == nil {
 		return true
-	})
-}
-
-// pairs returns the entries of a mapping, those of "<<" included. Null is an
-// empty one, as when all of a section is commented out.
-func (d *document) pairs(n *yaml.Node, what string) []field {
-	return d.merged(n, what, maxMergeDepth)
-}
-
-func (d *document) merged(n *yaml.Node, what string, depth int) []field {
-	switch {
-	case isNull(n):
-		return nil
-	case n.Kind != yaml.MappingNode:
-		d.refuse(n, what+` must consist of "key: value" entries`)
-		return nil
-	case depth == 0:
-		d.refuse(n, `"<<" is nested too deeply, or includes itself`)
-		return nil
 	}
-	var (
-		all, inherited []field
-		lines          = map[string]int{}
-	)
-	for pair := range slices.Chunk(d.children(n), 2) {
-		f := field{name: pair[0].Value, key: pair[0], value: pair[1]}
-		if line, repeated := lines[f.name]; repeated {
-			d.refuse(f.key, fmt.Sprintf("%s is already set on line %d", quote(f.name), line))
-			continue
-		}
-		lines[f.name] = f.key.Line
-		switch {
-		case f.key.ShortTag() != "!!merge":
-			all = append(all, f)
-		case f.value.Kind == yaml.SequenceNode:
-			for _, source := range d.children(f.value) {
-				inherited = append(inherited, d.merged(source, what, depth-1)...)
-			}
-		default:
-			inherited = d.merged(f.value, what, depth-1)
+	messages := []string{err.Error()}
+	if typeErr, ok := errors.AsType[*yaml.TypeError](err); ok {
+		messages = typeErr.Errors[:min(len(typeErr.Errors), maxMistakes)]
+	}
+	for _, message := range messages {
+		parts := libraryMessage.FindStringSubmatch(message)
+		line, _ := strconv.Atoi(parts[1]) // some messages have none
+		if field := unknownField.FindStringSubmatch(parts[2]); field != nil {
+			d.unknownKey(line, field[1], sections[field[2]].name, keysOf(sections[field[2]].layout))
+		} else if want := wrongType.FindStringSubmatch(parts[2]); want == nil {
+			d.refuse(line, "%.200s", parts[2])
+		} else if want[1] == "" {
+			d.refuse(line, `want "key: value" entries`)
+		} else {
+			d.refuse(line, `want a list: begin each item with "- "`)
 		}
 	}
-	for _, f := range inherited {
-		if _, set := lines[f.name]; !set {
-			all, lines[f.name] = append(all, f), f.key.Line
-		}
-	}
-	return all
+	return false
 }
 
-// items returns the items of a list. Null is an empty one.
-func (d *document) items(n *yaml.Node, what string) []*yaml.Node {
-	if !isNull(n) && n.Kind != yaml.SequenceNode {
-		d.refuse(n, what+` must be a list: begin each item with "- "`)
-		return nil
+func keysOf(layout any) (keys []string) {
+	for field := range reflect.TypeOf(layout).Fields() {
+		keys = append(keys, field.Tag.Get("yaml"))
 	}
-	return d.children(n)
+	return keys
 }
 
-// text returns a scalar as it was written, so that "off" and "1.10" stay what they are.
-func (d *document) text(n *yaml.Node, what string) (string, bool) {
-	switch {
-	case isNull(n):
-		d.refuse(n, what+" has no value")
-	case n.Kind != yaml.ScalarNode:
-		d.refuse(n, what+" must be a single value")
+func (d *document) unknownKey(line int, key, section string, known []string) {
+	lower := strings.ToLower(key[:min(len(key), maxQuoted)])
+	distance := func(k string) int { return levenshtein.ComputeDistance(lower, strings.ToLower(k)) }
+	nearest := slices.MinFunc(known, func(a, b string) int { return distance(a) - distance(b) })
+	d.refuse(line, "unknown key %s in %s; the nearest is %q, of %s", quote(key), section, nearest, strings.Join(known, ", "))
+}
+
+// entries returns those of a mapping whose keys are not fixed, and the keys in the order of their lines.
+func (d *document) entries(n yaml.Node) (keys []string, values map[string]yaml.Node) {
+	d.decoded(n.Decode(&values))
+	keys = slices.Sorted(maps.Keys(values))
+	slices.SortStableFunc(keys, func(a, b string) int { return values[a].Line - values[b].Line })
+	return keys, values
+}
+
+// text returns a scalar as it was written, so that "off" and "1.10" stay what
+// they are. It reports false for a mistake, and for a key that was left out.
+func (d *document) text(n yaml.Node, what string) (string, bool) {
+	switch value := resolved(n); {
+	case n.IsZero():
+	case value.ShortTag() == "!!null":
+		d.refuse(n.Line, "%s has no value", what)
+	case value.Kind != yaml.ScalarNode:
+		d.refuse(n.Line, "%s must be a single value", what)
 	default:
-		return n.Value, true
+		return value.Value, true
 	}
 	return "", false
 }
 
-func isNull(n *yaml.Node) bool {
-	return n.Kind == yaml.ScalarNode && n.ShortTag() == "!!null"
+// set parses a key's value, which may be in any letter case, unless the key was left out.
+func set[T any](d *document, key string, n yaml.Node, into *T, parse func(string) (T, error)) {
+	if text, ok := d.text(n, key); ok {
+		var err error
+		if *into, err = parse(strings.ToLower(text)); err != nil {
+			d.refuse(n.Line, "%s %s: %v", key, quote(text), err)
+		}
+	}
 }
 
-func nearest(name string, known []string) string {
-	name = strings.ToLower(name[:min(len(name), maxQuoted)])
-	distance := func(k string) int { return levenshtein.ComputeDistance(name, strings.ToLower(k)) }
-	return slices.MinFunc(known, func(a, b string) int { return distance(a) - distance(b) })
+func resolved(n yaml.Node) *yaml.Node {
+	if n.Kind == yaml.AliasNode {
+		return n.Alias
+	}
+	return &n
 }
 
 func quote(s string) string {

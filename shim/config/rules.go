@@ -60,6 +60,21 @@ func Set(name, value, origin string) (Override, error) {
 	return Override{key: name, origin: origin, apply: apply}, err
 }
 
+// WithDefaultMode returns the policy with mode for the containers that it gives none.
+func (p Policy) WithDefaultMode(mode Mode, origin string) Policy {
+	return p.withDefault(Override{key: "mode", origin: origin, apply: func(s *Settings) { s.Mode = mode }})
+}
+
+// WithDefaultReport is [Policy.WithDefaultMode] for the setting report.
+func (p Policy) WithDefaultReport(report Report, origin string) Policy {
+	return p.withDefault(Override{key: "report", origin: origin, apply: func(s *Settings) { s.Report = report }})
+}
+
+func (p Policy) withDefault(o Override) Policy {
+	p.Defaults = slices.Concat([]Override{o}, p.Defaults)
+	return p
+}
+
 // Resolve returns the settings in force for a container.
 func (p Policy) Resolve(subject Subject) Settings {
 	s := defaults()

@@ -3,185 +3,179 @@ package config
 import (
 	"fmt"
 	"regexp"
+	"slices"
 
 	"go.yaml.in/yaml/v3"
 )
 
-func (d *document) config(n *yaml.Node) Config {
-	c := Default()
-	for _, f := range d.fields(n, "the file", "exec", "rules", "stats", "eviction", "health", "shortCircuit") {
-		switch f.name {
-		case "health":
-			c.Health = d.health(f.value)
-		case "shortCircuit":
-			d.circuit(f.value, &c.Circuit)
-		case "eviction":
-			c.Eviction = d.eviction(f.value)
-		case "stats":
-			for _, f := range d.fields(f.value, "stats", "budget") {
-				d.set(f, func(value string) (err error) {
-					c.Stats, err = ParseBudget(value)
-					return err
-				})
-			}
-		case "exec":
-			c.Exec.Defaults = d.overrides(f.value, "")
-		case "rules":
-			for i, item := range d.items(f.value, "rules") {
-				c.Exec.Rules = append(c.Exec.Rules, d.rule(item, i+1))
-			}
-		}
+// These are the layout of the file, which the YAML library holds it to. A value
+// stays a node for the sake of its line, and to tell an empty key from a missing one.
+type (
+	fileKeys struct {
+		Exec  yaml.Node   `yaml:"exec"`
+		Rules []*ruleKeys `yaml:"rules"`
+
+		Stats    statsKeys    `yaml:"stats"`
+		Eviction evictionKeys `yaml:"eviction"`
+		Health   healthKeys   `yaml:"health"`
+		Circuit  circuitKeys  `yaml:"shortCircuit"`
 	}
+	ruleKeys struct {
+		Match matchKeys `yaml:"match"`
+		Exec  yaml.Node `yaml:"exec"`
+	}
+	matchKeys struct {
+		Namespace yaml.Node `yaml:"namespace"`
+		PodLabels yaml.Node `yaml:"podLabels"`
+		Container yaml.Node `yaml:"container"`
+	}
+	statsKeys struct {
+		Budget yaml.Node `yaml:"budget"`
+	}
+	evictionKeys struct {
+		Mode     yaml.Node `yaml:"mode"`
+		Patience yaml.Node `yaml:"patience"`
+		// Exempt points to a nil list before decoding. Only a key with no value makes it nil itself.
+		Exempt *[]*exemptKeys `yaml:"exempt"`
+	}
+	exemptKeys struct {
+		Namespace yaml.Node `yaml:"namespace"`
+		PodLabels yaml.Node `yaml:"podLabels"`
+	}
+	healthKeys struct {
+		LeaseDuration yaml.Node `yaml:"leaseDuration"`
+		RenewInterval yaml.Node `yaml:"renewInterval"`
+	}
+	circuitKeys struct {
+		MaxUnhealthy         yaml.Node `yaml:"maxUnhealthy"`
+		MaxHold              yaml.Node `yaml:"maxHold"`
+		FailedStartupTimeout yaml.Node `yaml:"failedStartupTimeout"`
+	}
+)
+
+// sections are by the name of their type, which is what the library's errors give.
+var sections = map[string]struct {
+	name   string
+	layout any
+}{
+	"fileKeys": {"the file", fileKeys{}}, "ruleKeys": {"a rule", ruleKeys{}}, "matchKeys": {"match", matchKeys{}},
+	"statsKeys": {"stats", statsKeys{}}, "evictionKeys": {"eviction", evictionKeys{}}, "exemptKeys": {"exempt", exemptKeys{}},
+	"healthKeys": {"health", healthKeys{}}, "circuitKeys": {"shortCircuit", circuitKeys{}},
+}
+
+func newFileKeys() *fileKeys {
+	return &fileKeys{Eviction: evictionKeys{Exempt: new([]*exemptKeys)}}
+}
+
+// config checks the values. whole is false if the library has left parts out,
+// which are then not reported as missing too.
+func (d *document) config(f *fileKeys, whole bool) Config {
+	c := Default()
+	c.Exec.Defaults = d.overrides(f.Exec, "")
+	for i, rule := range f.Rules {
+		c.Exec.Rules = append(c.Exec.Rules, d.rule(orZero(rule), i+1, whole))
+	}
+	set(d, "budget", f.Stats.Budget, &c.Stats, ParseBudget)
+
+	set(d, "mode", f.Eviction.Mode, &c.Eviction.Mode, ParseMode)
+	set(d, "patience", f.Eviction.Patience, &c.Eviction.Patience, ParsePatience)
+	if exempt := f.Eviction.Exempt; exempt == nil {
+		// A list that is commented out must not take the default with it.
+		d.refuse(0, "eviction.exempt has no value; [] exempts no pod")
+	} else if *exempt != nil {
+		c.Eviction.Exempt = d.exempt(*exempt, whole)
+	}
+
+	before := len(d.mistakes)
+	set(d, "leaseDuration", f.Health.LeaseDuration, &c.Health.LeaseDuration, ParsePeriod)
+	set(d, "renewInterval", f.Health.RenewInterval, &c.Health.RenewInterval, ParsePeriod)
+	if _, err := c.Health.Terms(0, 0); err != nil && len(d.mistakes) == before && c.Health.LeaseDuration > 0 {
+		d.refuse(f.Health.RenewInterval.Line, "%v", err)
+	}
+
+	set(d, "maxUnhealthy", f.Circuit.MaxUnhealthy, &c.Circuit.MaxUnhealthy, ParseQuota)
+	set(d, "maxHold", f.Circuit.MaxHold, &c.Circuit.MaxHold, ParsePeriod)
+	set(d, "failedStartupTimeout", f.Circuit.FailedStartupTimeout, &c.Circuit.FailedStartupTimeout, ParseCeiling)
 	return c
 }
 
-func (d *document) eviction(n *yaml.Node) Eviction {
-	e := DefaultEviction()
-	for _, f := range d.fields(n, "eviction", "mode", "patience", "exempt") {
-		switch f.name {
-		case "mode":
-			d.set(f, func(value string) (err error) {
-				e.Mode, err = ParseMode(value)
-				return err
-			})
-		case "patience":
-			d.set(f, func(value string) (err error) {
-				e.Patience, err = ParsePatience(value)
-				return err
-			})
-		case "exempt":
-			// A list that is commented out must not take the default with it.
-			if isNull(f.value) {
-				d.refuse(f.key, "exempt has no value; [] exempts no pod")
-			}
-			e.Exempt = nil
-			for _, item := range d.items(f.value, "exempt") {
-				before := len(d.mistakes)
-				s := d.selector(item, "exempt", "namespace", "podLabels")
-				if len(d.mistakes) == before && len(s.Namespaces)+len(s.PodLabels) == 0 {
-					d.refuse(item, "an item of exempt needs a namespace or podLabels")
-				}
-				e.Exempt = append(e.Exempt, s)
-			}
-		}
-	}
-	return e
-}
-
-func (d *document) health(n *yaml.Node) Health {
-	var h Health
-	before, last := len(d.mistakes), n
-	for _, f := range d.fields(n, "health", "leaseDuration", "renewInterval") {
-		setting := &h.LeaseDuration
-		if f.name == "renewInterval" {
-			setting, last = &h.RenewInterval, f.key
-		}
-		d.set(f, func(value string) (err error) {
-			*setting, err = ParsePeriod(value)
-			return err
-		})
-	}
-	if len(d.mistakes) == before && h.LeaseDuration > 0 {
-		if _, err := h.Terms(0, 0); err != nil {
-			d.refuse(last, err.Error())
-		}
-	}
-	return h
-}
-
-func (d *document) circuit(n *yaml.Node, c *Circuit) {
-	for _, f := range d.fields(n, "shortCircuit", "maxUnhealthy", "maxHold", "failedStartupTimeout") {
-		d.set(f, func(value string) (err error) {
-			switch f.name {
-			case "maxUnhealthy":
-				c.MaxUnhealthy, err = ParseQuota(value)
-			case "maxHold":
-				c.MaxHold, err = ParsePeriod(value)
-			case "failedStartupTimeout":
-				c.FailedStartupTimeout, err = ParseCeiling(value)
-			}
-			return err
-		})
-	}
-}
-
 // overrides reads an exec section. within is added to the origin of each.
-func (d *document) overrides(n *yaml.Node, within string) []Override {
-	var all []Override
-	for _, f := range d.fields(n, "exec", Keys()...) {
-		d.set(f, func(value string) error {
-			o, err := Set(f.name, value, d.place(f.key)+within)
-			all = append(all, o)
-			return err
-		})
+func (d *document) overrides(n yaml.Node, within string) (all []Override) {
+	keys, values := d.entries(n)
+	for _, key := range keys {
+		value := values[key]
+		if !slices.Contains(Keys(), key) {
+			d.unknownKey(value.Line, key, "exec", Keys())
+			continue
+		}
+		var o Override
+		set(d, key, value, &o, func(text string) (Override, error) { return Set(key, text, d.place(value.Line)+within) })
+		all = append(all, o)
 	}
 	return all
 }
 
-// set hands a field's value to parse, and refuses what that does.
-func (d *document) set(f field, parse func(value string) error) {
-	if value, ok := d.text(f.value, f.name); ok {
-		if err := parse(value); err != nil {
-			d.refuse(f.key, fmt.Sprintf("%s %s: %v", f.name, quote(value), err))
-		}
-	}
-}
-
-func (d *document) rule(n *yaml.Node, number int) Rule {
-	var r Rule
-	before, hasExec := len(d.mistakes), false
-	for _, f := range d.fields(n, "a rule", "match", "exec") {
-		switch f.name {
-		case "match":
-			r.Match = d.selector(f.value, "match", "namespace", "podLabels", "container")
-		case "exec":
-			r.Overrides, hasExec = d.overrides(f.value, fmt.Sprintf(" (rule %d)", number)), true
-		}
-	}
-	switch m := r.Match; {
-	case len(d.mistakes) > before:
-	case !hasExec:
-		d.refuse(n, "a rule needs an exec with its settings")
-	case len(m.Namespaces)+len(m.Containers)+len(m.PodLabels) == 0:
-		d.refuse(n, "a rule needs a match with a namespace, podLabels or container; settings for every container go under exec")
+func (d *document) rule(keys ruleKeys, number int, whole bool) Rule {
+	r := Rule{Match: d.selector(keys.Match), Overrides: d.overrides(keys.Exec, fmt.Sprintf(" (rule %d)", number))}
+	switch line := max(keys.Match.line(), keys.Exec.Line); {
+	case !whole:
+	case keys.Exec.IsZero():
+		d.refuse(line, "rule %d needs an exec with its settings", number)
+	case keys.Match.line() == 0:
+		d.refuse(line, "rule %d needs a match with a namespace, podLabels or container; settings for every container go under exec", number)
 	}
 	return r
 }
 
-func (d *document) selector(n *yaml.Node, what string, parts ...string) Selector {
-	var s Selector
-	for _, f := range d.fields(n, what, parts...) {
-		switch f.name {
-		case "namespace":
-			s.Namespaces = d.names(f)
-		case "container":
-			s.Containers = d.names(f)
-		case "podLabels":
-			s.PodLabels = map[string]string{}
-			for _, label := range d.pairs(f.value, f.name) {
-				d.exact(label.key, "label", labelKey)
-				s.PodLabels[label.name], _ = d.exact(label.value, "label "+quote(label.name), labelValue)
-			}
-			if len(s.PodLabels) == 0 && (isNull(f.value) || f.value.Kind == yaml.MappingNode) {
-				d.refuse(f.key, "podLabels has no label")
-			}
+func (d *document) exempt(items []*exemptKeys, whole bool) (all []Selector) {
+	for i, item := range items {
+		match := matchKeys{Namespace: orZero(item).Namespace, PodLabels: orZero(item).PodLabels}
+		if whole && match.line() == 0 {
+			d.refuse(0, "item %d of eviction.exempt needs a namespace or podLabels", i+1)
 		}
+		all = append(all, d.selector(match))
+	}
+	return all
+}
+
+// orZero takes an empty item of a list, which the library drops unless it is a pointer, for one with no keys.
+func orZero[T any](item *T) (keys T) {
+	if item != nil {
+		keys = *item
+	}
+	return keys
+}
+
+// line is zero if no key is set.
+func (m matchKeys) line() int {
+	return max(m.Namespace.Line, m.PodLabels.Line, m.Container.Line)
+}
+
+func (d *document) selector(m matchKeys) Selector {
+	s := Selector{Namespaces: d.names(m.Namespace, "namespace"), Containers: d.names(m.Container, "container"), PodLabels: map[string]string{}}
+	before := len(d.mistakes)
+	keys, values := d.entries(m.PodLabels)
+	if len(keys) == 0 && !m.PodLabels.IsZero() && len(d.mistakes) == before {
+		d.refuse(m.PodLabels.Line, "podLabels has no label")
+	}
+	for _, key := range keys {
+		d.exact(yaml.Node{Kind: yaml.ScalarNode, Tag: "!!str", Value: key, Line: values[key].Line}, "label", labelKey)
+		s.PodLabels[key] = d.exact(values[key], "label "+quote(key), labelValue)
 	}
 	return s
 }
 
 // names reads one name or a list of them. None at all would match everything.
-func (d *document) names(f field) []string {
-	items := []*yaml.Node{f.value}
-	if f.value.Kind == yaml.SequenceNode {
-		if items = d.items(f.value, f.name); len(items) == 0 {
-			d.refuse(f.key, f.name+" is an empty list")
-		}
-	}
-	var names []string
-	for _, item := range items {
-		if name, ok := d.exact(item, f.name, plainName); ok {
-			names = append(names, name)
+func (d *document) names(n yaml.Node, key string) (names []string) {
+	switch list := resolved(n); {
+	case n.IsZero():
+	case list.Kind != yaml.SequenceNode:
+		names = append(names, d.exact(n, key, plainName))
+	case len(list.Content) == 0:
+		d.refuse(n.Line, "%s is an empty list", key)
+	default:
+		for _, item := range list.Content {
+			names = append(names, d.exact(*item, key, plainName))
 		}
 	}
 	return names
@@ -195,11 +189,10 @@ var (
 )
 
 // exact refuses what was meant as a pattern, a path or a list, and would match nothing.
-func (d *document) exact(n *yaml.Node, what string, form *regexp.Regexp) (string, bool) {
+func (d *document) exact(n yaml.Node, what string, form *regexp.Regexp) string {
 	value, ok := d.text(n, what)
 	if ok && !form.MatchString(value) {
-		d.refuse(n, fmt.Sprintf("%s %s: want an exact name, of letters, digits, dots, dashes and underscores", what, quote(value)))
-		return "", false
+		d.refuse(n.Line, "%s %s: want an exact name, of letters, digits, dots, dashes and underscores", what, quote(value))
 	}
-	return value, ok
+	return value
 }

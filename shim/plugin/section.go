@@ -7,8 +7,6 @@ import (
 	"maps"
 	"net"
 
-	"go.yaml.in/yaml/v3"
-
 	"github.com/criguard/criguard/shim"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/state"
@@ -43,11 +41,10 @@ func (s *section) options() (shim.Options, error) {
 	}
 	opts.StateDir = cmp.Or(opts.StateDir, state.DefaultDir)
 	opts.Config = func() (config.Config, error) {
-		var tree yaml.Node
-		if err := errors.Join(bad, tree.Encode(rest)); err != nil {
-			return config.Config{}, err
+		if bad != nil {
+			return config.Config{}, bad
 		}
-		return config.FromTree(source, &tree)
+		return config.FromMap(source, rest)
 	}
 	return opts, nil
 }

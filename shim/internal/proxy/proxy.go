@@ -33,9 +33,9 @@ type proxy struct {
 
 // NewServer returns a server that forwards every call to upstream, except for
 // those that handlers picks. Streams of events, which never finish, end with streams.
-func NewServer(streams context.Context, upstream grpc.ClientConnInterface, handlers Handlers) *grpc.Server {
+func NewServer(streams context.Context, upstream grpc.ClientConnInterface, handlers Handlers, opts ...grpc.ServerOption) *grpc.Server {
 	p := &proxy{upstream: upstream, handlers: handlers, streams: streams}
-	return grpc.NewServer(
+	return grpc.NewServer(append(opts,
 		grpc.ForceServerCodecV2(rawCodec{}),
 		grpc.UnknownServiceHandler(p.serve),
 		grpc.MaxRecvMsgSize(cri.MaxMessageSize),
@@ -44,7 +44,7 @@ func NewServer(streams context.Context, upstream grpc.ClientConnInterface, handl
 		grpc.StaticConnWindowSize(cri.Window),
 		grpc.WriteBufferSize(cri.BufferSize),
 		grpc.NumStreamWorkers(workers),
-	)
+	)...)
 }
 
 func (p *proxy) serve(_ any, caller grpc.ServerStream) error {

@@ -6,8 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
-	"path/filepath"
 	"testing"
 	"time"
 
@@ -36,19 +34,7 @@ func TestMain(m *testing.M) {
 
 func start(t *testing.T, server *grpc.Server) *grpc.ClientConn {
 	t.Helper()
-	path := filepath.Join(t.TempDir(), "s")
-	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", path)
-	if err != nil {
-		t.Fatal(err)
-	}
-	go func() { _ = server.Serve(listener) }()
-	t.Cleanup(server.Stop)
-	conn, err := cri.Dial(path)
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = conn.Close() })
-	return conn
+	return dial(t, listen(t, server))
 }
 
 // pair returns connections to handle, directly and through the proxy.

@@ -1,0 +1,160 @@
+// Package logqueue keeps a log that nobody reads from blocking those who write to it.
+package logqueue
+
+import (
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
+)
+
+const (
+	// capacity is how many lines may wait. Any more are dropped.
+	capacity = 1024
+	// writeTimeout is how long a caller waits for its line. Once one has waited in
+	// vain, none does until the queue has emptied.
+	writeTimeout = 20 * time.Millisecond
+	// syncTimeout is how long an exit waits for the lines that are left.
+	syncTimeout = time.Second
+)
+
+// Queue stands between a logger and its output. While that keeps up, a line has
+// been written when the call returns, so a crash loses none.
+type Queue struct {
+	out     zapcore.Core
+	dropped atomic.Uint64
+
+	mu    sync.Mutex
+	lines []line
+	// drained is nil unless a goroutine is writing. That closes it as it ends.
+	drained chan struct{}
+	stalled bool
+	// unreported counts the dropped lines that the log has yet to tell of.
+	unreported int
+}
+
+type line struct {
+	out     zapcore.Core
+	entry   zapcore.Entry
+	fields  []zapcore.Field
+	written chan struct{}
+}
+
+// Wrap returns a logger that writes to log through a new queue.
+func Wrap(log *zap.Logger) (*zap.Logger, *Queue) {
+	q := &Queue{out: log.Core()}
+	return log.WithOptions(zap.WrapCore(func(out zapcore.Core) zapcore.Core { return core{out, q} })), q
+}
+
+// Dropped returns how many lines have been dropped.
+func (q *Queue) Dropped() uint64 {
+	return q.dropped.Load()
+}
+
+// Flush waits up to a second for the queue to empty.
+func (q *Queue) Flush() {
+	q.mu.Lock()
+	drained := q.drained
+	q.mu.Unlock()
+	if drained != nil {
+		select {
+		case <-drained:
+		case <-time.After(syncTimeout):
+		}
+	}
+}
+
+func (q *Queue) write(l line) {
+	if !q.push(l) {
+		return
+	}
+	select {
+	case <-l.written:
+	case <-time.After(writeTimeout):
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		q.stalled = q.drained != nil
+	}
+}
+
+// push reports whether the line is worth waiting for.
+func (q *Queue) push(l line) bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if len(q.lines) == capacity {
+		q.dropped.Add(1)
+		q.unreported++
+		return false
+	}
+	q.lines = append(q.lines, l)
+	if q.drained == nil {
+		q.drained = make(chan struct{})
+		go q.drain()
+	}
+	return !q.stalled
+}
+
+func (q *Queue) drain() {
+	for l, ok := q.pop(); ok; l, ok = q.pop() {
+		if !l.write() {
+			q.dropped.Add(1)
+		}
+		close(l.written)
+	}
+}
+
+// write does not report a panic, as that would be logged, and might panic again.
+func (l line) write() (ok bool) {
+	defer func() { _ = recover() }()
+	return l.out.Write(l.entry, l.fields) == nil
+}
+
+func (q *Queue) pop() (l line, ok bool) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	switch {
+	case len(q.lines) > 0:
+		l, q.lines = q.lines[0], q.lines[1:]
+	case q.unreported > 0:
+		l = line{
+			out: q.out, fields: []zapcore.Field{zap.Int("lines", q.unreported)}, written: make(chan struct{}),
+			entry: zapcore.Entry{Level: zapcore.ErrorLevel, Time: time.Now(), Message: "log lines were dropped, as nothing was reading them"},
+		}
+		q.unreported = 0
+	default:
+		close(q.drained)
+		q.lines, q.drained, q.stalled = nil, nil, false
+		return l, false
+	}
+	return l, true
+}
+
+// core is a [zapcore.Core] that writes through a queue.
+type core struct {
+	zapcore.Core
+	queue *Queue
+}
+
+func (c core) With(fields []zapcore.Field) zapcore.Core {
+	return core{c.Core.With(fields), c.queue}
+}
+
+func (c core) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcore.CheckedEntry {
+	if c.Enabled(entry.Level) {
+		return checked.AddCore(entry, c)
+	}
+	return checked
+}
+
+func (c core) Write(entry zapcore.Entry, fields []zapcore.Field) error {
+	c.queue.write(line{out: c.Core, entry: entry, fields: slices.Clone(fields), written: make(chan struct{})})
+	return nil
+}
+
+func (c core) Sync() error {
+	c.queue.Flush()
+	return nil
+}
