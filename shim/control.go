@@ -46,7 +46,7 @@ type control struct {
 
 	switching sync.Mutex
 	bypass    atomic.Bool
-	// saved is what the state folder was last known to say.
+	// saved is what the state directory was last known to say.
 	saved bool
 }
 
@@ -93,13 +93,13 @@ func (c *control) followFile() {
 	c.saved = on
 	c.bypass.Store(on)
 	c.provide(c.inForce)
-	c.log.Warn("the state folder has switched the bypass", zap.Bool("on", on))
+	c.log.Warn("the state directory has switched the bypass", zap.Bool("on", on))
 	c.tellCrashes(on && c.dir.Crashed())
 }
 
 // bypassAfterCrashes is SetBypass(true) with its reason.
 func (c *control) bypassAfterCrashes() {
-	// SetBypass logs a state folder that cannot be written.
+	// SetBypass logs a state directory that cannot be written.
 	_, _ = c.dir.SaveCrashed(), c.SetBypass(true)
 	c.tellCrashes(true)
 }

@@ -67,6 +67,8 @@ func (s *Shim) Run(ctx context.Context) error {
 	})
 	keep(serving, s.watchers()...)
 	keep(serving, s.admin.Run, s.service.run)
+	// Nothing waits for it, as a disk that hangs must not keep the process from exiting.
+	rescue.Go(func() { s.equipStandby(serving) })
 	var adopting sync.WaitGroup
 	adopting.Go(func() { rescue.Keep(serving, s.adopt) })
 
@@ -121,21 +123,27 @@ func (s *Shim) drain(ctx context.Context, handedOver bool) {
 	} else {
 		hurry()
 	}
+	drainServer(ctx, s.server, s.journal, s.endStreams, s.shutdown)
+}
+
+// drainServer waits for the server's calls, and then for the work that has outlived
+// them. drainTimeout after ctx has ended it breaks both, and keeps their records.
+func drainServer(ctx context.Context, server *grpc.Server, records *journal.Journal, endStreams func(), awaitWork func(context.Context)) {
 	draining, giveUp := context.WithCancel(context.WithoutCancel(ctx))
 	defer giveUp()
 	context.AfterFunc(ctx, func() {
 		select {
 		case <-draining.Done():
 		case <-time.After(drainTimeout):
-			s.journal.Freeze()
+			records.Freeze()
 			giveUp()
-			s.server.Stop()
+			server.Stop()
 		}
 	})
 	// By then a caller that subscribes again has been told to go elsewhere.
-	defer time.AfterFunc(acceptLag, s.endStreams).Stop()
-	s.server.GracefulStop()
-	s.shutdown(draining)
+	defer time.AfterFunc(acceptLag, endStreams).Stop()
+	server.GracefulStop()
+	awaitWork(draining)
 }
 
 // begin notes that criguard runs, and switches the bypass on if it keeps crashing. free must follow.
@@ -180,7 +188,7 @@ func (s *Shim) adopt(ctx context.Context) {
 	}
 }
 
-// sweep follows the state folder and forgets removed containers, until ctx ends.
+// sweep follows the state directory and forgets removed containers, until ctx ends.
 func (s *Shim) sweep(ctx context.Context) {
 	for {
 		select {

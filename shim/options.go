@@ -57,7 +57,7 @@ func (o Options) sockets() (own string, runtimes []string, err error) {
 		return "", nil, fmt.Errorf("start allowance %s: want 0s to %s", *a, config.MaxDuration)
 	}
 	if o.StateDir == "" {
-		return "", nil, errors.New("state folder: the path is empty")
+		return "", nil, errors.New("state directory: the path is empty")
 	}
 	if o.MetricsAddress != "" {
 		if _, _, err := net.SplitHostPort(o.MetricsAddress); err != nil {
@@ -75,7 +75,7 @@ func (o Options) sockets() (own string, runtimes []string, err error) {
 		}
 		runtimes = []string{path}
 	}
-	return own, runtimes, notSelf(runtimes, own)
+	return own, runtimes, nil
 }
 
 func notSelf(runtimes []string, own string) error {

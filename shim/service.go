@@ -10,9 +10,11 @@ import (
 
 	"github.com/coreos/go-systemd/v22/daemon"
 	"go.uber.org/zap"
+	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/criguard/criguard/runtime/cri"
+	"github.com/criguard/criguard/shim/internal/socket"
 )
 
 // service is criguard as a process of its own, which systemd may be watching.
@@ -47,17 +49,21 @@ func (s *service) run(ctx context.Context) {
 	if !s.announced {
 		s.notify(daemon.SdNotifyReady)
 	}
-	patience, err := daemon.SdWatchdogEnabled(false)
+	timeout, err := daemon.SdWatchdogEnabled(false)
 	if err != nil {
 		s.log.Error("cannot tell whether systemd has a watchdog", zap.Error(err))
 	}
-	for patience > 0 {
+	for timeout > 0 {
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(patience / 5):
+		case <-time.After(timeout / 5):
 		}
-		switch err := s.ping(ctx, patience/2); {
+		if s.socket == DefaultListen {
+			// The standby does this too, unless it has gone. A failure shows in the ping.
+			_ = socket.Reclaim(s.socket)
+		}
+		switch err := s.ping(ctx, timeout/2); {
 		case ctx.Err() != nil:
 		case err != nil:
 			s.log.Error("criguard does not answer on its own socket", zap.Error(err))
@@ -67,19 +73,23 @@ func (s *service) run(ctx context.Context) {
 	}
 }
 
-func (s *service) ping(ctx context.Context, patience time.Duration) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+func (s *service) ping(ctx context.Context, timeout time.Duration) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	return Ping(ctx, s.socket)
 }
 
 // Ping returns nil if a criguard answers on its CRI socket, whether or not the runtime does.
-func Ping(ctx context.Context, socket string) error {
-	conn, err := cri.Dial(socket)
+func Ping(ctx context.Context, path string) error {
+	conn, err := cri.Dial(path)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
+	return ping(ctx, conn)
+}
+
+func ping(ctx context.Context, conn *grpc.ClientConn) error {
 	return conn.Invoke(ctx, pingMethod, &emptypb.Empty{}, &emptypb.Empty{})
 }
 

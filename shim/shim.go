@@ -52,9 +52,7 @@ func New(ctx context.Context, opts Options) (_ *Shim, err error) {
 	}
 	var logs *logqueue.Queue
 	opts.Log, logs = logqueue.Wrap(opts.Log)
-	rescue.Observe(func(p *rescue.Panic) {
-		opts.Log.Error("recovered from a panic; please report it", zap.String("panic", p.Message), zap.ByteString("stack", p.Stack))
-	})
+	logPanics(opts.Log)
 	s := &Shim{
 		sockets: &socket.Set{}, listener: &socket.Callers{}, upgrades: make(chan struct{}, 1),
 		problems: admin.NewProblems(opts.Log), log: opts.Log, logs: logs,
@@ -69,6 +67,10 @@ func New(ctx context.Context, opts Options) (_ *Shim, err error) {
 		s.pace = newPace()
 		s.service = service{program: ownProgram(), socket: own, announced: s.sockets.Succeeds(), log: opts.Log}
 	}
+	s.problems.Set("cannot take the socket back from the standby", reclaim(own, s.sockets))
+	if err := notSelf(runtimes, own); err != nil {
+		return nil, err
+	}
 	if s.listener.Listener, err = s.sockets.Listen(ctx, "unix", own); err != nil {
 		return nil, err
 	}
@@ -77,6 +79,12 @@ func New(ctx context.Context, opts Options) (_ *Shim, err error) {
 		return nil, err
 	}
 	return s, nil
+}
+
+func logPanics(log *zap.Logger) {
+	rescue.Observe(func(p *rescue.Panic) {
+		log.Error("recovered from a panic; please report it", zap.String("panic", p.Message), zap.ByteString("stack", p.Stack))
+	})
 }
 
 // assemble makes all but the proxy's socket.
@@ -124,7 +132,7 @@ func newProxy(streams context.Context, conn *grpc.ClientConn, runtime *cri.Locat
 
 // prepare does what calls can be forwarded without, so it only reports failures.
 func (s *Shim) prepare(opts Options, own string) cgroup.Mounts {
-	s.problems.Set("cannot create the state folder", opts.StateDir.Create())
+	s.problems.Set("cannot create the state directory", opts.StateDir.Create())
 	if own == DefaultListen {
 		s.problems.Set("cannot create the endpoint for kubelet on CRI-O", socket.Link(own, crioLink))
 	}

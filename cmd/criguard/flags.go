@@ -11,7 +11,7 @@ import (
 // Registering a completion fails only for a flag that does not exist.
 
 func stateDirFlag(cmd *cobra.Command, dir *string) {
-	cmd.Flags().StringVar(dir, "state-dir", string(state.DefaultDir), "the `folder` with criguard's state and admin socket")
+	cmd.Flags().StringVar(dir, "state-dir", string(state.DefaultDir), "the `directory` with criguard's state and admin socket")
 	_ = cmd.MarkFlagDirname("state-dir")
 }
 

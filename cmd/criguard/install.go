@@ -34,7 +34,7 @@ to repeat. Where kubelet is not a systemd unit of its own, it prints the steps.`
 		},
 	}
 	flags.register(cmd)
-	cmd.Flags().BoolVar(&enforce, "enforce", false, "write a new configuration file with mode enforce, not audit")
+	cmd.Flags().BoolVar(&enforce, "enforce", false, "write a new configuration file with execs and eviction in mode enforce, not audit")
 	return cmd
 }
 

@@ -45,6 +45,9 @@ func newRoot() *cobra.Command {
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w (see '%s --help')", err, cmd.CommandPath())
 	})
-	root.AddCommand(newServe(), newStatus(), newExecs(), newTimeouts(), newProbes(), newTop(), newHealth(), newDoctor(), newConfig(), newBypass(), newInstall(), newUninstall())
+	root.AddCommand(
+		newServe(), newStandby(), newStatus(), newExecs(), newTimeouts(), newProbes(), newTop(), newHealth(), newDoctor(),
+		newConfig(), newBypass(), newInstall(), newUninstall(),
+	)
 	return root
 }

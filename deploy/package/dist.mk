@@ -3,7 +3,7 @@
 #   VERSION  a semantic version (default: the commit's tag, else 0.0.0 with its time and hash)
 #   ARCHES   some of amd64 and arm64
 #   FORMATS  some of deb and rpm
-#   DIST     the folder to fill
+#   DIST     the directory to fill
 
 NFPM_VERSION := v2.48.0
 NFPM := $(call stamp,nfpm-$(NFPM_VERSION))

@@ -22,6 +22,9 @@ contents:
   - src: deploy/systemd/criguard.socket
     dst: /usr/lib/systemd/system/criguard.socket
     file_info: {mode: 0644}
+  - src: deploy/systemd/criguard-standby.service
+    dst: /usr/lib/systemd/system/criguard-standby.service
+    file_info: {mode: 0644}
   - src: ${SHARE}
     dst: /usr/share/criguard
     type: tree

@@ -1,4 +1,4 @@
-// Package state names what is in criguard's state folder. It is not part of
+// Package state names what is in criguard's state directory. It is not part of
 // the public API.
 package state
 
@@ -11,13 +11,13 @@ import (
 	"syscall"
 )
 
-// DefaultDir is the state folder unless told otherwise.
+// DefaultDir is the state directory unless told otherwise.
 const DefaultDir Dir = "/var/lib/criguard"
 
-// Dir is the path of a state folder.
+// Dir is the path of a state directory.
 type Dir string
 
-// Create makes the folder, for its owner only, unless it exists.
+// Create makes the directory, for its owner only, unless it exists.
 func (d Dir) Create() error {
 	return os.MkdirAll(string(d), 0o700)
 }
@@ -27,7 +27,7 @@ func (d Dir) AdminSocket() string {
 	return filepath.Join(string(d), "admin.sock")
 }
 
-// Journal is the folder with the records of what is in flight. Its name holds their format's version.
+// Journal is the directory with the records of what is in flight. Its name holds their format's version.
 func (d Dir) Journal() string {
 	return filepath.Join(string(d), "journal.v1")
 }
@@ -72,11 +72,11 @@ func (d Dir) SaveBypass(on bool) error {
 }
 
 func (d Dir) saveBypass(on bool) error {
-	folder, err := os.Open(string(d))
+	dir, err := os.Open(string(d))
 	if err != nil {
 		return err
 	}
-	defer folder.Close()
+	defer dir.Close()
 	if !on {
 		_ = os.Remove(d.crashedFile()) // it means nothing without the other
 	}
@@ -85,5 +85,5 @@ func (d Dir) saveBypass(on bool) error {
 	} else if err = os.Remove(d.bypassFile()); errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
-	return errors.Join(err, folder.Sync())
+	return errors.Join(err, dir.Sync())
 }

@@ -111,15 +111,15 @@ func (j *Journal) Freeze() {
 	j.frozen = true
 }
 
-// Flush waits until all changes have been written, or for patience.
-func (j *Journal) Flush(patience time.Duration) {
+// Flush waits until all changes have been written, or for timeout.
+func (j *Journal) Flush(timeout time.Duration) {
 	j.mu.Lock()
 	settled, pending := j.settled, len(j.stale) > 0
 	j.mu.Unlock()
 	if pending {
 		select {
 		case <-settled:
-		case <-time.After(patience):
+		case <-time.After(timeout):
 		}
 	}
 }

@@ -35,7 +35,7 @@ type Content struct {
 	Checkpoint process.Checkpoint
 }
 
-// Record is one that is in the folder.
+// Record is one that is in the directory.
 type Record struct {
 	Content
 	kind   Kind

@@ -17,7 +17,7 @@ func Link(path, link string) error {
 			return fmt.Errorf("replace link: %w", err)
 		}
 	}
-	if err := os.MkdirAll(filepath.Dir(link), folderMode); err != nil {
+	if err := os.MkdirAll(filepath.Dir(link), dirMode); err != nil {
 		return fmt.Errorf("create link: %w", err)
 	}
 	return os.Symlink(path, link)

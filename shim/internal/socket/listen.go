@@ -17,13 +17,13 @@ import (
 
 const (
 	socketMode = 0o600
-	folderMode = 0o755
+	dirMode    = 0o755
 )
 
 // ErrInUse means that another process serves the socket.
 var ErrInUse = errors.New("another process is serving it")
 
-// Listen listens on path with mode 0600, creating its folder. It replaces a
+// Listen listens on path with mode 0600, creating its directory. It replaces a
 // socket that nothing serves, and refuses a live one or any other kind of file.
 // Closing the listener removes the socket.
 func Listen(ctx context.Context, path string) (net.Listener, error) {
@@ -35,19 +35,16 @@ func Listen(ctx context.Context, path string) (net.Listener, error) {
 }
 
 func listen(ctx context.Context, path string) (net.Listener, error) {
-	if err := os.MkdirAll(filepath.Dir(path), folderMode); err != nil {
+	if err := os.MkdirAll(filepath.Dir(path), dirMode); err != nil {
 		return nil, err
 	}
 	// Of two processes that find the same stale socket, the second must not
 	// remove the first's new one.
-	folder, err := os.Open(filepath.Dir(path))
+	dir, err := lockDir(filepath.Dir(path))
 	if err != nil {
 		return nil, err
 	}
-	defer folder.Close()
-	if err := unix.Flock(int(folder.Fd()), unix.LOCK_EX); err != nil {
-		return nil, fmt.Errorf("lock its folder: %w", err)
-	}
+	defer dir.Close()
 
 	if err := removeStale(ctx, path); err != nil {
 		return nil, err
@@ -59,6 +56,19 @@ func listen(ctx context.Context, path string) (net.Listener, error) {
 		return errors.Join(err, chmodErr)
 	}}
 	return config.Listen(ctx, "unix", path)
+}
+
+// lockDir holds the lock until the file is closed.
+func lockDir(path string) (*os.File, error) {
+	dir, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	if err := unix.Flock(int(dir.Fd()), unix.LOCK_EX); err != nil {
+		_ = dir.Close()
+		return nil, fmt.Errorf("lock %s: %w", path, err)
+	}
+	return dir, nil
 }
 
 func removeStale(ctx context.Context, path string) error {

@@ -49,6 +49,6 @@ func TestLinkReplacesOnlyLinks(t *testing.T) {
 		}
 	}
 	if Link("/new", filepath.Join(dir, "a")) == nil {
-		t.Error("a folder was replaced")
+		t.Error("a directory was replaced")
 	}
 }

@@ -166,11 +166,11 @@ func TestRefusesBadFlags(t *testing.T) {
 	}
 }
 
-func TestServesWithoutAStateFolder(t *testing.T) {
+func TestServesWithoutAStateDirectory(t *testing.T) {
 	suite.NeedDaemon(t)
 	p := serve(t, "--state-dir", "/dev/null/state")
 	awaitServing(t, defaultSocket)
-	suite.AwaitLog(t, patience, p, "cannot create the state folder")
+	suite.AwaitLog(t, patience, p, "cannot create the state directory")
 }
 
 func TestJSONLog(t *testing.T) {

@@ -14,6 +14,10 @@ To do it by hand:
 1. Write %[2]s, unless it exists:
 
 %[3]s
+   Make that mode the node's default, for a file that leaves it out:
+
+    echo %[7]s >%[8]s
+
 2. Name the runtime's socket in %[4]s, if it is not where
    containerd, k3s or CRI-O have it by default, or if the node has two:
 
@@ -52,7 +56,8 @@ To take criguard out:
 `
 
 func (m *Machine) explainInstall(why error, enforce bool) {
-	fmt.Fprintf(m.Out, installSteps, why, config.SystemFile, indent(newConfig(enforce)), pinFile, endpointFor(""), endpointFor(crio.EndpointSuffix))
+	fmt.Fprintf(m.Out, installSteps, why, config.SystemFile, indent(newConfig(enforce)), pinFile,
+		endpointFor(""), endpointFor(crio.EndpointSuffix), chosenMode(enforce), defaultModeFile)
 }
 
 func (m *Machine) explainUninstall(users []string) {

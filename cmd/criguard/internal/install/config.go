@@ -1,7 +1,9 @@
 package install
 
 import (
+	"cmp"
 	"fmt"
+	"slices"
 
 	"github.com/criguard/criguard/shim/config"
 )
@@ -13,33 +15,51 @@ exec:
   mode: %[1]s
 `
 
+const enforceEviction = `eviction:
+  # audit only records a soft eviction that holds up a hard one; enforce preempts it.
+  mode: enforce
+`
+
+var defaultModeFile = config.DefaultModeFile(config.SystemFile)
+
 func newConfig(enforce bool) string {
-	return fmt.Sprintf(configFormat, modeName(enforce))
-}
-
-func modeName(enforce bool) string {
 	if enforce {
-		return "enforce"
+		return fmt.Sprintf(configFormat, config.Enforce) + enforceEviction
 	}
-	return "audit"
+	return fmt.Sprintf(configFormat, config.Audit)
 }
 
-// planConfig returns the step that writes the file if there is none, and the
-// mode that the file will then have.
-func (m *Machine) planConfig(enforce bool) (steps []step, mode string, err error) {
+func chosenMode(enforce bool) config.Mode {
+	if enforce {
+		return config.Enforce
+	}
+	return config.Audit
+}
+
+// planConfig returns the steps that write the file if there is none and record
+// the node's default mode, and the mode that will then be in force. running says
+// whether criguard already does, so that a repeat must not change its mode.
+func (m *Machine) planConfig(enforce, running bool) (steps []step, mode config.Mode, err error) {
+	mode = chosenMode(enforce)
+	record := func(mode config.Mode) []step { return m.writing(defaultModeFile, string(mode)+"\n") }
 	if !m.exists(config.SystemFile) {
-		return m.writing(config.SystemFile, newConfig(enforce)), modeName(enforce), nil
+		return slices.Concat(record(mode), m.writing(config.SystemFile, newConfig(enforce))), mode, nil
 	}
 	c, err := config.Load(m.Root + config.SystemFile)
 	if err != nil {
-		return nil, "", fmt.Errorf("%w\nMend or remove the file; nothing was changed", err)
+		return nil, "", fmt.Errorf("%w\nFix or remove the file; nothing was changed", err)
 	}
-	mode = fmt.Sprint(c.Exec.Base().Mode)
 	fmt.Fprintf(m.Out, "Keeping %s.\n", config.SystemFile)
-	if enforce && mode != modeName(enforce) {
-		fmt.Fprintln(m.Out, "--enforce applies to a new file only: set exec.mode there, and run 'systemctl reload criguard'.")
+	// Load has read it without an error.
+	recorded, _ := config.LoadDefaultMode(m.Root + config.SystemFile)
+	switch inForce := c.Exec.Base().Mode; {
+	case inForce == config.Enforce && (enforce || running && recorded == ""):
+		return record(config.Enforce), inForce, nil
+	case enforce:
+		fmt.Fprintln(m.Out, "--enforce applies to a new file only: set exec.mode and eviction.mode there, and run 'systemctl reload criguard'.")
 	}
-	return nil, mode, nil
+	mode = cmp.Or(recorded, config.Audit)
+	return record(mode), c.Exec.WithDefaultMode(mode, "").Base().Mode, nil
 }
 
 // configIsOurs reports whether the file is as install wrote it.

@@ -2,6 +2,7 @@ package install
 
 import (
 	"fmt"
+	"os"
 	"strings"
 
 	"github.com/criguard/criguard/runtime/cri"
@@ -23,7 +24,9 @@ CRIGUARD_RUNTIME_ENDPOINT="unix://%s"
 // isCriguard reports whether an endpoint of kubelet's leads to criguard.
 func isCriguard(endpoint string) bool {
 	path, err := cri.SocketPath(endpoint)
-	return err == nil && (strings.Contains(path, runDir) || cri.SameSocket(path, shim.DefaultListen))
+	// While criguard is down, its path may be a link to the runtime's socket.
+	_, notLink := os.Readlink(shim.DefaultListen)
+	return err == nil && (strings.Contains(path, runDir) || notLink != nil && cri.SameSocket(path, shim.DefaultListen))
 }
 
 // endpointFor returns the endpoint of criguard's that kubelet treats as it does current.

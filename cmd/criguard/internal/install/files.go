@@ -52,14 +52,14 @@ func (m *Machine) write(path, content string) action {
 	return func(context.Context) error { return replaceFile(m.Root+path, content) }
 }
 
-// removing takes the file's folder too, if that is left empty.
+// removing takes the file's directory too, if that is left empty.
 func (m *Machine) removing(path string) step {
 	return step{what: "remove " + path, do: func(context.Context) error {
 		// A read-only file system refuses even to remove what is not there.
 		if err := os.Remove(m.Root + path); err != nil && m.exists(path) {
 			return err
 		}
-		// os.Remove would take a link to a folder, however full.
+		// os.Remove would take a link to a directory, however full.
 		_ = unix.Rmdir(filepath.Dir(m.Root + path))
 		return nil
 	}}

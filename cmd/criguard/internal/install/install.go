@@ -40,7 +40,7 @@ func (m *Machine) Install(ctx context.Context, enforce bool) error {
 		}
 		return ErrByHand
 	}
-	configSteps, mode, err := m.planConfig(enforce)
+	configSteps, mode, err := m.planConfig(enforce, all.service.running)
 	if err != nil {
 		return err
 	}
@@ -85,7 +85,7 @@ func (m *Machine) findTarget(ctx context.Context, u unit) (target, error) {
 
 // planService returns the steps that have criguard serve, in front of kubelet's runtime.
 func (m *Machine) planService(ctx context.Context, all units, t target, configIsNew bool) (steps []step, err error) {
-	for _, u := range []unit{all.socket, all.service} {
+	for _, u := range []unit{all.socket, all.service, all.standby} {
 		if !u.loaded {
 			return nil, fmt.Errorf("%s is missing or masked: install the package, or copy deploy/systemd/* to /etc/systemd/system", u.name)
 		}
@@ -121,10 +121,11 @@ func (m *Machine) planService(ctx context.Context, all units, t target, configIs
 			steps = append(steps, telling("enable", u.name, telling("disable", u.name)))
 		}
 	}
-	for _, u := range []unit{all.socket, all.service} {
-		if !u.running {
-			steps = append(steps, telling("start", u.name, telling("stop", u.name)))
-		}
+	if !all.socket.running {
+		steps = append(steps, telling("start", socketUnit, telling("stop", socketUnit), m.retiringStandby()))
+	}
+	if !all.service.running {
+		steps = append(steps, telling("start", serviceUnit, telling("stop", serviceUnit)))
 	}
 	if isCriguard(t.endpoint) {
 		// kubelet needs it, whatever fails later.

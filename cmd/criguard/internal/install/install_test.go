@@ -2,6 +2,8 @@ package install
 
 import (
 	"errors"
+	"fmt"
+	"maps"
 	"strings"
 	"testing"
 
@@ -24,11 +26,37 @@ func TestInstallInAnImage(t *testing.T) {
 	}
 }
 
-func TestAnExistingConfigIsKept(t *testing.T) {
-	for text, want := range map[string]string{newConfig(false): "audit", newConfig(true): "enforce", "": "enforce", "exec: {mode: off}": "off"} {
-		m, _ := newMachine(t, map[string]string{config.SystemFile: text})
-		if steps, mode, err := m.planConfig(false); len(steps) > 0 || mode != want || err != nil {
-			t.Errorf("%q: got %d steps, mode %q, %v; want mode %q", text, len(steps), mode, err, want)
+func TestModeAndItsDefault(t *testing.T) {
+	const none = "(none)"
+	for name, test := range map[string]struct {
+		file, recorded   string
+		enforce, running bool
+		// want is the mode, the default mode and the mode of eviction.
+		want string
+	}{
+		"new":                                 {none, none, false, false, "audit audit audit"},
+		"new, with --enforce":                 {none, none, true, false, "enforce enforce enforce"},
+		"new, over an old record":             {none, "enforce", false, false, "audit audit audit"},
+		"a file with no mode":                 {"", none, false, false, "audit audit audit"},
+		"a file with no mode, with --enforce": {"", none, true, false, "enforce enforce audit"},
+		"a file with a mode":                  {"exec: {mode: enforce}", none, false, false, "enforce audit audit"},
+		"--enforce changes no file":           {newConfig(false), "audit", true, true, "audit audit audit"},
+		"a repeat keeps enforce":              {"", "enforce", false, true, "enforce enforce audit"},
+		"a repeat keeps audit":                {"exec: {mode: enforce}", "audit", false, true, "enforce audit audit"},
+		"a repeat with no record":             {"", none, false, true, "enforce enforce audit"},
+	} {
+		files := map[string]string{config.SystemFile: test.file, defaultModeFile: test.recorded}
+		maps.DeleteFunc(files, func(_, content string) bool { return content == none })
+		m, _ := newMachine(t, files)
+		steps, mode, err := m.planConfig(test.enforce, test.running)
+		err = errors.Join(err, m.run(t.Context(), steps))
+		c, loadErr := config.Load(m.Root + config.SystemFile)
+		got := fmt.Sprintf("%s %s %s", mode, strings.TrimSpace(m.read(defaultModeFile)), c.Eviction.Mode)
+		if err := errors.Join(err, loadErr); err != nil || got != test.want || c.Exec.Base().Mode != mode {
+			t.Errorf("%s: got %q, and %s in force: %v", name, got, c.Exec.Base().Mode, err)
+		}
+		if test.file != none && m.read(config.SystemFile) != test.file {
+			t.Errorf("%s: the file was changed", name)
 		}
 	}
 }

@@ -13,7 +13,7 @@ import (
 	"github.com/criguard/criguard/runtime/kubelet"
 )
 
-// newMachine returns a folder with the given files, on which nothing runs, systemd included.
+// newMachine returns a directory with the given files, on which nothing runs, systemd included.
 func newMachine(t *testing.T, files map[string]string) (*Machine, *strings.Builder) {
 	t.Helper()
 	out := &strings.Builder{}

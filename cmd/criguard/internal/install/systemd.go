@@ -15,6 +15,7 @@ import (
 const (
 	socketUnit  = "criguard.socket"
 	serviceUnit = "criguard.service"
+	standbyUnit = "criguard-standby.service"
 	kubeletUnit = "kubelet.service"
 )
 
@@ -48,16 +49,16 @@ func showUnit(ctx context.Context, name string) (unit, error) {
 	return u, err
 }
 
-// units are the three that matter here.
+// units are those that matter here.
 type units struct {
-	socket, service, kubelet unit
+	socket, service, standby, kubelet unit
 }
 
 func (m *Machine) showUnits(ctx context.Context) (all units, err error) {
 	if !m.hasSystemd() {
 		return all, nil
 	}
-	for name, u := range map[string]*unit{socketUnit: &all.socket, serviceUnit: &all.service, kubeletUnit: &all.kubelet} {
+	for name, u := range map[string]*unit{socketUnit: &all.socket, serviceUnit: &all.service, standbyUnit: &all.standby, kubeletUnit: &all.kubelet} {
 		if *u, err = showUnit(ctx, name); err != nil {
 			break
 		}

@@ -103,6 +103,9 @@ func (m *Machine) planRemoval(all units) (steps []step) {
 			steps = append(steps, telling("disable", u.name))
 		}
 	}
+	if all.socket.running || all.service.running || all.standby.running || slices.ContainsFunc(standbyFiles, m.exists) {
+		steps = append(steps, m.retiringStandby())
+	}
 	var files []string
 	if !m.hasSystemd() {
 		const wants = "/etc/systemd/system/*.wants/"
@@ -113,6 +116,9 @@ func (m *Machine) planRemoval(all units) (steps []step) {
 	}
 	if m.configIsOurs() {
 		files = append(files, config.SystemFile)
+	}
+	if m.exists(defaultModeFile) {
+		files = append(files, defaultModeFile)
 	}
 	for _, path := range files {
 		steps = append(steps, m.removing(path))

@@ -15,7 +15,7 @@ import (
 func installed(others map[string]string) map[string]string {
 	files := map[string]string{
 		dropInFile: dropIn("/usr/bin/kubelet", endpointFor("")), pinFile: pin("/run/runtime.sock"), config.SystemFile: newConfig(false),
-		"/etc/systemd/system/sockets.target.wants/criguard.socket": "",
+		"/etc/systemd/system/sockets.target.wants/criguard.socket": "", defaultModeFile: "audit\n", "/var/lib/criguard/standby/criguard": "",
 	}
 	maps.Copy(files, others)
 	return files

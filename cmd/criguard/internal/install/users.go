@@ -17,7 +17,7 @@ var settingsFiles = []string{
 }
 
 var (
-	unitFolders = []string{"/etc/systemd/system/", "/run/systemd/system/", "/usr/local/lib/systemd/system/", "/usr/lib/systemd/system/"}
+	unitDirs = []string{"/etc/systemd/system/", "/run/systemd/system/", "/usr/local/lib/systemd/system/", "/usr/lib/systemd/system/"}
 	// kubelets begin the names of kubelet and of the programs that embed it, and of their units.
 	kubelets = []string{"kubelet", "k3s", "rke2"}
 )
@@ -64,9 +64,9 @@ func namesCriguard(line string) bool {
 // kubeletFiles returns the files that may set a kubelet's endpoint.
 func (m *Machine) kubeletFiles(u unit) []string {
 	files := slices.Clone(u.files)
-	for _, folder := range unitFolders {
+	for _, dir := range unitDirs {
 		for _, name := range kubelets {
-			files = slices.Concat(files, m.glob(folder+name+"*.service"), m.glob(folder+name+"*.service.d/*.conf"))
+			files = slices.Concat(files, m.glob(dir+name+"*.service"), m.glob(dir+name+"*.service.d/*.conf"))
 		}
 	}
 	patterns := slices.Clone(settingsFiles)

@@ -1,0 +1,89 @@
+package shim
+
+import (
+	"context"
+	"net"
+	"time"
+
+	"google.golang.org/grpc"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criguard/criguard/runtime/containerd"
+	"github.com/criguard/criguard/runtime/process"
+	"github.com/criguard/criguard/shim/internal/gracefulstop"
+	"github.com/criguard/criguard/shim/internal/journal"
+	"github.com/criguard/criguard/shim/internal/proxy"
+	"github.com/criguard/criguard/shim/internal/socket"
+	"github.com/criguard/criguard/shim/state"
+)
+
+// standbyServer is the standby's proxy for one absence of criguard. It only
+// forwards, and limits the harm from the calls that broke with criguard.
+type standbyServer struct {
+	listener   net.Listener
+	server     *grpc.Server
+	endStreams context.CancelFunc
+	dir        state.Dir
+	journal    *journal.Journal
+	resumer    *gracefulstop.StopResumer
+	tasks      *containerd.Runner
+	orphans    []process.OrphanedExec
+}
+
+func (s *standby) newServer(ctx context.Context) (*standbyServer, error) {
+	listener, err := socket.Listen(ctx, s.own+standbySuffix)
+	if err != nil {
+		return nil, err
+	}
+	v := &standbyServer{
+		listener: listener, dir: s.dir, journal: s.journal, tasks: containerd.NewRunner(s.conn, s.own+execsSuffix),
+		resumer: gracefulstop.NewStopResumer(gracefulstop.Options{Runtime: runtimeapi.NewRuntimeServiceClient(s.conn), Journal: s.journal, Log: s.log}),
+	}
+	var streams context.Context
+	streams, v.endStreams = context.WithCancel(context.WithoutCancel(ctx))
+	v.server = newProxy(streams, s.conn, s.runtime, v.handler)
+	// Serve retries the errors that can pass, so it returns once the listener is closed.
+	go func() { _ = v.server.Serve(listener) }()
+	return v, nil
+}
+
+func (v *standbyServer) handler(method string) proxy.Handler {
+	var handler proxy.Handler
+	switch method {
+	case runtimeapi.RuntimeService_StopContainer_FullMethodName:
+		handler = v.resumer.StopContainer
+	case runtimeapi.RuntimeService_StopPodSandbox_FullMethodName:
+		handler = v.resumer.StopPodSandbox
+	default:
+		return nil
+	}
+	// A switch that cannot be read is off, as at criguard's start.
+	if bypassed, _ := v.dir.Bypassed(); bypassed {
+		return nil
+	}
+	return handler
+}
+
+// holdOrphans reads the output of the execs that criguard had in flight. With
+// nobody reading it, containerd before 1.6.22 stalls their containers.
+func (v *standbyServer) holdOrphans() {
+	v.orphans = append(v.orphans, v.tasks.Orphans()...)
+}
+
+// releaseOrphans leaves them to criguard, which alone can hold them to their deadlines.
+func (v *standbyServer) releaseOrphans(ctx context.Context) {
+	ended, end := context.WithCancel(ctx)
+	end()
+	for _, orphan := range v.orphans {
+		if p, err := orphan.Resume(nil); err == nil {
+			p.Release(ended)
+		}
+	}
+}
+
+// drain tells the callers to connect again, and waits for their calls. The listener must be closed.
+func (v *standbyServer) drain(ctx context.Context) {
+	v.releaseOrphans(ctx)
+	time.Sleep(acceptLag)
+	drainServer(ctx, v.server, v.journal, v.endStreams, v.resumer.Shutdown)
+}
