@@ -28,7 +28,8 @@ const (
 	// its result in time.
 	NoReply Reason = "NO_REPLY"
 	// CannotRun means that the runtime has been unable to run the command for
-	// as many periods as the setting failAfterErrors allows.
+	// as many periods as the setting failAfterErrors allows, or that it lists the
+	// container as running though its processes are gone.
 	CannotRun Reason = "CANNOT_RUN"
 )
 

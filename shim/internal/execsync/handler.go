@@ -34,6 +34,7 @@ type Containers interface {
 	Lookup(ctx context.Context, id string) (*index.Container, error)
 	Cached(id string) *index.Container
 	Runs(id string) bool
+	Dead(ctx context.Context, id string) bool
 }
 
 // Runtime runs commands, and has those that an earlier criguard started.
@@ -115,6 +116,10 @@ func (h *Handler) Handle(ctx context.Context, raw []byte, forward proxy.Forward)
 	if c == nil {
 		return forward(ctx, raw)
 	}
+	return h.serve(ctx, c)
+}
+
+func (h *Handler) serve(ctx context.Context, c *call) proxy.Reply {
 	if err := h.circuit.arrive(c); err != nil {
 		return proxy.Reply{Err: err}
 	}

@@ -62,6 +62,7 @@ type probed struct {
 	*index.Container
 	probes  []*probe
 	stall   stall
+	death   death
 	zombies zombies
 	// fellBack is set once the log has said that the runtime keeps its deadlines.
 	fellBack bool

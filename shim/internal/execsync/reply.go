@@ -127,19 +127,22 @@ func (c *call) runOf(o outcome) probestats.Run {
 	return run
 }
 
-// pass records an outcome and returns its reply, unless it is one error too many.
+// pass records an outcome and returns its reply, unless that is an error which is to count as a failure.
 func (c *call) pass(o outcome) proxy.Reply {
-	run := c.runOf(o)
+	run, f := c.runOf(o), deadContainer
+	fails, retry := c.provesDead(o.reply.Err)
 	if run.Result == probestats.Errored {
-		periods, retry := c.registry.cannotRun(c, o.answered)
-		switch limit := c.settings.FailAfterErrors; {
-		case limit == 0 || periods < limit:
-		case c.settings.Mode == config.Enforce:
-			return c.fail(c.cannotRun(o.reply.Err))
-		case !retry: // there would have been none
-			_ = c.report(c.cannotRun(o.reply.Err))
-			run.Enforced = probestats.TimedOut
-		}
+		var periods int
+		periods, retry = c.registry.cannotRun(c, o.answered)
+		f, fails = c.cannotRun(o.reply.Err), c.settings.FailAfterErrors > 0 && periods >= c.settings.FailAfterErrors
+	}
+	switch {
+	case !fails:
+	case c.settings.Mode == config.Enforce:
+		return c.fail(f)
+	case !retry: // there would have been none
+		_ = c.report(f)
+		run.Enforced = probestats.TimedOut
 	}
 	c.record(o.answered, run)
 	return o.reply

@@ -1,0 +1,351 @@
+package execsync
+
+import (
+	"context"
+	"math"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"go.uber.org/zap"
+	"go.uber.org/zap/zaptest/observer"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/proto"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/process"
+	"github.com/criguard/criguard/runtime/proctree"
+	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/journal"
+	"github.com/criguard/criguard/shim/internal/proxy"
+	"github.com/criguard/criguard/timeouts"
+)
+
+const (
+	ms    = time.Millisecond
+	never = time.Duration(math.MaxInt64 / 2)
+	// kubeletWaits is kubelet's deadline for a probe with a timeout of one second.
+	kubeletWaits = 121 * time.Second
+)
+
+// script is the course of a fake command. Its times count from the call to the runner.
+type script struct {
+	starts, exits, done time.Duration
+	code                int32
+	stdout              string
+	// err is the result at done, in place of the exit status.
+	err      error
+	detached bool
+	// silent is a shim that tells of no exit.
+	silent   bool
+	backstop bool
+}
+
+var (
+	passes = script{starts: 30 * ms, exits: 40 * ms, done: 40 * ms, stdout: "ok"}
+	hangs  = script{starts: 500 * ms, exits: never, done: never}
+	stuck  = script{starts: never, exits: never, done: never}
+)
+
+// fakeProcess follows a script. It has no processes, so its kill is the runtime's.
+type fakeProcess struct {
+	script
+	// starting is the context that can prevent the start.
+	starting context.Context
+	began    time.Time
+	done     chan struct{}
+	finish   func()
+	// killed is how long after began Kill was called, or zero.
+	killed   atomic.Int64
+	released atomic.Bool
+}
+
+func newFakeProcess(starting context.Context, s script) *fakeProcess {
+	p := &fakeProcess{script: s, starting: starting, began: time.Now(), done: make(chan struct{})}
+	p.finish = sync.OnceFunc(func() { close(p.done) })
+	if s.done != never {
+		time.AfterFunc(s.done, p.finish)
+	}
+	return p
+}
+
+func (p *fakeProcess) Status() process.Status {
+	s, age := process.Status{Phase: process.Starting, Times: process.Times{Started: p.began}, Backstop: p.backstop}, time.Since(p.began)
+	if age >= p.starts {
+		s.Phase, s.Started, s.Seen = process.Running, p.began.Add(p.starts), true
+	}
+	if age >= p.exits {
+		if s.Phase = process.Exited; !p.silent {
+			s.ExitedAt, s.ExitCode = p.began.Add(p.exits), p.code
+		}
+	}
+	return s
+}
+
+func (p *fakeProcess) Done() <-chan struct{} { return p.done }
+
+func (p *fakeProcess) Result() process.Result {
+	return process.Result{Times: p.Status().Times, Stdout: process.Output{[]byte(p.stdout)}, Err: p.err, Detached: p.detached}
+}
+
+func (p *fakeProcess) Kill(context.Context) error {
+	p.killed.CompareAndSwap(0, int64(time.Since(p.began)))
+	p.finish()
+	return nil
+}
+
+func (p *fakeProcess) Release(ctx context.Context) {
+	select {
+	case <-p.done:
+		p.released.Store(true)
+	case <-ctx.Done():
+	}
+}
+
+// world is all that a handler works with: containers, a runtime, CRI and an operator.
+type world struct {
+	*Handler
+	t    *testing.T
+	logs *observer.ObservedLogs
+	// journalDir is where the handler looks for the records of others.
+	journalDir string
+
+	// A test sets these between calls.
+	settings      config.Settings
+	shortCircuit  config.Circuit
+	script        script
+	host          *index.Host
+	lookup        func(context.Context) error
+	dead, removed bool
+	noPtrace      bool
+	orphans       []process.OrphanedExec
+	// run replaces the fake process, if it is set.
+	run func(process.Request) (process.Process, error)
+	// cri is the runtime's own ExecSync.
+	cri    func(context.Context) proxy.Reply
+	bypass atomic.Bool
+
+	mu        sync.Mutex
+	processes []*fakeProcess
+	// forwarded has the timeout of each call that reached CRI.
+	forwarded []int64
+}
+
+func newWorld(t *testing.T) *world {
+	t.Helper()
+	core, logs := observer.New(zap.InfoLevel)
+	w := &world{t: t, logs: logs, journalDir: t.TempDir(), settings: config.Default().Exec.Base(), script: passes}
+	w.cri = criAnswers(10*ms, &runtimeapi.ExecSyncResponse{Stdout: []byte("cri")}, nil)
+	w.Handler = New(Options{
+		Containers: w, Runtime: w, Control: control{w}, Busy: func() {}, Log: zap.New(core),
+		Journal: journal.New(journal.Options{Dir: w.journalDir, Problem: func(error) {}, Log: zap.NewNop()}),
+	})
+	t.Cleanup(w.shutDown)
+	return w
+}
+
+// inBubble runs a subtest on a fake clock.
+func inBubble(t *testing.T, name string, test func(*testing.T, *world)) {
+	t.Helper()
+	t.Run(name, func(t *testing.T) {
+		synctest.Test(t, func(t *testing.T) {
+			t.Helper()
+			test(t, newWorld(t))
+		})
+	})
+}
+
+func (w *world) shutDown() {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	w.Shutdown(ctx)
+}
+
+func (w *world) Lookup(ctx context.Context, id string) (*index.Container, error) {
+	if w.lookup != nil {
+		if err := w.lookup(ctx); err != nil {
+			return nil, err
+		}
+	}
+	return w.Cached(id), nil
+}
+
+func (w *world) Cached(id string) *index.Container {
+	if w.removed {
+		return nil
+	}
+	return &index.Container{ID: id, Name: "app", Pod: index.Pod{Namespace: "shop", Name: "pod-" + id, UID: id}, Host: w.host}
+}
+
+func (w *world) Runs(string) bool                  { return !w.removed }
+func (w *world) Dead(context.Context, string) bool { return w.dead }
+
+func (w *world) Start(ctx context.Context, r process.Request) (process.Process, error) {
+	if w.run != nil {
+		return w.run(r)
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.processes = append(w.processes, newFakeProcess(ctx, w.script))
+	return w.processes[len(w.processes)-1], nil
+}
+
+// observedProcess has CRI's reply, and a script's status.
+type observedProcess struct {
+	*process.Forwarded
+	seen *fakeProcess
+}
+
+func (o observedProcess) Status() process.Status { return o.seen.Status() }
+
+func (o observedProcess) Result() process.Result {
+	return process.Result{Times: o.seen.Status().Times, Err: o.Forwarded.Result().Err}
+}
+
+func (w *world) Observe(ctx context.Context, r process.Request) (process.Process, error) {
+	if w.run != nil {
+		return w.run(r)
+	}
+	return observedProcess{process.Forward(ctx, r, r.Seconds), &fakeProcess{script: w.script, began: time.Now()}}, nil
+}
+
+func (w *world) Resume(*index.Container, process.Checkpoint) (process.Process, error) {
+	return w.Start(context.Background(), process.Request{})
+}
+
+func (w *world) Orphans() (orphans []process.OrphanedExec) {
+	orphans, w.orphans = w.orphans, nil
+	return orphans
+}
+
+type control struct{ *world }
+
+func (c control) Settings(*index.Container) config.Settings { return c.settings }
+func (c control) Circuit() config.Circuit                   { return c.shortCircuit }
+func (c control) Bypassed() bool                            { return c.bypass.Load() }
+func (c control) CanTrace() bool                            { return !c.noPtrace }
+func (c control) ForkTags(*index.Host) proctree.ForkTags    { return nil }
+
+func criAnswers(after time.Duration, response *runtimeapi.ExecSyncResponse, err error) func(context.Context) proxy.Reply {
+	return func(ctx context.Context) proxy.Reply {
+		if !pause(ctx, after) {
+			return proxy.Reply{Err: status.FromContextError(ctx.Err()).Err()}
+		} else if err != nil {
+			return proxy.Reply{Err: err}
+		}
+		body, err := proto.Marshal(response)
+		return proxy.Reply{Messages: []proxy.Message{{body}}, Err: err}
+	}
+}
+
+func (w *world) forward(ctx context.Context, raw []byte) proxy.Reply {
+	var request runtimeapi.ExecSyncRequest
+	_ = proto.Unmarshal(raw, &request) // one test sends junk
+	w.mu.Lock()
+	w.forwarded = append(w.forwarded, request.GetTimeout())
+	w.mu.Unlock()
+	return w.cri(ctx)
+}
+
+// started returns the processes so far.
+func (w *world) started() []*fakeProcess {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.processes
+}
+
+// answer is what a caller got.
+type answer struct {
+	t *testing.T
+	*runtimeapi.ExecSyncResponse
+	err  error
+	took time.Duration
+}
+
+func (w *world) encode(id string, seconds int64, command ...string) []byte {
+	raw, err := proto.Marshal(&runtimeapi.ExecSyncRequest{ContainerId: id, Cmd: command, Timeout: seconds})
+	if err != nil {
+		w.t.Fatal(err)
+	}
+	return raw
+}
+
+func (w *world) await(waits time.Duration, handle func(context.Context) proxy.Reply) answer {
+	ctx, cancel := context.WithTimeout(w.t.Context(), waits)
+	defer cancel()
+	sent := time.Now()
+	reply := handle(ctx)
+	a := answer{t: w.t, ExecSyncResponse: &runtimeapi.ExecSyncResponse{}, err: reply.Err, took: time.Since(sent)}
+	if err := proto.Unmarshal(reply.Body(), a.ExecSyncResponse); err != nil {
+		w.t.Error(err)
+	}
+	return a
+}
+
+func (w *world) send(waits time.Duration, raw []byte) answer {
+	return w.await(waits, func(ctx context.Context) proxy.Reply { return w.Handle(ctx, raw, w.forward) })
+}
+
+// probe sends what kubelet would for a probe with a timeout of one second.
+func (w *world) probe() answer {
+	return w.send(kubeletWaits, w.encode("c1", 1, "check", "--password=secret"))
+}
+
+func (w *world) hook() answer {
+	return w.send(time.Hour, w.encode("c1", 0, "hook"))
+}
+
+func (a answer) wantOutput(stdout string) answer {
+	a.t.Helper()
+	if a.err != nil || string(a.GetStdout()) != stdout {
+		a.t.Fatalf("want %q, got %v, %v", stdout, a.ExecSyncResponse, a.err)
+	}
+	return a
+}
+
+func (a answer) wantCode(code codes.Code) answer {
+	a.t.Helper()
+	if _, typed := timeouts.FromError(a.err); typed || status.Code(a.err) != code {
+		a.t.Fatalf("want a plain %s, got %v", code, a.err)
+	}
+	return a
+}
+
+func (a answer) wantTimeout(reason timeouts.Reason) answer {
+	a.t.Helper()
+	if e, ok := timeouts.FromError(a.err); !ok || e.Reason() != reason {
+		a.t.Fatalf("want %s, got %v, %v", reason, a.ExecSyncResponse, a.err)
+	}
+	return a
+}
+
+func (a answer) detail() *criguardv1.ExecTimeout {
+	e, _ := timeouts.FromError(a.err)
+	return e.Detail
+}
+
+func (a answer) after(want time.Duration) answer {
+	a.t.Helper()
+	if a.took != want {
+		a.t.Errorf("answered after %s, want %s", a.took, want)
+	}
+	return a
+}
+
+// settle lets what outlives a call go on for that long.
+func settle(d time.Duration) {
+	time.Sleep(d)
+	synctest.Wait()
+}
+
+func want[T comparable](t *testing.T, what string, got, want T) {
+	t.Helper()
+	if got != want {
+		t.Errorf("%s: got %v, want %v", what, got, want)
+	}
+}

@@ -1,0 +1,152 @@
+package execsync
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"testing"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/timeouts"
+)
+
+func TestCallsThatAreOnlyForwarded(t *testing.T) {
+	failWith := func(err error) func(*world) answer {
+		return func(w *world) answer {
+			w.lookup = func(context.Context) error { return err }
+			return w.probe()
+		}
+	}
+	for name, test := range map[string]struct {
+		send   func(*world) answer
+		logged int
+	}{
+		"malformed":         {func(w *world) answer { return w.send(time.Minute, []byte{0x12, 0x7f}) }, 0},
+		"negative timeout":  {func(w *world) answer { return w.send(time.Minute, w.encode("c1", -1, "check")) }, 0},
+		"greatest timeout":  {func(w *world) answer { return w.send(time.Minute, w.encode("c1", math.MaxInt64, "check")) }, 0},
+		"mode off":          {func(w *world) answer { w.settings.Mode = config.Off; return w.probe() }, 0},
+		"bypassed":          {func(w *world) answer { w.bypass.Store(true); return w.probe() }, 0},
+		"unknown container": {failWith(status.Error(codes.NotFound, "")), 0},
+		"stopped container": {failWith(index.ErrNotRunning), 0},
+		"the lookup fails":  {failWith(errors.New("bad JSON")), 1},
+		"the lookup hangs": {func(w *world) answer {
+			w.lookup = func(ctx context.Context) error { <-ctx.Done(); return ctx.Err() }
+			return w.probe().after(lookupTimeout + 10*ms)
+		}, 1},
+	} {
+		inBubble(t, name, func(t *testing.T, w *world) {
+			test.send(w).wantOutput("cri")
+			want(t, "processes started", len(w.started()), 0)
+			want(t, "lines logged", w.logs.Len(), test.logged)
+			want(t, "in flight", w.Totals().InFlight, 0)
+		})
+	}
+}
+
+func TestRecords(t *testing.T) {
+	inBubble(t, "of runs and timeouts", func(t *testing.T, w *world) {
+		w.probe().wantOutput("ok")
+		_, grown := w.History().After(0)
+		w.script = hangs
+		time.AfterFunc(time.Second, func() {
+			execs := w.Execs()
+			want(t, "in flight", fmt.Sprint(len(execs), execs[0].Program, execs[0].Timeout), "1check1s")
+		})
+		w.probe().wantTimeout(timeouts.RanTooLong)
+		<-grown
+		p := w.Probes()[0]
+		want(t, "runs and timeouts", [2]uint64{p.Runs, p.Timeouts}, [2]uint64{2, 1})
+		key := CountsKey{Workload{"shop", "app"}, config.Enforce}
+		want(t, "counts", w.Totals().Workloads[key], Counts{Execs: 2, Timeouts: 1})
+
+		w.Prune()
+		want(t, "probes of a container that exists", len(w.Probes()), 1)
+		w.removed = true
+		w.Prune()
+		want(t, "left of one that is gone", len(w.Probes())+len(w.Totals().Workloads), 0)
+		want(t, "the node's timeouts", w.Totals().Timeouts[Cause{config.Enforce, timeouts.RanTooLong}], 1)
+	})
+	inBubble(t, "are bounded, and keep what repeats", func(t *testing.T, w *world) {
+		w.probe()
+		w.probe()
+		w.script = hangs
+		for i := range 2 * remembered {
+			w.send(time.Minute, w.encode("c1", 1, "once", fmt.Sprint(i)))
+		}
+		history, _ := w.History().After(0)
+		want(t, "timeouts", len(history), remembered)
+		want(t, "probes", len(w.Probes()), maxProbes)
+		want(t, "the first probe", w.Probes()[0].Program, "check")
+	})
+	inBubble(t, "of a container whose execs do not start", func(t *testing.T, w *world) {
+		w.script = stuck
+		w.probe().wantTimeout(timeouts.NeverStarted)
+		want(t, "unstarted", fmt.Sprint(w.Unstarted(time.Minute), w.Unstarted(time.Hour)), "[shop/pod-c1/app] []")
+	})
+}
+
+func TestShortCircuit(t *testing.T) {
+	inBubble(t, "holds timeouts, and answers kubelet's retries at once", func(t *testing.T, w *world) {
+		w.script, w.shortCircuit = hangs, config.Circuit{MaxUnhealthy: &config.Quota{Value: 2}, MaxHold: time.Hour}
+		send := func(id string) answer { return w.send(time.Minute, w.encode(id, 1, "check")) }
+		for id, code := range []codes.Code{codes.DeadlineExceeded, codes.DeadlineExceeded, codes.Aborted} {
+			want(t, "code", status.Code(send(fmt.Sprint(id)).err), code)
+		}
+		for range retries {
+			want(t, "code of a retry", status.Code(send("2").after(0).err), codes.Aborted)
+		}
+		send("2").after(1550 * ms)
+		want(t, "held", w.Circuit().Held, 2)
+
+		w.script = passes
+		send("0").wantOutput("ok")
+		send("1").wantOutput("ok")
+		want(t, "closed", w.Circuit().Opened.IsZero(), true)
+		want(t, "lines logged", w.logs.FilterMessageSnippet("the short circuit").Len(), 2)
+	})
+}
+
+func TestErrorsThatCountAsFailures(t *testing.T) {
+	broken := script{starts: never, exits: never, done: ms, err: status.Error(codes.Unknown, "no such program")}
+	inBubble(t, "failAfterErrors, while other execs run", func(_ *testing.T, w *world) {
+		w.settings.FailAfterErrors = 2
+		for range 3 {
+			w.script = broken
+			w.probe().wantCode(codes.Unknown)
+			time.Sleep(10 * time.Second)
+		}
+		w.script = passes
+		w.send(time.Minute, w.encode("c2", 1, "check"))
+		w.script = broken
+		w.probe().wantTimeout(timeouts.CannotRun)
+	})
+
+	notFound := status.Error(codes.NotFound, "container is not created or running")
+	gone := script{starts: never, exits: never, done: ms, err: notFound}
+	inBubble(t, "a dead container, once the runtime has had time to notice", func(_ *testing.T, w *world) {
+		w.script, w.dead = gone, true
+		w.probe().wantCode(codes.NotFound)
+		time.Sleep(exitLag)
+		w.probe().wantTimeout(timeouts.CannotRun)
+		w.dead = false
+		w.probe().wantCode(codes.NotFound)
+		w.script, w.dead = broken, true
+		w.probe().wantCode(codes.Unknown)
+	})
+	inBubble(t, "a dead container in audit", func(t *testing.T, w *world) {
+		w.script, w.dead, w.settings.Mode, w.cri = stuck, true, config.Audit, criAnswers(ms, nil, notFound)
+		for range 3 {
+			for range 1 + retries {
+				w.probe().wantCode(codes.NotFound)
+			}
+			settle(10 * time.Second)
+		}
+		want(t, "periods that would have failed", w.Probes()[0].Timeouts, 2)
+	})
+}
