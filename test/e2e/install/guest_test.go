@@ -22,7 +22,7 @@ import (
 )
 
 const (
-	patience = time.Minute
+	waitTimeout = time.Minute
 	// poll keeps the tests' own commands from loading the guest.
 	poll = 250 * time.Millisecond
 
@@ -42,7 +42,7 @@ func deb(version string) string {
 
 func try(t *testing.T, command ...string) (string, error) {
 	t.Helper()
-	out, err := exec.CommandContext(suite.Context(t, 3*patience), command[0], command[1:]...).CombinedOutput()
+	out, err := exec.CommandContext(suite.Context(t, 3*waitTimeout), command[0], command[1:]...).CombinedOutput()
 	return strings.TrimSpace(string(out)), err
 }
 
@@ -66,7 +66,7 @@ func runFailing(t *testing.T, command ...string) string {
 
 func eventually(t *testing.T, check func() error) {
 	t.Helper()
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		err := check()
 		if err != nil {
 			time.Sleep(node.Scale(poll))
@@ -147,7 +147,7 @@ func awaitKubeletConnected(t *testing.T) {
 
 func logJournal(t *testing.T) {
 	t.Helper()
-	for unit, lines := range map[string]string{"criguard": "40", "kubelet": "8"} {
+	for unit, lines := range map[string]string{"criguard": "40", standbyUnit: "20", "kubelet": "8"} {
 		out, _ := exec.CommandContext(context.Background(), "journalctl", "--no-hostname", "-u", unit, "-n", lines).CombinedOutput()
 		t.Logf("%s's log:\n%s", unit, out)
 	}

@@ -37,6 +37,11 @@ func TestLifeOfAPackage(t *testing.T) {
 		{"upgrade under load", c.upgrade, false},
 		{"kill -9", c.crash, false},
 		{"watchdog", watchdog, false},
+		{"the default mode", c.defaultMode, false},
+		{"fail open", c.failOpen, false},
+		{"a broken stop keeps its grace", c.brokenStop, false},
+		{"the last resort", c.lastResort, false},
+		{"control: no standby", c.withoutStandby, false},
 		{"capabilities", capabilities, false},
 		{"removal is refused", refusedRemoval, false},
 		{"uninstall", uninstall, true},
@@ -69,7 +74,10 @@ func wantNotInstalled(t *testing.T) {
 	t.Helper()
 	wantEndpoint(t, suite.Node.Direct.Endpoint())
 	wantUnits(t, "inactive", "disabled")
-	wantGone(t, dropIn, pinFile, socket)
+	wantGone(t, dropIn, pinFile, socket, socket+".held", defaultModeFile, standbyDir)
+	if state := property(t, standbyUnit, "ActiveState"); state != "inactive" {
+		t.Errorf("the standby is %s", state)
+	}
 }
 
 func withoutKubelet(t *testing.T) {
@@ -122,7 +130,7 @@ func failingInstall(t *testing.T) {
 
 func interruptedInstall(t *testing.T) {
 	t.Helper()
-	cmd := exec.CommandContext(suite.Context(t, 3*patience), criguard, "install")
+	cmd := exec.CommandContext(suite.Context(t, 3*waitTimeout), criguard, "install")
 	pipe, err := cmd.StdoutPipe()
 	suite.Must(t, err)
 	cmd.Stderr = cmd.Stdout
@@ -203,7 +211,7 @@ func removePackage(t *testing.T) string {
 	wantEndpoint(t, guardedEndpoint())
 	out := run(t, "dpkg", "--remove", "criguard")
 	wantEndpoint(t, suite.Node.Direct.Endpoint())
-	wantGone(t, criguard, dropIn, socket, "/etc/systemd/system/sockets.target.wants/criguard.socket")
+	wantGone(t, criguard, dropIn, socket, standbyDir, "/etc/systemd/system/sockets.target.wants/criguard.socket")
 	if left, err := try(t, "pgrep", "--list-full", "--exact", "criguard"); err == nil {
 		t.Errorf("still running: %s", left)
 	}
@@ -223,6 +231,7 @@ func removeWhileInstalled(t *testing.T) {
 	t.Helper()
 	run(t, "dpkg", "--install", deb("0.0.2"))
 	suite.WantText(t, run(t, criguard, "install", "--enforce"), "The mode is enforce")
+	suite.WantText(t, read(t, configFile), "eviction:")
 	removePackage(t)
 	wantGone(t, "/etc/criguard")
 	run(t, "dpkg", "--purge", "criguard")

@@ -52,7 +52,7 @@ type cluster struct {
 
 func startCluster(t *testing.T) *cluster {
 	t.Helper()
-	control, err := kube.Start(suite.Context(t, 3*patience), suite.Node)
+	control, err := kube.Start(suite.Context(t, 3*waitTimeout), suite.Node)
 	suite.Must(t, err)
 	t.Cleanup(control.Stop)
 	command, err := control.KubeletCommand()

@@ -73,7 +73,7 @@ func (c *cluster) upgrade(t *testing.T) {
 	t.Helper()
 	defer keeping(t, "kubelet")()
 	old, restarts, client := mainPID(t, "criguard"), property(t, "criguard", "NRestarts"), connect(t)
-	ctx, shared := suite.Context(t, 3*patience), filepath.Dir(c.probed)
+	ctx, shared := suite.Context(t, 3*waitTimeout), filepath.Dir(c.probed)
 	execute := func(script string) error {
 		if r := suite.Exec(ctx, client, c.container, 0, "sh", "-c", script); !r.Passed() {
 			return errors.New(r.String())
@@ -101,7 +101,10 @@ func (c *cluster) upgrade(t *testing.T) {
 	)
 	defer stop()
 
+	// A node that was installed before the mode was recorded has no such file.
+	suite.Must(t, os.Remove(defaultModeFile))
 	run(t, "dpkg", "--install", deb("0.0.2"))
+	suite.WantText(t, read(t, defaultModeFile), "audit")
 	s, now := status(t), mainPID(t, "criguard")
 	if s.GetVersion() != "v0.0.2" || now == old || now != int(s.GetPid()) {
 		t.Errorf("%s serves as pid %d; systemd's main process was %d, and is %d", s.GetVersion(), s.GetPid(), old, now)
@@ -136,7 +139,7 @@ func (c *cluster) crash(t *testing.T) {
 		start := time.Now()
 		suite.Must(t, syscall.Kill(old, syscall.SIGKILL))
 		client := connect(t)
-		suite.Eventually(t, patience, func() error { return version(t.Context(), client) })
+		suite.Eventually(t, waitTimeout, func() error { return version(t.Context(), client) })
 		took := time.Since(start).Round(time.Millisecond)
 		t.Logf("serving again after %s", took)
 		if limit := node.Scale(time.Second); took > limit {
@@ -178,8 +181,8 @@ func capabilities(t *testing.T) {
 	t.Helper()
 	defer keeping(t, "criguard")()
 	pid := mainPID(t, "criguard")
-	// DAC_READ_SEARCH, KILL, SYS_PTRACE, PERFMON and BPF.
-	suite.WantText(t, read(t, fmt.Sprintf("/proc/%d/status", pid)), "CapEff:\t000000c000080024")
+	// DAC_OVERRIDE, KILL, SYS_PTRACE, PERFMON and BPF.
+	suite.WantText(t, read(t, fmt.Sprintf("/proc/%d/status", pid)), "CapEff:\t000000c000080022")
 	suite.WantText(t, read(t, fmt.Sprintf("/proc/%d/oom_score_adj", pid)), "-999")
 	suite.WantText(t, run(t, "readlink", fmt.Sprintf("/proc/%d/ns/mnt", pid)), run(t, "readlink", "/proc/1/ns/mnt"))
 
@@ -200,7 +203,7 @@ func capabilities(t *testing.T) {
 		t.Run(shape.Name, func(t *testing.T) {
 			c := suite.Pod(t, node.PodOptions{User: 65534})
 			suite.Must(t, os.Chmod(c.Shared, 0o777))
-			r := suite.Probe{Script: shape.Script}.Run(suite.Context(t, patience), client, c)
+			r := suite.Probe{Script: shape.Script}.Run(suite.Context(t, waitTimeout), client, c)
 			r.WantTimeout(t, timeouts.RanTooLong)
 			suite.WantLeft(t, c, 0)
 			suite.WantZombies(t, c, shape.Adopted+shape.Daemons)

@@ -24,7 +24,7 @@ import (
 )
 
 const (
-	patience      = 30 * time.Second
+	waitTimeout   = 30 * time.Second
 	defaultSocket = "/run/criguard/cri.sock"
 )
 
@@ -70,7 +70,7 @@ type host struct {
 
 func start(t *testing.T, program, section string) host {
 	t.Helper()
-	p, err := suite.Node.RestartRuntime(suite.Context(t, patience), program, fmt.Sprintf("[plugins.%q]\n%s", node.PluginID, section))
+	p, err := suite.Node.RestartRuntime(suite.Context(t, waitTimeout), program, fmt.Sprintf("[plugins.%q]\n%s", node.PluginID, section))
 	suite.Must(t, err)
 	via, err := node.Connect(defaultSocket)
 	suite.Must(t, err)
@@ -90,7 +90,7 @@ func listed(t *testing.T) *introspection.Plugin {
 
 func (h host) awaitServing(t *testing.T) {
 	t.Helper()
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		_, err := h.via.Version(t.Context(), &runtimeapi.VersionRequest{})
 		return err
 	})
@@ -98,7 +98,7 @@ func (h host) awaitServing(t *testing.T) {
 
 func criguard(t *testing.T, args ...string) string {
 	t.Helper()
-	out, err := exec.CommandContext(suite.Context(t, patience), suite.Node.Criguard(), args...).CombinedOutput()
+	out, err := exec.CommandContext(suite.Context(t, waitTimeout), suite.Node.Criguard(), args...).CombinedOutput()
 	if err != nil {
 		t.Fatalf("%v: %s", err, out)
 	}
@@ -122,7 +122,7 @@ func TestOneBlankImport(t *testing.T) {
 			t.Errorf("got %s", got)
 		}
 		shop := suite.Pod(t, node.PodOptions{Namespace: "shop"})
-		hung.Run(suite.Context(t, patience), h.via, shop).WantTimeout(t, timeouts.RanTooLong)
+		hung.Run(suite.Context(t, waitTimeout), h.via, shop).WantTimeout(t, timeouts.RanTooLong)
 		suite.WantLeft(t, shop, 0)
 		suite.WantZombies(t, shop, 0)
 	})
@@ -137,7 +137,7 @@ func TestOneBlankImport(t *testing.T) {
 	t.Run("containerd crashes under two probes", func(t *testing.T) {
 		h, passing := start(t, program, ""), suite.Pod(t, node.PodOptions{})
 		h.awaitServing(t)
-		ctx, timeout := suite.Context(t, patience), int64(2*suite.Timeout().Seconds())
+		ctx, timeout := suite.Context(t, waitTimeout), int64(2*suite.Timeout().Seconds())
 		go suite.Exec(ctx, h.via, c.ID, timeout, "sh", "-c", hung.Script)
 		go suite.Exec(ctx, h.via, passing.ID, timeout, "sh", "-c", "/bin/sleep 300 >/dev/null 2>&1 & until [ -e /shared/go ]; do :; done")
 		suite.AwaitRunning(t, c, "/bin/sleep 300", 1)
@@ -170,11 +170,11 @@ func TestOneBlankImport(t *testing.T) {
 		t.Setenv("PANIC_AT", "exec timed out")
 		h := start(t, program, "")
 		h.awaitServing(t)
-		if r := hung.Run(suite.Context(t, patience), h.via, c); r.Err == nil || !regexp.MustCompile("internal error: asked for").MatchString(r.Err.Error()) {
+		if r := hung.Run(suite.Context(t, waitTimeout), h.via, c); r.Err == nil || !regexp.MustCompile("internal error: asked for").MatchString(r.Err.Error()) {
 			t.Errorf("got %s", r)
 		}
 		suite.WantLeft(t, c, 0)
-		if r := (suite.Probe{Script: "true"}).Run(suite.Context(t, patience), h.via, c); !r.Passed() {
+		if r := (suite.Probe{Script: "true"}).Run(suite.Context(t, waitTimeout), h.via, c); !r.Passed() {
 			t.Errorf("the next call: %s", r)
 		}
 		suite.WantText(t, h.Log(), "recovered from a panic")

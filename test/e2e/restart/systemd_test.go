@@ -3,6 +3,7 @@
 package restart_test
 
 import (
+	"context"
 	"fmt"
 	"os"
 	"os/exec"
@@ -23,6 +24,9 @@ import (
 const (
 	systemdPath = "/lib/systemd/systemd"
 	service     = "criguard.service"
+	socketUnit  = "criguard.socket"
+	standbyUnit = "criguard-standby.service"
+	unitSocket  = "/run/criguard/cri.sock"
 )
 
 // systemd is a user instance inside the node. It runs the package's units at
@@ -44,17 +48,19 @@ func startSystemd(t *testing.T) systemd {
 	units := map[string]string{"basic.target": "[Unit]\n"}
 	// The units keep their settings. Only what they name of the machine's is moved.
 	moved := strings.NewReplacer(
-		"/usr/bin/criguard", suite.Node.Criguard(),
+		"/usr/bin/criguard", s.program(),
+		"systemctl ", "systemctl --user ",
 		"/etc/criguard/", s.home+"/",
 		"/etc/default/", s.home+"/",
 		"[Service]", "[Service]\nStandardOutput=append:"+log,
 	)
-	for _, name := range []string{service, "criguard.socket"} {
+	for _, name := range []string{service, socketUnit, standbyUnit} {
 		unit, err := os.ReadFile(filepath.Join("../../../deploy/systemd", name))
 		suite.Must(t, err)
 		units[name] = moved.Replace(string(unit))
 	}
 	units["config.yaml"] = ""
+	suite.Must(t, os.Symlink(suite.Node.Criguard(), s.program()))
 	for name, content := range units {
 		suite.Must(t, os.WriteFile(filepath.Join(s.home, name), []byte(content), 0o644))
 	}
@@ -65,8 +71,14 @@ func startSystemd(t *testing.T) systemd {
 		systemdPath, "--user", "--unit=basic.target", "--log-target=console")
 	suite.Must(t, err)
 	t.Cleanup(func() {
+		// The stop of the first two starts the standby.
+		for _, unit := range []string{socketUnit, service, standbyUnit} {
+			_, _ = s.try(t, "stop", unit)
+		}
 		process.Stop(syscall.SIGKILL)
-		suite.Must(t, os.RemoveAll("/run/systemd"))
+		for _, dir := range []string{"/run/systemd", "/run/criguard", "/var/lib/criguard"} {
+			suite.Must(t, os.RemoveAll(dir))
+		}
 		if t.Failed() {
 			text, _ := os.ReadFile(log)
 			t.Logf("systemd's log:\n%s\ncriguard's log:\n%s", process.Tail(), text)
@@ -79,9 +91,17 @@ func startSystemd(t *testing.T) systemd {
 	return s
 }
 
+// program is where the units look for criguard.
+func (s systemd) program() string {
+	return filepath.Join(s.home, "bin-criguard")
+}
+
 func (s systemd) try(t *testing.T, args ...string) (string, error) {
 	t.Helper()
-	cmd := exec.CommandContext(suite.Context(t, patience), "systemctl", append([]string{"--user"}, args...)...)
+	// The test's own context has ended by its cleanup.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(t.Context()), node.Scale(patience))
+	defer cancel()
+	cmd := exec.CommandContext(ctx, "systemctl", append([]string{"--user"}, args...)...)
 	cmd.Env = []string{"XDG_RUNTIME_DIR=" + s.home}
 	out, err := cmd.CombinedOutput()
 	if err != nil {
@@ -110,8 +130,7 @@ func TestSystemdHasItServingWithinASecond(t *testing.T) {
 	suite.NeedDaemon(t)
 	s, c := startSystemd(t), suite.Pod(t, node.PodOptions{})
 	s.run(t, "start", service)
-	defer s.run(t, "stop", "criguard.socket", service)
-	client, err := node.Connect("/run/criguard/cri.sock")
+	client, err := node.Connect(unitSocket)
 	suite.Must(t, err)
 	defer client.Close()
 

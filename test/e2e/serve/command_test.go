@@ -25,7 +25,7 @@ const (
 	defaultSocket = "/run/criguard/cri.sock"
 	crioLink      = "/run/criguard/run/crio/crio.sock"
 	k3sSocket     = "/run/k3s/containerd/containerd.sock"
-	patience      = 10 * time.Second
+	waitTimeout   = 10 * time.Second
 )
 
 func serve(t *testing.T, flags ...string) *node.Process {
@@ -57,14 +57,14 @@ func version(ctx context.Context, c *node.Client) error {
 func awaitServing(t *testing.T, socket string) {
 	t.Helper()
 	c := connect(t, socket)
-	suite.Eventually(t, patience, func() error { return version(t.Context(), c) })
+	suite.Eventually(t, waitTimeout, func() error { return version(t.Context(), c) })
 }
 
 func wantRefusal(t *testing.T, p *node.Process, cause string) {
 	t.Helper()
 	select {
 	case <-p.Exited():
-	case <-suite.Context(t, patience).Done():
+	case <-suite.Context(t, waitTimeout).Done():
 		t.Fatal("criguard did not refuse")
 	}
 	if p.ExitCode() != 1 || !strings.Contains(p.Log(), cause) {
@@ -84,7 +84,7 @@ func TestNoFlags(t *testing.T) {
 	if !suite.OnContainerd() {
 		endpoint = crioLink
 	}
-	suite.AwaitLog(t, patience, p, "--container-runtime-endpoint=unix://"+endpoint)
+	suite.AwaitLog(t, waitTimeout, p, "--container-runtime-endpoint=unix://"+endpoint)
 
 	p.Stop(syscall.SIGTERM)
 	if _, err := os.Lstat(defaultSocket); p.ExitCode() != 0 || err == nil {
@@ -110,7 +110,7 @@ func TestFindsK3sBesideASocketWithoutCRI(t *testing.T) {
 	go func() { _ = server.Serve(listener) }()
 	t.Cleanup(server.Stop)
 
-	suite.AwaitLog(t, patience, serve(t), k3sSocket)
+	suite.AwaitLog(t, waitTimeout, serve(t), k3sSocket)
 	awaitServing(t, defaultSocket)
 }
 
@@ -170,13 +170,13 @@ func TestServesWithoutAStateDirectory(t *testing.T) {
 	suite.NeedDaemon(t)
 	p := serve(t, "--state-dir", "/dev/null/state")
 	awaitServing(t, defaultSocket)
-	suite.AwaitLog(t, patience, p, "cannot create the state directory")
+	suite.AwaitLog(t, waitTimeout, p, "cannot create the state directory")
 }
 
 func TestJSONLog(t *testing.T) {
 	suite.NeedDaemon(t)
 	guard := suite.Guard(t, "--log-format", "json")
-	suite.AwaitLog(t, patience, guard.Process, "ready")
+	suite.AwaitLog(t, waitTimeout, guard.Process, "ready")
 	for line := range strings.Lines(guard.Process.Log()) {
 		var entry struct {
 			Level string `json:"level"`

@@ -26,7 +26,7 @@ func TestStartsBeforeTheRuntimeAndFollowsIt(t *testing.T) {
 	suite.NeedDaemon(t)
 	c := suite.Pod(t, node.PodOptions{})
 	suite.Node.KillRuntime()
-	suite.AwaitLog(t, patience, serve(t), "waiting for the runtime")
+	suite.AwaitLog(t, waitTimeout, serve(t), "waiting for the runtime")
 	client := connect(t, defaultSocket)
 
 	// The second absence is long enough for any back-off to grow.
@@ -43,7 +43,7 @@ func TestStartsBeforeTheRuntimeAndFollowsIt(t *testing.T) {
 		suite.Eventually(t, time.Second, func() error { return version(t.Context(), client) })
 		t.Logf("back %s after the runtime", time.Since(back).Round(time.Millisecond))
 
-		suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, patience), client, c).WantTimeout(t, timeouts.RanTooLong)
+		suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, waitTimeout), client, c).WantTimeout(t, timeouts.RanTooLong)
 		suite.WantLeft(t, c, 0)
 		suite.Node.KillRuntime()
 	}
@@ -70,7 +70,7 @@ func TestEveryMethod(t *testing.T) {
 		suite.Must(t, err)
 	}()
 	outcome := func(via *node.Client, method string) string {
-		ctx := suite.Context(t, patience)
+		ctx := suite.Context(t, waitTimeout)
 		if method == runtimeapi.RuntimeService_GetContainerEvents_FullMethodName {
 			ctx = suite.Context(t, 100*time.Millisecond)
 		}
@@ -99,7 +99,7 @@ func TestEveryMethod(t *testing.T) {
 
 func TestRepliesAreTheRuntimes(t *testing.T) {
 	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
-	ctx := suite.Context(t, patience)
+	ctx := suite.Context(t, waitTimeout)
 	for name, call := range map[string]func(*node.Client) (proto.Message, error){
 		"ListContainers": func(via *node.Client) (proto.Message, error) {
 			return via.ListContainers(ctx, &runtimeapi.ListContainersRequest{})
@@ -137,5 +137,5 @@ func TestShutdownFinishesAProbeInFlight(t *testing.T) {
 	(<-answered).WantTimeout(t, timeouts.RanTooLong)
 	suite.WantLeft(t, c, 0)
 	// A plugin has taken the runtime with it.
-	suite.Must(t, guard.Start(suite.Context(t, patience)))
+	suite.Must(t, guard.Start(suite.Context(t, waitTimeout)))
 }
