@@ -62,6 +62,8 @@ func (d *document) decoded(err error) bool {
 		line, _ := strconv.Atoi(parts[1]) // some messages have none
 		if field := unknownField.FindStringSubmatch(parts[2]); field != nil {
 			d.unknownKey(line, field[1], sections[field[2]].name, keysOf(sections[field[2]].layout))
+		} else if strings.HasSuffix(message, "cannot start any token") {
+			d.refuse(line, "%s, such as a tab; YAML is indented with spaces", parts[2])
 		} else if want := wrongType.FindStringSubmatch(parts[2]); want == nil {
 			d.refuse(line, "%.200s", parts[2])
 		} else if want[1] == "" {
@@ -89,6 +91,12 @@ func (d *document) unknownKey(line int, key, section string, known []string) {
 
 // entries returns those of a mapping whose keys are not fixed, and the keys in the order of their lines.
 func (d *document) entries(n yaml.Node) (keys []string, values map[string]yaml.Node) {
+	// A label may be named 1 or null. Unless that is text, the library merges it wrongly or drops it.
+	for i, key := range resolved(n).Content {
+		if i%2 == 0 && key.Kind == yaml.ScalarNode && key.ShortTag() != "!!merge" {
+			key.Tag = "!!str"
+		}
+	}
 	d.decoded(n.Decode(&values))
 	keys = slices.Sorted(maps.Keys(values))
 	slices.SortStableFunc(keys, func(a, b string) int { return values[a].Line - values[b].Line })

@@ -4,6 +4,7 @@ package operate_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -242,4 +243,29 @@ func TestFailAfterErrors(t *testing.T) {
 			t.Errorf("want one failure foretold, got %v", p)
 		}
 	})
+}
+
+func TestReportWithKubeletsGateOff(t *testing.T) {
+	if suite.OnContainerd() {
+		t.Skip("only CRI-O's own timeouts count with the gate off")
+	}
+	c := suite.Pod(t, node.PodOptions{})
+	for gate, want := range map[string]string{"false": "exit-code", "true": "error"} {
+		file := filepath.Join(t.TempDir(), "kubelet.yaml")
+		suite.Must(t, os.WriteFile(file, []byte("apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\nfeatureGates: {ExecProbeTimeout: "+gate+"}\n"), 0o600))
+		guard := suite.Operate(t, "", "--kubelet-config", file)
+		suite.Eventually(t, patience, func() error {
+			if guard.Status(t).GetKubelet() == nil {
+				return errors.New("kubelet's settings have not been read")
+			}
+			return nil
+		})
+		r := hung.Run(suite.Context(t, patience), guard.Client, c)
+		if got := r.Reply.GetExitCode() == 124; got != (want == "exit-code") || got == (r.Err != nil) {
+			t.Errorf("with the gate %s, want an %s, got %s", gate, want, r)
+		}
+		if explained := guard.Run(t, "config", "explain", c.ID); strings.Contains(explained, "gate is off") != (gate == "false") {
+			t.Errorf("with the gate %s:\n%s", gate, explained)
+		}
+	}
 }
