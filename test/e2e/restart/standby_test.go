@@ -74,21 +74,29 @@ func (k kubeletClient) awaitFailedOpen(t *testing.T) {
 	t.Logf("calls pass after %s", time.Since(start).Round(100*time.Millisecond))
 }
 
-func awaitFile(t *testing.T, pattern string) string {
+func awaitFile(t *testing.T, pattern string) {
 	t.Helper()
-	var found []string
 	suite.Eventually(t, failOpenTimeout, func() error {
-		if found, _ = filepath.Glob(pattern); len(found) == 0 {
+		if found, _ := filepath.Glob(pattern); len(found) == 0 {
 			return fmt.Errorf("there is no %s", pattern)
 		}
 		return nil
 	})
-	return found[0]
 }
 
 func (s systemd) setFlags(t *testing.T, flags string) {
 	t.Helper()
 	suite.Must(t, os.WriteFile(filepath.Join(s.home, "criguard"), []byte("CRIGUARD_FLAGS="+flags+"\n"), 0o644))
+}
+
+func (s systemd) awaitStandbyExit(t *testing.T) {
+	t.Helper()
+	suite.Eventually(t, failOpenTimeout, func() error {
+		if state := s.run(t, "show", "--value", "--property=ActiveState", standbyUnit); state != "inactive" {
+			return errors.New("the standby is " + state)
+		}
+		return nil
+	})
 }
 
 func TestFailsOpen(t *testing.T) {
@@ -107,12 +115,17 @@ func TestFailsOpen(t *testing.T) {
 		go func() {
 			_, _ = kubelet.StopContainer(ctx, &runtimeapi.StopContainerRequest{ContainerId: stopping.ID, Timeout: int64(grace.Seconds())})
 		}()
-		go suite.Exec(ctx, kubelet.Client, c.ID, int64(suite.Timeout().Seconds()), "sh", "-c", hung.Script)
+		// The probe writes more than the pipes hold once criguard is down, and hangs.
+		go suite.Exec(ctx, kubelet.Client, c.ID, int64(2*suite.Timeout().Seconds()), "sh", "-c",
+			"/bin/sleep 300 & until [ -e /shared/down ]; do sleep 0.1; done; head -c 1000000 /dev/zero && : >/shared/written; wait")
 		awaitFile(t, stopRecords)
 		suite.AwaitRunning(t, c, "/bin/sleep 300", 1)
 		s.setFlags(t, "--no-such-flag")
 		suite.Must(t, syscall.Kill(s.mainPID(t), syscall.SIGKILL))
 		kubelet.awaitFailedOpen(t)
+
+		suite.Must(t, os.WriteFile(filepath.Join(c.Shared, "down"), nil, 0o644))
+		awaitFile(t, filepath.Join(c.Shared, "written"))
 
 		// These two are in flight when criguard returns.
 		stopped, hook := make(chan error, 1), make(chan suite.Result, 1)
@@ -139,11 +152,9 @@ func TestFailsOpen(t *testing.T) {
 			if left := c.Others(); len(left) > 0 {
 				return fmt.Errorf("left: %v", left)
 			}
-			if state := s.run(t, "show", "--value", "--property=ActiveState", standbyUnit); state != "inactive" {
-				return errors.New("the standby is " + state)
-			}
 			return nil
 		})
+		s.awaitStandbyExit(t)
 	})
 
 	t.Run("units stopped and no binary", func(t *testing.T) {
@@ -171,6 +182,34 @@ func TestFailsOpen(t *testing.T) {
 		s.run(t, "start", service)
 		connectAsKubelet(t, unitSocket).awaitGuarded(t)
 	})
+}
+
+func TestFailsOpenIfTheStartHangs(t *testing.T) {
+	if suite.NeedDaemon(t); !suite.Long() {
+		t.Skip("make test-long runs this")
+	}
+	s := startSystemd(t)
+	script := fmt.Sprintf("#!/bin/sh\n[ $1 = serve ] && exec sleep 300\nexec %s \"$@\"\n", suite.Node.Criguard())
+	suite.Must(t, errors.Join(os.Remove(s.program()), os.WriteFile(s.program(), []byte(script), 0o755)))
+	s.run(t, "start", "--no-block", service)
+	connectAsKubelet(t, unitSocket).awaitFailedOpen(t)
+}
+
+func TestStandbyGivesWayToACriguardRunByHand(t *testing.T) {
+	if suite.NeedDaemon(t); !suite.Long() {
+		t.Skip("make test-long runs this")
+	}
+	s, kubelet := startSystemd(t), connectAsKubelet(t, unitSocket)
+	s.run(t, "start", service)
+	awaitFile(t, savedProgram)
+	s.run(t, "stop", socketUnit, service)
+	kubelet.awaitFailedOpen(t)
+	byHand, err := node.Start(suite.Node.Criguard(), "serve")
+	suite.Must(t, err)
+	defer byHand.Stop(syscall.SIGTERM)
+	kubelet.awaitGuarded(t)
+	s.awaitStandbyExit(t)
+	connectAsKubelet(t, unitSocket).awaitGuarded(t)
 }
 
 func TestUnitNeedsItsCapabilityForAnothersSocket(t *testing.T) {

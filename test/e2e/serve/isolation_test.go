@@ -61,14 +61,15 @@ func TestTimeoutsAreAnsweredWhileNobodyReadsTheLog(t *testing.T) {
 	log, err := os.OpenFile(fifo, os.O_RDWR, 0)
 	suite.Must(t, err)
 	defer log.Close()
+
+	guard.Process.Stop(syscall.SIGTERM)
+	guard.Wrapper = []string{"sh", "-c", `exec "$@" 2>` + fifo, "sh"}
+	suite.Must(t, guard.Start(suite.Context(t, waitTimeout)))
 	suite.Must(t, log.SetWriteDeadline(time.Now().Add(100*time.Millisecond)))
 	if _, err := log.WriteString(strings.Repeat("\n", 4<<20)); !errors.Is(err, os.ErrDeadlineExceeded) {
 		t.Fatalf("the pipe is not full: %v", err)
 	}
 
-	guard.Process.Stop(syscall.SIGTERM)
-	guard.Wrapper = []string{"sh", "-c", `exec "$@" 2>` + fifo, "sh"}
-	suite.Must(t, guard.Start(suite.Context(t, waitTimeout)))
 	r := suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	r.WantTimeout(t, timeouts.RanTooLong)
 	r.WantOnTime(t)
