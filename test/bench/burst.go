@@ -14,20 +14,26 @@ import (
 	"github.com/criguard/criguard/test/node"
 )
 
-const (
-	burstProbes = 50
-	bursts      = 30
-	// burstPause, between rounds, keeps the sampling from being a load of its own.
-	burstPause = 5 * time.Millisecond
+// burstPause, between rounds, keeps the sampling from being a load of its own.
+const burstPause = 5 * time.Millisecond
 
-	burstLateLimit = 500 * time.Millisecond
-	burstP99Limit  = 1.5
-)
+// burstSize is how many probes hang at once, how often, and the targets for that.
+type burstSize struct {
+	probes, bursts int
+	// lateLimit is zero for none.
+	lateLimit time.Duration
+	p99Limit  float64
+}
 
-// burst hangs many probes at once, and times other calls meanwhile. These share
-// the probes' connection, as kubelet's do.
 func (b *bench) burst(ctx context.Context) error {
-	pods, count := b.pods[:min(burstProbes, len(b.pods))], b.repeats(bursts)
+	return errors.Join(b.burstOf(ctx, burstSize{50, 30, 500 * time.Millisecond, 1.5}), b.burstOf(ctx, burstSize{300, 5, 0, 2}))
+}
+
+// burstOf hangs many probes at once, and times other calls meanwhile. These share
+// the probes' connection, as kubelet's do.
+func (b *bench) burstOf(ctx context.Context, size burstSize) error {
+	pods, count := slices.Repeat(b.pods, size.probes/len(b.pods)+1)[:size.probes], b.repeats(size.bursts)
+	title := fmt.Sprintf("burst of %d: ", size.probes)
 	b.progress(fmt.Sprintf("Hanging %d probes at once, %d times", len(pods), count))
 	g, err := b.startGuard(ctx)
 	if err != nil {
@@ -60,7 +66,9 @@ func (b *bench) burst(ctx context.Context) error {
 		{"", "SAMPLES", "LEAST", "MEDIAN", "P99", "WORST"},
 		{"answer after the command's start + T", strconv.Itoa(len(late)), span(slices.Min(late)), span(late.median()), span(late.p99()), span(slices.Max(late))},
 	})
-	b.hold("burst: the latest answer after start + T", slices.Max(late).Seconds(), burstLateLimit.Seconds(), seconds)
+	if size.lateLimit > 0 {
+		b.hold(title+"the latest answer after start + T", slices.Max(late).Seconds(), size.lateLimit.Seconds(), seconds)
+	}
 	rows := [][]string{{"CALL", "SAMPLES", "DIRECT MEDIAN", "CRIGUARD", "RATIO", "DIRECT P99", "CRIGUARD", "RATIO"}}
 	for _, pair := range pairs {
 		name, base, guarded := pair[0].call.name, pair[0].took, pair[1].took
@@ -69,7 +77,7 @@ func (b *bench) burst(ctx context.Context) error {
 			span(base.median()), span(guarded.median()), times(ratio(guarded.median(), base.median())),
 			span(base.p99()), span(guarded.p99()), times(ratio(guarded.p99(), base.p99())),
 		})
-		b.hold("burst: "+name+", p99 to direct", ratio(guarded.p99(), base.p99()), burstP99Limit, times)
+		b.hold(title+name+", p99 to direct", ratio(guarded.p99(), base.p99()), size.p99Limit, times)
 	}
 	printTable("Other calls, from each burst's first request to its last answer", rows)
 	return nil

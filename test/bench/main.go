@@ -46,6 +46,7 @@ var parts = []part{
 	{"calls", true, (*bench).calls},
 	{"burst", true, (*bench).burst},
 	{"kill", true, (*bench).kill},
+	{"output", true, (*bench).output},
 	{"scale", false, (*bench).scale},
 	{"kubelet", false, (*bench).kubelet},
 }

@@ -44,7 +44,7 @@ func Shapes() []Shape {
 // SingleTies returns scripts that each leave a process with only one tie to the exec.
 func SingleTies() []Shape {
 	return []Shape{
-		{Name: "parent chain only", Script: "setsid /bin/sleep 300 >/dev/null 2>&1 & wait"},
+		{Name: "parent chain only", Script: "setsid /bin/sleep 300 >/dev/null 2>&1 & wait", Daemons: 1},
 		{Name: "session only", Script: "(/bin/sleep 300 >/dev/null 2>&1 &); exec sleep 300", Adopted: 1},
 		{Name: "pipes only", Script: "(setsid /bin/sleep 300 &); exec sleep 300", Adopted: 1},
 	}

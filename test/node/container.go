@@ -37,7 +37,7 @@ func (c *Container) start(ctx context.Context, pod *runtimeapi.PodSandboxConfig,
 	for _, path := range opts.Mounts {
 		mounts = append(mounts, &runtimeapi.Mount{HostPath: path, ContainerPath: path, Readonly: true})
 	}
-	created, err := c.node.Direct.CreateContainer(ctx, &runtimeapi.CreateContainerRequest{
+	request := &runtimeapi.CreateContainerRequest{
 		PodSandboxId:  c.PodID,
 		SandboxConfig: pod,
 		Config: &runtimeapi.ContainerConfig{
@@ -57,7 +57,11 @@ func (c *Container) start(ctx context.Context, pod *runtimeapi.PodSandboxConfig,
 				},
 			},
 		},
-	})
+	}
+	if opts.Adjust != nil {
+		opts.Adjust(request.GetConfig())
+	}
+	created, err := c.node.Direct.CreateContainer(ctx, request)
 	if err != nil {
 		return fmt.Errorf("create a container: %w", err)
 	}

@@ -26,6 +26,7 @@ type Node struct {
 	hosted *Guard
 	// baseConfig is containerd's file before anything was added, or nil.
 	baseConfig []byte
+	criSetting string
 }
 
 func runPayload(opts Options, p plan, payload func(*Node) int) (int, error) {

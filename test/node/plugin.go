@@ -5,6 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 
 	"github.com/pelletier/go-toml/v2"
@@ -27,11 +28,21 @@ func (n *Node) RestartRuntime(ctx context.Context, program, more string) (*Proce
 			return nil, err
 		}
 	}
-	if err := os.WriteFile(path, []byte(string(n.baseConfig)+"\n"+more), 0o644); err != nil {
+	const criTable = `[plugins."io.containerd.grpc.v1.cri"]` + "\n"
+	config := strings.Replace(string(n.baseConfig), criTable, criTable+n.criSetting+"\n", 1)
+	if err := os.WriteFile(path, []byte(config+"\n"+more), 0o644); err != nil {
 		return nil, err
 	}
 	err := n.StartRuntime(ctx)
 	return n.daemon, err
+}
+
+// ConfigureCRI restarts containerd with one more line of TOML in its CRI
+// plugin's table, or with none. A criguard that is its plugin must be started later.
+func (n *Node) ConfigureCRI(ctx context.Context, setting string) error {
+	n.criSetting = setting
+	_, err := n.RestartRuntime(ctx, n.plan.Daemon, "")
+	return err
 }
 
 // restartWithPlugin turns the flags of criguard serve, and the file that they name, into the plugin's section.

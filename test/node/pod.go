@@ -58,6 +58,8 @@ type PodOptions struct {
 	Mounts []string
 	// User is the container's user id.
 	User int64
+	// Adjust changes the container's config last, if it is set.
+	Adjust func(*runtimeapi.ContainerConfig)
 }
 
 // RunPod starts a pod and its container on the runtime's own socket.

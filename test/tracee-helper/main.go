@@ -4,15 +4,18 @@
 //	tracee-helper trace COMMAND...    the same, with the child under ptrace
 //	tracee-helper deny CALL COMMAND...   become it, under a seccomp filter that fails CALL
 //	tracee-helper fatal CALL COMMAND...  the same, with a filter that kills
+//	tracee-helper hoard COMMAND...    wait for copies of it that hold 400,000 pipe descriptors in all
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
 	"os/exec"
 	"runtime"
 	"syscall"
+	"time"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -29,12 +32,14 @@ func main() {
 	switch args := os.Args[1:]; {
 	case len(args) > 1 && (args[0] == "parent" || args[0] == "trace"):
 		err = parent(args[1:], args[0] == "trace")
+	case len(args) > 1 && args[0] == "hoard":
+		err = hoard(args[1:])
 	case len(args) > 2 && args[0] == "deny":
 		err = filtered(args[1], unix.SECCOMP_RET_ERRNO|uint32(unix.EPERM), args[2:])
 	case len(args) > 2 && args[0] == "fatal":
 		err = filtered(args[1], unix.SECCOMP_RET_KILL_PROCESS, args[2:])
 	default:
-		err = errors.New("want parent, trace, deny or fatal, and a command")
+		err = errors.New("want parent, trace, hoard, deny or fatal, and a command")
 	}
 	if err != nil {
 		fmt.Fprintln(os.Stderr, "tracee-helper:", err)
@@ -58,6 +63,34 @@ func parent(command []string, trace bool) error {
 		_ = unix.PtraceCont(pid, 0) // the next wait tells if it has gone
 	}
 	return err
+}
+
+// hoard needs several processes, as one may have only so many descriptors. Each
+// has a session of its own, so that only descriptors tell it from a daemon.
+func hoard(command []string) error {
+	const total = 400_000
+	var limit unix.Rlimit
+	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
+		return err
+	}
+	each := min(int(limit.Cur)-100, total)
+	for range each {
+		if _, err := unix.Dup(1); err != nil {
+			return err
+		}
+	}
+	for held := 0; held < total; held += each {
+		child := exec.CommandContext(context.Background(), command[0], command[1:]...)
+		child.Stdout, child.SysProcAttr = os.Stdout, &syscall.SysProcAttr{Setsid: true}
+		if err := child.Start(); err != nil {
+			return err
+		}
+	}
+	if err := os.WriteFile("/shared/hoarded", nil, 0o644); err != nil {
+		return err
+	}
+	time.Sleep(time.Hour)
+	return nil
 }
 
 func filtered(call string, action uint32, command []string) error {

@@ -81,7 +81,7 @@ func (e *exec) run(ctx, caller context.Context, p process.Process) {
 		switch {
 		case e.auditor != nil:
 			step = e.auditor.note(step, status)
-		case e.leftToRuntime(status, told) && done == nil:
+		case e.leftToRuntime(status, told) && told != unanswered:
 			return
 		case e.leftToRuntime(status, told):
 			step.action, step.again = wait, poll(time.Now(), limits.arrived)

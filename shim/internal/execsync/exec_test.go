@@ -111,6 +111,13 @@ func TestAfterTheCall(t *testing.T) {
 			want(t, "released", w.started()[0].released.Load(), true)
 		})
 	}
+	inBubble(t, "after an upgrade a late start is left to the runtime's timer", func(t *testing.T, w *world) {
+		w.script = script{starts: 4 * time.Second, exits: never, done: never, backstop: true}
+		w.send(3*time.Second, w.encode("c1", 100, "check")).wantTimeout(timeouts.NeverStarted)
+		w.HandOver()
+		w.Shutdown(t.Context())
+		want(t, "killed", w.started()[0].killed.Load(), 0)
+	})
 	inBubble(t, "a shutdown leaves the command to the next criguard", func(t *testing.T, w *world) {
 		w.script = script{exits: never, done: never}
 		w.send(time.Second, w.encode("c1", 100, "check")).wantCode(codes.DeadlineExceeded)

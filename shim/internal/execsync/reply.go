@@ -88,7 +88,7 @@ func encode(r process.Result) proxy.Reply {
 	exitCode, _ := proto.Marshal(&runtimeapi.ExecSyncResponse{ExitCode: r.ExitCode})
 	message = append(message, exitCode)
 	if size := process.Output(message).Len(); size > maxReply {
-		return proxy.Reply{Err: status.Errorf(codes.ResourceExhausted, "grpc: trying to send message larger than max (%d vs. %d)", size, maxReply)}
+		return proxy.Reply{Err: status.Errorf(codes.ResourceExhausted, "trying to send message larger than max (%d vs. %d)", size, maxReply)}
 	}
 	return proxy.Reply{Messages: []proxy.Message{message}}
 }

@@ -96,45 +96,27 @@ func TestSecondProbeWithTheSameCommand(t *testing.T) {
 	}
 }
 
-// TestKubectlExecsAlongside puts the probe in doubt on containerd, as execs
-// that criguard did not send keep starting while it runs.
 func TestKubectlExecsAlongside(t *testing.T) {
-	guard := suite.Guard(t)
-	for _, shape := range append(hang.SingleTies(), hang.ChildHoldsStdout, hang.HeldReply) {
-		t.Run(shape.Name, func(t *testing.T) {
-			if shape == hang.HeldReply && !suite.OnContainerd() {
-				t.Skip("CRI-O does not wait for the pipes")
-			}
-			c := suite.Pod(t, node.PodOptions{})
+	guard, tests := suite.Guard(t), map[string]func(*testing.T){}
+	for _, shape := range append(hang.SingleTies(), hang.ChildHoldsStdout) {
+		c := suite.Pod(t, node.PodOptions{})
+		tests[shape.Name] = func(t *testing.T) {
+			t.Helper()
 			ctx := suite.Context(t, patience)
 			answered := make(chan suite.Result, 1)
 			go func() { answered <- suite.Probe{Script: shape.Script}.Run(ctx, guard.Client, c) }()
 			suite.AwaitRunning(t, c, "/bin/sleep 300", 1)
 
-			var streams sync.WaitGroup
-			for range 3 {
-				time.Sleep(node.Scale(250 * time.Millisecond))
-				streams.Go(func() {
-					script := fmt.Sprintf("/bin/sleep %.1f && echo ok", suite.Timeout().Seconds())
-					if out, err := suite.Stream(ctx, suite.Node.Direct, c.ID, "sh", "-c", script); err != nil || out != "ok\n" {
-						t.Errorf("a kubectl exec was harmed: %q, %v", out, err)
-					}
-				})
+			script := fmt.Sprintf("/bin/sleep %.1f && echo ok", 1.5*suite.Timeout().Seconds())
+			if out, err := suite.Stream(ctx, suite.Node.Direct, c.ID, "sh", "-c", script); err != nil || out != "ok\n" {
+				t.Errorf("a kubectl exec was harmed: %q, %v", out, err)
 			}
-			streams.Wait()
-			streamsEnded := time.Now()
 			r := <-answered
-			switch {
-			case shape != hang.HeldReply:
-				r.WantTimeout(t, timeouts.RanTooLong)
-				r.WantOnTime(t)
-			case !r.Passed() || r.Answered.Sub(streamsEnded) > node.Scale(suite.Promptly):
-				// A cancel would lose the result, so this doubt has to be waited out.
-				t.Errorf("want exit 0 as soon as the other execs are over, got %s, %s after them", r, r.Answered.Sub(streamsEnded))
-			default:
-				t.Logf("answered %s after the other execs", r.Answered.Sub(streamsEnded).Round(time.Millisecond))
-			}
-			suite.WantLeft(t, c, 0)
-		})
+			r.WantTimeout(t, timeouts.RanTooLong)
+			r.WantOnTime(t)
+			suite.WantLeft(t, c, shape.Daemons)
+			suite.WantZombies(t, c, shape.Adopted)
+		}
 	}
+	suite.Together(t, tests)
 }

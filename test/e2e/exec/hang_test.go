@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"testing"
 	"time"
 
@@ -130,30 +131,62 @@ func TestControl(t *testing.T) {
 
 func TestChildHoldsTheReply(t *testing.T) {
 	guard := suite.Guard(t)
-	for name, test := range map[string]struct {
-		script string
-		spared int
-	}{
-		"in the session":       {hang.HeldReply.Script, 0},
-		"in a new session":     {"setsid /bin/sleep 300 & echo ok", 0},
-		"beside a quiet child": {"/bin/sleep 301 >/dev/null 2>&1 & /bin/sleep 300 & echo ok", 1},
-		"beside a logger":      {"/bin/sleep 301 >/proc/1/fd/1 2>&1 & setsid /bin/sleep 300 & echo ok", 1},
-	} {
-		t.Run(name, func(t *testing.T) {
-			c := suite.Pod(t, node.PodOptions{})
-			r := suite.Probe{Script: test.script}.Run(suite.Context(t, patience), guard.Client, c)
-			if !r.Passed() || string(r.Reply.GetStdout()) != "ok\n" {
-				t.Fatalf("want exit 0 and ok, got %s", r)
+	// others is how many processes that hold no output each run leaves.
+	run := func(script string, others int) func(*testing.T) {
+		c, probe := suite.Pod(t, node.PodOptions{}), suite.Probe{Script: script}
+		return func(t *testing.T) {
+			t.Helper()
+			var first []node.Proc
+			for runs := 1; runs <= 2; runs++ {
+				r := probe.Repeat(suite.Context(t, patience), guard.Client, c)
+				if !r.Passed() || string(r.Reply.GetStdout()) != "ok\n" || r.Answered.Sub(r.Sent) > 2*suite.Timeout() {
+					t.Fatalf("want exit 0 and ok by the deadline, got %s", r)
+				}
+				if !suite.OnContainerd() {
+					// conmon does not wait for the pipes, so the reply was in time.
+					suite.WantLeft(t, c, runs*(others+1))
+					continue
+				}
+				suite.WantLeft(t, c, runs*others+1)
+				if holders := suite.Running(c, "/bin/sleep 300"); runs == 1 {
+					first = holders
+				} else if !slices.Equal(pids(holders), pids(first)) {
+					t.Errorf("want the earliest child alive, %v, got %v", first, holders)
+				}
 			}
-			if !suite.OnContainerd() {
-				// conmon does not wait for the pipes, so the reply was in time.
-				suite.WantLeft(t, c, test.spared+1)
-				return
-			}
-			r.WantOnTime(t)
-			suite.WantLeft(t, c, test.spared)
-			suite.AwaitRunning(t, c, "/bin/sleep 301", test.spared)
-		})
+		}
+	}
+	suite.Together(t, map[string]func(*testing.T){
+		"in the session":       run(hang.HeldReply.Script, 0),
+		"in a new session":     run("setsid /bin/sleep 300 & echo ok", 0),
+		"beside a quiet child": run("/bin/sleep 301 >/dev/null 2>&1 & /bin/sleep 300 & echo ok", 1),
+		"beside a logger":      run("/bin/sleep 301 >/proc/1/fd/1 2>&1 & setsid /bin/sleep 300 & echo ok", 1),
+	})
+}
+
+// containerd's own way with held output is to wait that long, and then fail the call.
+func TestDrainTimeoutChangesNothing(t *testing.T) {
+	if !suite.OnContainerd() || suite.Node.Runtime() == node.SystemContainerd && strings.Contains(suite.Node.Version, "1.6.20") {
+		t.Skip("the runtime has no drain_exec_sync_io_timeout")
+	}
+	suite.Must(t, suite.Node.ConfigureCRI(suite.Context(t, patience), `drain_exec_sync_io_timeout = "300ms"`))
+	t.Cleanup(func() { suite.Must(t, suite.Node.ConfigureCRI(context.Background(), "")) })
+	guard, c, held := suite.Guard(t), suite.Pod(t, node.PodOptions{}), suite.Probe{Script: hang.HeldReply.Script}
+	control, direct := suite.Pod(t, node.PodOptions{}), make(chan suite.Result, 1)
+	go func() { direct <- held.Repeat(suite.Context(t, 5*time.Second), suite.Node.Direct, control) }()
+	for range 2 {
+		if r := held.Repeat(suite.Context(t, patience), guard.Client, c); !r.Passed() || r.Answered.Sub(r.Sent) > 2*suite.Timeout() {
+			t.Errorf("want exit 0 by the deadline, got %s", r)
+		}
+	}
+	r := suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, patience), guard.Client, c)
+	r.WantTimeout(t, timeouts.RanTooLong)
+	r.WantOnTime(t)
+	suite.WantLeft(t, c, 1)
+	// The child's end ends containerd's wait to delete the exec.
+	suite.Must(t, syscall.Kill(control.Others()[0].PID, syscall.SIGKILL))
+	if r := <-direct; r.Err == nil || !strings.Contains(r.Err.Error(), "drain") {
+		t.Errorf("the setting had no effect on the control: %s", r)
 	}
 }
 
@@ -207,27 +240,9 @@ func TestNoTimeoutMeansNoDeadline(t *testing.T) {
 	}
 }
 
-// The wait ends before the exec's deadline, or while a kubectl exec keeps it in doubt.
-func TestHeldReplyThatTheCallerDoesNotWaitFor(t *testing.T) {
-	if !suite.OnContainerd() {
-		t.Skip("CRI-O does not wait for the pipes")
+func TestHeldReplyComesBeforeTheCallersDeadline(t *testing.T) {
+	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
+	if r := suite.Exec(suite.Context(t, 2*time.Second), guard.Client, c.ID, 100, "sh", "-c", hang.HeldReply.Script); !r.Passed() {
+		t.Error(r)
 	}
-	guard := suite.Guard(t, "--start-allowance", "0s")
-	alone, doubted := suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})
-	held := suite.Probe{Script: hang.HeldReply.Script}
-	r := held.Run(suite.Context(t, time.Second), guard.Client, alone)
-	if status.Code(r.Err) != codes.DeadlineExceeded || r.Started.IsZero() {
-		t.Errorf("want the caller's deadline to pass, got %s", r)
-	}
-	suite.WantLeft(t, alone, 0)
-
-	answered, ctx := make(chan suite.Result, 1), suite.Context(t, patience)
-	go func() { answered <- held.Run(ctx, guard.Client, doubted) }()
-	suite.AwaitRunning(t, doubted, "/bin/sleep 300", 1)
-	script := fmt.Sprintf("/bin/sleep %.1f && echo ok", 2.5*suite.Timeout().Seconds())
-	if out, err := suite.Stream(suite.Context(t, patience), suite.Node.Direct, doubted.ID, "sh", "-c", script); err != nil || out != "ok\n" {
-		t.Errorf("the kubectl exec was harmed: %q, %v", out, err)
-	}
-	(<-answered).WantTimeout(t, timeouts.NoReply)
-	suite.WantLeft(t, doubted, 0)
 }

@@ -3,9 +3,11 @@
 package exec_test
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -13,6 +15,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/test/e2e/internal/suite"
 	"github.com/criguard/criguard/test/hang"
 	"github.com/criguard/criguard/test/node"
@@ -186,10 +189,56 @@ func TestRuntimeRestartsUnderAHeldReply(t *testing.T) {
 	suite.Node.KillRuntime()
 	r := <-answered
 	suite.Must(t, suite.Node.StartRuntime(suite.Context(t, time.Minute)))
-	if status.Code(r.Err) != codes.Unavailable {
-		t.Errorf("want Unavailable, got %s", r)
+	if !r.Passed() {
+		t.Errorf("want the result that was known before the restart, got %s", r)
 	}
-	time.Sleep(time.Until(r.Started.Add(suite.Timeout())))
-	suite.WantLeft(t, c, 1)
-	suite.AwaitRunning(t, c, "/bin/sleep 301", 1)
+	// Either child may be an app that the probe has started.
+	time.Sleep(time.Until(r.Started.Add(suite.Timeout() + node.Scale(suite.Promptly))))
+	suite.WantLeft(t, c, 2)
+}
+
+// CRI-O learns of an exit only from conmon.
+func TestContainerThatDiedUnnoticed(t *testing.T) {
+	if suite.OnContainerd() {
+		t.Skip("containerd cleans up after a shim that has died")
+	}
+	knowing, c, probe := suite.Guard(t), suite.Pod(t, node.PodOptions{}), suite.Probe{Script: "true"}
+	if r := probe.Repeat(suite.Context(t, patience), knowing.Client, c); !r.Passed() {
+		t.Fatal(r)
+	}
+	suite.Must(t, errors.Join(syscall.Kill(monitor(t, c), syscall.SIGKILL), syscall.Kill(c.Init, syscall.SIGKILL)))
+	for _, guard := range []*node.Guard{knowing, suite.Guard(t)} {
+		suite.Eventually(t, patience, func() error {
+			r := probe.Repeat(t.Context(), guard.Client, c)
+			if e, ok := timeouts.FromError(r.Err); !ok || e.Reason() != timeouts.CannotRun {
+				return fmt.Errorf("want a failure, got %s", r)
+			}
+			return nil
+		})
+	}
+	if r := probe.Repeat(suite.Context(t, patience), suite.Node.Direct, c); status.Code(r.Err) != codes.NotFound {
+		t.Errorf("want an error that kubelet ignores from the control, got %s", r)
+	}
+}
+
+// In a PID namespace of its own, criguard sees as little as it does of a sandboxed container.
+func TestProcessesThatCannotBeSeen(t *testing.T) {
+	suite.NeedDaemon(t)
+	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
+	guard.Process.Stop(syscall.SIGTERM)
+	guard.Wrapper = []string{"unshare", "--pid", "--kill-child", "--mount-proc"}
+	suite.Must(t, guard.Start(suite.Context(t, patience)))
+	// unshare ignores SIGTERM.
+	defer guard.Process.Stop(syscall.SIGKILL)
+	for range 2 {
+		// CRI-O's own timer is up to a second late.
+		r := suite.Probe{Script: "exec sleep 300"}.Run(suite.Context(t, patience), guard.Client, c)
+		if d := r.WantTimeout(t, timeouts.RanTooLong); d.GetKill() != criguardv1.Kill_KILL_LEFT_TO_RUNTIME || r.Answered.Sub(r.Started) > suite.Timeout()+node.Scale(time.Second) {
+			t.Errorf("want the runtime's kill at the caller's own timeout, got %s", r)
+		}
+		suite.WantLeft(t, c, 0)
+	}
+	if n := strings.Count(guard.Log(), "the runtime keeps the deadlines"); n != 1 {
+		t.Errorf("logged %d times", n)
+	}
 }

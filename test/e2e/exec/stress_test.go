@@ -28,15 +28,11 @@ const (
 	stressContainers = 4
 	stressWorkers    = 16
 	stressSeed       = 1
-	// Doubt may delay one kill in lateShare by a whole timeout.
-	lateShare = 10
 )
 
-// stress sends execs that all have one command line, which runs for three times the
-// short timeout: in doubt an exec is timed from the latest candidate's start,
-// which under this load can be over a second after its own. Whether an exec
-// is hung or healthy depends only on the timeout that it is sent with, so a
-// kill of the wrong one shows in another's result.
+// stress sends execs that all have one command line, which runs for twice the
+// short timeout. Whether an exec is hung or healthy depends only on the timeout
+// that it is sent with, so a kill of the wrong one shows in another's result.
 type stress struct {
 	t          *testing.T
 	guard      *node.Guard
@@ -58,10 +54,7 @@ func shortTimeout() time.Duration {
 func TestStress(t *testing.T) {
 	s := &stress{t: t, guard: suite.Guard(t)}
 	// A process that outlives its exec's kill leaves a mark, as does the end of any exec.
-	// Another mark tells which ran for twice the timeout.
-	s.command = []string{"sh", "-c", fmt.Sprintf(
-		"(/bin/sleep %.0f && echo >>/shared/doubled && /bin/sleep %.0f && echo >>/shared/finished && echo ok); true",
-		2*shortTimeout().Seconds(), shortTimeout().Seconds())}
+	s.command = []string{"sh", "-c", fmt.Sprintf("(/bin/sleep %.0f && echo >>/shared/finished && echo ok); true", 2*shortTimeout().Seconds())}
 	for range stressContainers {
 		s.containers = append(s.containers, suite.Pod(t, node.PodOptions{}))
 	}
@@ -84,15 +77,10 @@ func TestStress(t *testing.T) {
 			}
 			return nil
 		})
+		suite.WantZombies(t, c, 0)
 	}
-	whole, overdue := int(s.healthy.Load()+s.streamed.Load()), int(s.hung.Load()+s.cancelled.Load())
-	if finished := s.marks("finished"); finished != whole {
+	if finished, whole := s.marks("finished"), int(s.healthy.Load()+s.streamed.Load()); finished != whole {
 		t.Errorf("%d commands ran to their end, want %d", finished, whole)
-	}
-	late := s.marks("doubled") - whole
-	t.Logf("%d of %d overdue execs ran for twice their timeout", late, overdue)
-	if late > overdue/lateShare {
-		t.Errorf("want at most one in %d", lateShare)
 	}
 	if suite.Node.Runtime() != node.Plugin {
 		wantNoGrowth(t, idle, s.guard)
@@ -120,7 +108,7 @@ func (s *stress) run(execs int) {
 			select {
 			case <-done:
 				return
-			case <-time.After(node.Scale(time.Duration(random.IntN(400)) * time.Millisecond)):
+			case <-time.After(node.Scale(time.Duration(random.IntN(360)) * time.Millisecond)):
 				c := s.containers[random.IntN(stressContainers)]
 				streamer.Go(func() { s.stream(c) })
 			}

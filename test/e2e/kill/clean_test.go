@@ -9,7 +9,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -51,7 +50,7 @@ func wantCounted(t *testing.T, guard *suite.Operated, want map[string]uint64) {
 	t.Helper()
 	suite.Eventually(t, time.Second, func() error {
 		got := guard.Status(t).GetKills().GetZombies()
-		for _, cause := range []string{"adopted", "doubt", "fallback", "at_once"} {
+		for _, cause := range []string{"adopted", "fallback", "at_once"} {
 			if n, ok := got[cause]; !ok || n != want[cause] {
 				return fmt.Errorf("want the zombies %v counted, got %v", want, got)
 			}
@@ -119,47 +118,16 @@ func TestAdoptedProcessesExitWithOne(t *testing.T) {
 	wantCounted(t, guard, map[string]uint64{"adopted": 1})
 
 	if suite.OnContainerd() {
-		if r := (suite.Probe{Script: hang.HeldReply.Script}).Run(suite.Context(t, patience), guard.Client, c); !r.Passed() {
-			t.Error(r)
+		// The first run's child is spared.
+		for range 2 {
+			if r := (suite.Probe{Script: hang.HeldReply.Script}).Repeat(suite.Context(t, patience), guard.Client, c); !r.Passed() {
+				t.Error(r)
+			}
 		}
-		awaitEnd(t, c)
+		suite.WantLeft(t, c, 1)
 		wantExitOne(t, c, 2)
 		wantCounted(t, guard, map[string]uint64{"adopted": 2})
 	}
-}
-
-// beside runs a probe that a kubectl exec puts in doubt on containerd.
-func beside(t *testing.T, guard *suite.Operated, c *node.Container, script string) {
-	t.Helper()
-	var both sync.WaitGroup
-	defer both.Wait()
-	ctx := suite.Context(t, patience)
-	answered := make(chan suite.Result, 1)
-	both.Go(func() { answered <- suite.Probe{Script: "/bin/sleep 0; " + script}.Run(ctx, guard.Client, c) })
-	suite.Eventually(t, patience, func() error {
-		if len(c.Others()) == 0 {
-			return errors.New("the probe has not started")
-		}
-		return nil
-	})
-	both.Go(func() {
-		if _, err := suite.Stream(ctx, suite.Node.Direct, c.ID, "sleep", fmt.Sprint(1.5*suite.Timeout().Seconds())); err != nil {
-			t.Errorf("the kubectl exec was harmed: %v", err)
-		}
-	})
-	(<-answered).WantTimeout(t, timeouts.RanTooLong)
-}
-
-func TestDoubtIsCounted(t *testing.T) {
-	if !suite.OnContainerd() {
-		t.Skip("under CRI-O there is no doubt")
-	}
-	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
-	beside(t, guard, c, "(/bin/sleep 300; "+next+"); "+next)
-	awaitEnd(t, c)
-	wantNoNextStatement(t, c)
-	wantExitOne(t, c, 1)
-	wantCounted(t, guard, map[string]uint64{"doubt": 1})
 }
 
 func TestPidLimit(t *testing.T) {

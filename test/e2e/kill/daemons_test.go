@@ -26,6 +26,7 @@ const (
 func operateWithTags(t *testing.T) *suite.Operated {
 	t.Helper()
 	guard := suite.Operate(t, killDaemons)
+	suite.AwaitLog(t, patience, guard.Process, "ready: ")
 	if s := guard.Status(t); !s.GetKills().GetDaemons() {
 		suite.Missing(t, "ebpf", strings.Join(s.GetProblems(), "; "))
 	}
@@ -43,11 +44,6 @@ func TestDaemonsEnd(t *testing.T) {
 	}
 	t.Run("host PID namespace", func(t *testing.T) {
 		timeOut(t, guard, suite.Pod(t, node.PodOptions{PIDs: node.HostPIDs}), hang.FullDaemon.Script)
-	})
-	t.Run("in doubt", func(t *testing.T) {
-		c := suite.Pod(t, node.PodOptions{})
-		beside(t, guard, c, hang.FullDaemon.Script)
-		awaitEnd(t, c)
 	})
 }
 
@@ -110,12 +106,12 @@ func bpfDescriptors(t *testing.T, guard *suite.Operated) (n int) {
 	return n
 }
 
-func TestTagsAreLoadedOnlyOnRequest(t *testing.T) {
+func TestEBPFIsLoadedOnlyOnRequestAndOnCRIO(t *testing.T) {
 	guard := operateWithTags(t)
 	want := func(loaded bool) {
 		t.Helper()
 		suite.Eventually(t, 5*time.Second, func() error {
-			if got := guard.Status(t).GetKills().GetDaemons(); got != loaded || (bpfDescriptors(t, guard) > 0) != loaded {
+			if got := guard.Status(t).GetKills().GetDaemons(); got != loaded || (bpfDescriptors(t, guard) > 0) != (loaded && !suite.OnContainerd()) {
 				return fmt.Errorf("want loaded %t, got %t and %d descriptors", loaded, got, bpfDescriptors(t, guard))
 			}
 			return nil
@@ -140,10 +136,15 @@ func wantSpared(t *testing.T, guard *suite.Operated) {
 	suite.AwaitRunning(t, c, daemon, 1)
 }
 
-func TestKernelRefusesTheTags(t *testing.T) {
+func TestKernelRefusesEBPF(t *testing.T) {
+	suite.NeedDaemon(t)
 	guard := suite.Operate(t, killDaemons)
 	restartUnder(t, guard, traceeHelper(t, "tracee-helper"), "deny", "bpf")
-	suite.WantText(t, guard.Process.Log(), "daemons are spared")
+	if suite.OnContainerd() {
+		timeOut(t, guard, suite.Pod(t, node.PodOptions{}), hang.FullDaemon.Script)
+		return
+	}
+	suite.AwaitLog(t, patience, guard.Process, "daemons are spared")
 	suite.WantText(t, guard.Run(t, "status"), "daemons are spared")
 	wantSpared(t, guard)
 }

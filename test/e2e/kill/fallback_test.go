@@ -15,6 +15,7 @@ import (
 
 	"github.com/criguard/criguard/test/e2e/internal/suite"
 	"github.com/criguard/criguard/test/node"
+	"github.com/criguard/criguard/timeouts"
 )
 
 func traceeHelper(t *testing.T, name string) string {
@@ -26,8 +27,24 @@ func traceeHelper(t *testing.T, name string) string {
 	return path
 }
 
+// installHelper gives the container that program as /shared/helper.
+func installHelper(t *testing.T, c *node.Container, name string) {
+	t.Helper()
+	program, err := os.ReadFile(traceeHelper(t, name))
+	suite.Must(t, err)
+	suite.Must(t, os.WriteFile(filepath.Join(c.Shared, "helper"), program, 0o755))
+}
+
+func TestProbeWithVeryManyDescriptors(t *testing.T) {
+	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
+	installHelper(t, c, "tracee-helper")
+	timeOut(t, guard, c, "exec /shared/helper hoard sleep 300")
+	_, err := os.Stat(filepath.Join(c.Shared, "hoarded"))
+	suite.Must(t, err)
+}
+
 func TestHardCases(t *testing.T) {
-	// The child is the one that the odd process should be made to reap.
+	// The child is the one that the helper should be made to reap.
 	const withChild = `sh -c '/bin/sleep 300 & exec sleep 300'`
 	for name, test := range map[string]struct {
 		program, script string
@@ -39,13 +56,13 @@ func TestHardCases(t *testing.T) {
 		"a parent that is stopped":  {"tracee-helper", "/bin/sleep 300 & kill -STOP $$; " + next, "", 0},
 		"a zombie of its own":       {"tracee-helper", "/bin/sleep 0.1 & exec sleep 300", "", 0},
 		"a handler for SIGCHLD":     {"tracee-helper", "trap '" + next + "' CHLD EXIT; /bin/sleep 300 & wait", "", 0},
-		"a parent with threads":     {"tracee-helper", "exec /shared/odd parent sleep 300", "", 0},
-		"a 32-bit parent":           {"tracee-helper32", "exec /shared/odd parent sleep 300", "ABI", 1},
-		"wait4 is denied":           {"tracee-helper", "exec /shared/odd deny wait4 " + withChild, "wait4 failed", 1},
-		"wait4 is fatal":            {"tracee-helper", "exec /shared/odd fatal wait4 " + withChild, "process is gone", 1},
-		"exit_group is denied":      {"tracee-helper", "exec /shared/odd deny exit_group " + withChild, "did not exit", 0},
-		"a child is already traced": {"tracee-helper", "exec /shared/odd trace sleep 300", "cannot trace", 0},
-		"a traced parent":           {"tracee-helper", "exec /shared/odd trace sh -c '/bin/sleep 300; " + next + "'", "cannot trace", 1},
+		"a parent with threads":     {"tracee-helper", "exec /shared/helper parent sleep 300", "", 0},
+		"a 32-bit parent":           {"tracee-helper32", "exec /shared/helper parent sleep 300", "ABI", 1},
+		"wait4 is denied":           {"tracee-helper", "exec /shared/helper deny wait4 " + withChild, "wait4 failed", 1},
+		"wait4 is fatal":            {"tracee-helper", "exec /shared/helper fatal wait4 " + withChild, "process is gone", 1},
+		"exit_group is denied":      {"tracee-helper", "exec /shared/helper deny exit_group " + withChild, "did not exit", 0},
+		"a child is already traced": {"tracee-helper", "exec /shared/helper trace sleep 300", "cannot trace", 0},
+		"a traced parent":           {"tracee-helper", "exec /shared/helper trace sh -c '/bin/sleep 300; " + next + "'", "cannot trace", 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			if test.program == "tracee-helper32" {
@@ -55,9 +72,7 @@ func TestHardCases(t *testing.T) {
 				}
 			}
 			guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
-			program, err := os.ReadFile(traceeHelper(t, test.program))
-			suite.Must(t, err)
-			suite.Must(t, os.WriteFile(filepath.Join(c.Shared, "odd"), program, 0o755))
+			installHelper(t, c, test.program)
 
 			timeOut(t, guard, c, test.script)
 			wantExitOne(t, c, test.zombies)
@@ -82,13 +97,25 @@ func restartUnder(t *testing.T, guard *suite.Operated, wrapper ...string) {
 }
 
 func TestNodeDeniesPtrace(t *testing.T) {
+	suite.NeedDaemon(t)
 	for _, action := range []string{"deny", "fatal"} {
 		guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
 		restartUnder(t, guard, traceeHelper(t, "tracee-helper"), action, "ptrace")
 		suite.WantText(t, guard.Process.Log(), "denies ptrace")
 		suite.WantText(t, guard.Run(t, "status"), "denies ptrace")
-		timeOut(t, guard, c, "/bin/sleep 300; "+next)
-		wantCounted(t, guard, map[string]uint64{"at_once": 1})
+
+		// The same processes are left as by the runtime alone.
+		probe, control := suite.Probe{Script: "/bin/sleep 300 >/dev/null 2>&1; " + next}, suite.Pod(t, node.PodOptions{})
+		direct := make(chan suite.Result, 1)
+		go func() { direct <- probe.Run(t.Context(), suite.Node.Direct, control) }()
+		r := probe.Run(suite.Context(t, patience), guard.Client, c)
+		r.WantTimeout(t, timeouts.RanTooLong)
+		r.WantOnTime(t)
+		<-direct
+		left := map[bool]int{true: 1}[suite.OnContainerd()]
+		suite.WantLeft(t, control, left)
+		suite.WantLeft(t, c, left)
+		wantNoNextStatement(t, c)
 
 		guard.Reload(t, atOnce)
 		if problems := guard.Status(t).GetProblems(); len(problems) > 0 {

@@ -3,6 +3,7 @@
 package kill_test
 
 import (
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"os"
@@ -95,10 +96,13 @@ func TestThreadedPython(t *testing.T) {
 func TestPostgres(t *testing.T) {
 	postgres, mounts := borrow(t, "postgres", "postgres")
 	bin := filepath.Dir(postgres)
-	scripts := []string{hang.ChildHoldsStdout.Script, "/bin/sleep 300 | cat; true", "(/bin/sleep 300 &); /bin/sleep 300; true"}
+	scripts := []string{hang.ChildHoldsStdout.Script, "/bin/sleep 300 | cat; true", "(/bin/sleep 300 &); (bash -c 'trap : EXIT; /bin/sleep 300; true' &); /bin/sleep 300; true"}
 	// run returns how often the server went into recovery.
-	run := func(config string, probes int) int {
+	run := func(config string, probes int, wrapper ...string) int {
 		guard := suite.Operate(t, config)
+		if wrapper != nil {
+			restartUnder(t, guard, wrapper...)
+		}
 		c := suite.Pod(t, node.PodOptions{Mounts: mounts, User: 65534, Script: fmt.Sprintf(
 			"exec >/tmp/log 2>&1; %[1]s/initdb -N --locale=C -U postgres /tmp/data && exec %[1]s/postgres -D /tmp/data -h '' -k /tmp -F", bin)})
 		log := func() string {
@@ -115,7 +119,8 @@ func TestPostgres(t *testing.T) {
 			var running sync.WaitGroup
 			for i := range batch {
 				running.Go(func() {
-					r := suite.Exec(suite.Context(t, patience), guard.Client, c.ID, int64(suite.Timeout().Seconds()), "sh", "-c", scripts[i])
+					// Each is a probe of its own, so none is under back-pressure.
+					r := suite.Probe{Script: scripts[i] + " # " + rand.Text()}.Repeat(suite.Context(t, patience), guard.Client, c)
 					if _, ok := timeouts.FromError(r.Err); !ok {
 						t.Error(r)
 					}
@@ -124,7 +129,9 @@ func TestPostgres(t *testing.T) {
 			}
 			running.Wait()
 		}
-		suite.AwaitRunning(t, c, "/bin/sleep 300", 0)
+		if wrapper == nil {
+			suite.AwaitRunning(t, c, "/bin/sleep 300", 0)
+		}
 		// Whatever the server makes of the last kill, it has done so once it answers.
 		suite.Eventually(t, time.Minute, func() error {
 			if r := suite.Exec(t.Context(), suite.Node.Direct, c.ID, 0, bin+"/pg_isready", "-h", "/tmp", "-U", "postgres"); !r.Passed() {
@@ -145,6 +152,10 @@ func TestPostgres(t *testing.T) {
 	}
 	if run("", suite.Count(6, 100)) > 0 {
 		t.Error("clean kills sent PostgreSQL into recovery")
+	}
+	// CRI-O's own kill is of the process group, and sends it into recovery too.
+	if suite.OnContainerd() && suite.Node.Runtime() != node.Plugin && run("", suite.Count(3, 100), traceeHelper(t, "tracee-helper"), "deny", "ptrace") > 0 {
+		t.Error("kills without ptrace sent PostgreSQL into recovery")
 	}
 	if run(atOnce, suite.Count(3, 100)) == 0 {
 		t.Error("the control shows no recovery")

@@ -15,6 +15,7 @@ import (
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/test/e2e/internal/suite"
 	"github.com/criguard/criguard/test/node"
+	"github.com/criguard/criguard/timeouts"
 )
 
 const badConfig = "exec:\n  mode: audit\n  minTimout: 2s\n"
@@ -102,13 +103,17 @@ func TestBypassLastsUntilSwitchedOff(t *testing.T) {
 	restart(func() { guard.Run(t, "bypass", "on") }, criguardv1.State_STATE_BYPASSED)
 }
 
-func TestBypassSparesAProbeInFlight(t *testing.T) {
+// On containerd the exec is criguard's own, and nothing else would ever end it.
+func TestBypassUnderAProbeInFlight(t *testing.T) {
 	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
 	answered, ctx := make(chan suite.Result, 1), suite.Context(t, patience)
 	go func() { answered <- suite.Probe{Script: sleepFor(1.5) + "; true"}.Run(ctx, guard.Client, c) }()
 	suite.AwaitRunning(t, c, sleepFor(1.5), 1)
 	guard.Run(t, "bypass", "on")
-	if r := <-answered; !r.Passed() {
+	if r := <-answered; suite.OnContainerd() {
+		r.WantTimeout(t, timeouts.RanTooLong)
+		r.WantOnTime(t)
+	} else if !r.Passed() {
 		t.Error(r)
 	}
 }

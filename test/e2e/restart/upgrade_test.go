@@ -150,7 +150,7 @@ func TestLateStartAcrossAnUpgrade(t *testing.T) {
 		suite.WantLeft(t, c, 0)
 	} else {
 		// It could be the successor's, so it is left to CRI-O's own timer.
-		suite.WantLeft(t, c, 1)
+		suite.AwaitRunning(t, c, "sleep 300", 1)
 	}
 	_, err := os.Stat(filepath.Join(c.Shared, "ran"))
 	suite.Must(t, err)

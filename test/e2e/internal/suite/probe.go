@@ -3,6 +3,7 @@
 package suite
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"fmt"
@@ -48,15 +49,18 @@ type Result struct {
 
 // Run sends the probe with [Timeout].
 func (p Probe) Run(ctx context.Context, via *node.Client, c *node.Container) Result {
-	shell, mark := p.Shell, "started-"+rand.Text()
-	if shell == "" {
-		shell = "sh"
-	}
-	r := Exec(ctx, via, c.ID, int64(Timeout().Seconds()), shell, "-c", ": >/shared/"+mark+"; "+p.Script)
+	mark := "started-" + rand.Text()
+	p.Script = ": >/shared/" + mark + "; " + p.Script
+	r := p.Repeat(ctx, via, c)
 	if info, err := os.Stat(filepath.Join(c.Shared, mark)); err == nil {
 		r.Started = info.ModTime()
 	}
 	return r
+}
+
+// Repeat sends the script alone with [Timeout], so that each call is a run of one probe.
+func (p Probe) Repeat(ctx context.Context, via *node.Client, c *node.Container) Result {
+	return Exec(ctx, via, c.ID, int64(Timeout().Seconds()), cmp.Or(p.Shell, "sh"), "-c", p.Script)
 }
 
 // Exec sends one ExecSync.
