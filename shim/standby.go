@@ -90,7 +90,7 @@ func Standby(ctx context.Context, opts Options) error {
 // watch goes on while calls drain: systemd cannot start a second standby if criguard fails again.
 func (s *standby) watch(ctx context.Context) error {
 	answered, failed := time.Now(), time.Now()
-	for {
+	for ctx.Err() == nil {
 		pingErr, callErr := s.check(ctx)
 		if pingErr == nil {
 			answered = time.Now()
@@ -100,7 +100,6 @@ func (s *standby) watch(ctx context.Context) error {
 		}
 		switch {
 		case ctx.Err() != nil:
-			return nil
 		case pingErr != nil && time.Since(answered) >= downTimeout:
 			if err := s.serve(ctx, pingErr); err != nil {
 				return fmt.Errorf("stand in for criguard: %w", err)
@@ -121,6 +120,7 @@ func (s *standby) watch(ctx context.Context) error {
 		case <-time.After(checkInterval):
 		}
 	}
+	return nil
 }
 
 // check returns why criguard does not answer, and why a call does not pass through it.

@@ -170,7 +170,7 @@ func TestFailsOpen(t *testing.T) {
 		s.run(t, "stop", standbyUnit)
 		record := filepath.Join(filepath.Dir(stopRecords), "stop,")
 		suite.Must(t, errors.Join(os.Remove(s.program()), os.Remove(savedProgram), os.WriteFile(record, nil, 0o600)))
-		s.run(t, "stop", socketUnit, service)
+		s.run(t, "restart", "--no-block", service)
 		time.Sleep(time.Second)
 		if kubelet.version(ctx) == nil {
 			t.Error("the runtime can be reached while a stop is on record")
