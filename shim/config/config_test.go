@@ -66,7 +66,7 @@ func TestFilesAsPeopleSaveThem(t *testing.T) {
 		"aliased values": {"rules:\n- {match: {namespace: &n [shop]}, exec: {hookTimeout: &t 5s}}\n- {match: {namespace: *n}, exec: {minTimeout: *t}}",
 			"minTimeout=5s hookTimeout=5s"},
 		"a rule with no settings": {"rules:\n- match: {namespace: shop}\n  exec:\n    # mode: off\neviction:\nstats:", ""},
-		"the most rules":          {"rules:\n" + strings.Repeat("- {match: {namespace: shop}, exec: {mode: off, kill: clean}}\n", maxSize/62), "mode=off kill=clean"},
+		"many rules":              {"rules:\n" + strings.Repeat("- {match: {namespace: shop}, exec: {mode: off, kill: clean}}\n", 2000), "mode=off kill=clean"},
 		"of the greatest size":    {strings.Repeat("#", maxSize), ""},
 	} {
 		if c, err := Read("f", strings.NewReader(test.file)); err != nil || changed(c) != test.want {

@@ -16,7 +16,7 @@ const (
 	capacity = 1024
 	// writeTimeout is how long a caller waits for its line. Once one has waited in
 	// vain, none does until the queue has emptied.
-	writeTimeout = 20 * time.Millisecond
+	writeTimeout = 50 * time.Millisecond
 	// syncTimeout is how long an exit waits for the lines that are left.
 	syncTimeout = time.Second
 )
@@ -37,10 +37,11 @@ type Queue struct {
 }
 
 type line struct {
-	out     zapcore.Core
-	entry   zapcore.Entry
-	fields  []zapcore.Field
-	written chan struct{}
+	out    zapcore.Core
+	entry  zapcore.Entry
+	fields []zapcore.Field
+	// written receives what the output panicked with, or nil.
+	written chan any
 }
 
 // Wrap returns a logger that writes to log through a new queue.
@@ -72,7 +73,11 @@ func (q *Queue) write(l line) {
 		return
 	}
 	select {
-	case <-l.written:
+	case panicked := <-l.written:
+		// The caller has the means to report it, as if it had written the line itself.
+		if panicked != nil {
+			panic(panicked)
+		}
 	case <-time.After(writeTimeout):
 		q.mu.Lock()
 		defer q.mu.Unlock()
@@ -102,13 +107,11 @@ func (q *Queue) drain() {
 		if !l.write() {
 			q.dropped.Add(1)
 		}
-		close(l.written)
 	}
 }
 
-// write does not report a panic, as that would be logged, and might panic again.
 func (l line) write() (ok bool) {
-	defer func() { _ = recover() }()
+	defer func() { l.written <- recover() }()
 	return l.out.Write(l.entry, l.fields) == nil
 }
 
@@ -120,7 +123,7 @@ func (q *Queue) pop() (l line, ok bool) {
 		l, q.lines = q.lines[0], q.lines[1:]
 	case q.unreported > 0:
 		l = line{
-			out: q.out, fields: []zapcore.Field{zap.Int("lines", q.unreported)}, written: make(chan struct{}),
+			out: q.out, fields: []zapcore.Field{zap.Int("lines", q.unreported)}, written: make(chan any, 1),
 			entry: zapcore.Entry{Level: zapcore.ErrorLevel, Time: time.Now(), Message: "log lines were dropped, as nothing was reading them"},
 		}
 		q.unreported = 0
@@ -150,7 +153,7 @@ func (c core) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcore
 }
 
 func (c core) Write(entry zapcore.Entry, fields []zapcore.Field) error {
-	c.queue.write(line{out: c.Core, entry: entry, fields: slices.Clone(fields), written: make(chan struct{})})
+	c.queue.write(line{out: c.Core, entry: entry, fields: slices.Clone(fields), written: make(chan any, 1)})
 	return nil
 }
 

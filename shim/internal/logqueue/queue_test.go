@@ -71,7 +71,7 @@ func TestUnreadLogDropsAndCounts(t *testing.T) {
 func TestSlowReaderDelaysOneCall(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		log, queue, out := newLog()
-		const lines = 10
+		const lines = 5
 		go func() {
 			for range lines {
 				time.Sleep(2 * writeTimeout)

@@ -11,13 +11,33 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/connectivity"
-	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 
 	"github.com/criguard/criguard/runtime/cri"
 )
 
-const slow = "/future.v9.Service/Slow"
+const (
+	slow  = "/future.v9.Service/Slow"
+	fatal = "/future.v9.Service/Fatal"
+)
+
+// droppable is a listener whose connections are their own remote address, so that a call can close its own.
+type droppable struct{ net.Listener }
+
+type droppableConn struct {
+	net.Conn
+	net.Addr
+}
+
+func (l droppable) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	return droppableConn{conn, l.Addr()}, err
+}
+
+func (c droppableConn) RemoteAddr() net.Addr {
+	return c
+}
 
 func listen(t *testing.T, server *grpc.Server) (path string) {
 	t.Helper()
@@ -26,7 +46,7 @@ func listen(t *testing.T, server *grpc.Server) (path string) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	go func() { _ = server.Serve(listener) }()
+	go func() { _ = server.Serve(droppable{listener}) }()
 	t.Cleanup(server.Stop)
 	return path
 }
@@ -41,7 +61,8 @@ func dial(t *testing.T, path string) *grpc.ClientConn {
 	return conn
 }
 
-// slowRuntime answers the method slow once finish is closed, and any other with an error of 36 MB on the wire.
+// slowRuntime answers the method slow once finish is closed, drops the connection
+// that calls fatal, and answers any other method with an error that is too large for gRPC.
 type slowRuntime struct {
 	path          string
 	begun, finish chan struct{}
@@ -53,8 +74,13 @@ func newSlowRuntime(t *testing.T) *slowRuntime {
 	t.Helper()
 	r := &slowRuntime{begun: make(chan struct{}, 1), finish: make(chan struct{}), dialed: make(chan *grpc.ClientConn, 8)}
 	r.path = listen(t, grpc.NewServer(grpc.ForceServerCodecV2(rawCodec{}), grpc.UnknownServiceHandler(func(_ any, s grpc.ServerStream) error {
-		if method, _ := grpc.MethodFromServerStream(s); method != slow {
-			return status.Error(codes.NotFound, strings.Repeat("é", 6<<20))
+		switch method, _ := grpc.MethodFromServerStream(s); method {
+		case slow:
+		case fatal:
+			caller, _ := peer.FromContext(s.Context())
+			return caller.Addr.(droppableConn).Close()
+		default:
+			return status.Error(codes.NotFound, strings.Repeat("x", 17<<20))
 		}
 		r.begun <- struct{}{}
 		select {
@@ -102,18 +128,11 @@ func TestHugeErrorCostsOneCall(t *testing.T) {
 func TestBrokenConnectionCostsOneCaller(t *testing.T) {
 	for name, isolated := range map[string]bool{"a connection each": true, "control: one connection": false} {
 		r := newSlowRuntime(t)
-		// The runtime drops a connection that sends it a header over its limit.
-		harmful := func(ctx context.Context, request []byte, forward Forward) Reply {
-			if len(request) > 0 {
-				ctx = metadata.AppendToOutgoingContext(ctx, "huge", strings.Repeat("x", 17<<20))
-			}
-			return forward(ctx, request)
-		}
-		path := r.proxy(t, harmful)
+		path := r.proxy(t, nil)
 		if !isolated {
-			path = listen(t, NewServer(t.Context(), dial(t, r.path), func(string) Handler { return harmful }))
+			path = listen(t, NewServer(t.Context(), dial(t, r.path), func(string) Handler { return nil }))
 		}
-		if got := r.survives(t, dial(t, path), func() { call(t.Context(), dial(t, path), forwarded, []byte("x")) }); got != isolated {
+		if got := r.survives(t, dial(t, path), func() { call(t.Context(), dial(t, path), fatal, nil) }); got != isolated {
 			t.Errorf("%s: the other caller's call survived: %t", name, got)
 		}
 	}
