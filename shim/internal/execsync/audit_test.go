@@ -36,7 +36,8 @@ func TestAudit(t *testing.T) {
 		"the runtime gives up":       {script: stuck, replies: 2 * time.Second, err: timedOut, reason: timeouts.NeverStarted, ran: "<nil>"},
 		"unseen":                     {unseen: true, replies: 1100 * ms, err: timedOut, reason: timeouts.RanTooLong, ran: "&{1s true}"},
 	} {
-		inBubble(t, name, func(t *testing.T, w *world) {
+		inBubble(t, name, func(w *world) {
+			t := w.t
 			w.settings.Mode, w.script, w.cri = config.Audit, test.script, criAnswers(test.replies, &runtimeapi.ExecSyncResponse{}, test.err)
 			if test.unseen {
 				w.run = func(process.Request) (process.Process, error) { return nil, process.ErrUnseen }

@@ -31,7 +31,8 @@ func leaveStuckStarts(w *world, n int) {
 }
 
 func TestBackPressureOfStuckStarts(t *testing.T) {
-	inBubble(t, "delays the fourth call, and then runs it", func(t *testing.T, w *world) {
+	inBubble(t, "delays the fourth call, and then runs it", func(w *world) {
+		t := w.t
 		leaveStuckStarts(w, streakLength)
 		time.AfterFunc(time.Minute, func() { want(t, "delayed by", w.Execs()[0].DelayedBy, StuckRuntime) })
 		delay := w.probe().wantTimeout(timeouts.NeverStarted).after(kubeletDelay + 2*time.Second).detail().GetDelay()
@@ -43,7 +44,7 @@ func TestBackPressureOfStuckStarts(t *testing.T) {
 		w.probe().wantOutput("ok").after(kubeletDelay + passes.done)
 		w.probe().wantOutput("ok").after(passes.done)
 	})
-	inBubble(t, "leaves a caller with little time enough to run the command", func(_ *testing.T, w *world) {
+	inBubble(t, "leaves a caller with little time enough to run the command", func(w *world) {
 		leaveStuckStarts(w, streakLength)
 		w.script = script{starts: 100 * ms, exits: time.Second, done: time.Second, stdout: "ok"}
 		w.send(3*time.Second, w.encode("c1", 1, "check", "--password=secret")).wantOutput("ok").after(2 * time.Second)
@@ -53,7 +54,8 @@ func TestBackPressureOfStuckStarts(t *testing.T) {
 		"an upgrade":         (*world).HandOver,
 		"the bypass goes on": func(w *world) { w.bypass.Store(true) },
 	} {
-		inBubble(t, "ends when "+name, func(t *testing.T, w *world) {
+		inBubble(t, "ends when "+name, func(w *world) {
+			t := w.t
 			leaveStuckStarts(w, streakLength)
 			w.script = passes
 			time.AfterFunc(10*time.Second, func() { event(w) })
@@ -62,7 +64,8 @@ func TestBackPressureOfStuckStarts(t *testing.T) {
 			}
 		})
 	}
-	inBubble(t, "gives no verdict to a caller that leaves", func(t *testing.T, w *world) {
+	inBubble(t, "gives no verdict to a caller that leaves", func(w *world) {
+		t := w.t
 		leaveStuckStarts(w, streakLength)
 		w.await(kubeletWaits, func(ctx context.Context) proxy.Reply {
 			ctx, cancel := context.WithCancel(ctx)
@@ -72,7 +75,7 @@ func TestBackPressureOfStuckStarts(t *testing.T) {
 		want(t, "timeouts", w.Probes()[0].Timeouts, streakLength)
 		want(t, "in flight", w.Totals().InFlight, 0)
 	})
-	inBubble(t, "needs three runs in a row", func(_ *testing.T, w *world) {
+	inBubble(t, "needs three runs in a row", func(w *world) {
 		for range 3 {
 			leaveStuckStarts(w, streakLength-1)
 			w.script = passes
@@ -84,7 +87,7 @@ func TestBackPressureOfStuckStarts(t *testing.T) {
 // zombie returns a child that has exited, and the function that reaps it.
 func zombie(t *testing.T) (proc.ID, func()) {
 	t.Helper()
-	cmd := osexec.CommandContext(context.Background(), "true") //nolint:usetesting // a cancellation would reap it
+	cmd := osexec.CommandContext(context.Background(), "true")
 	if err := cmd.Start(); err != nil {
 		t.Fatal(err)
 	}
@@ -98,7 +101,8 @@ func zombie(t *testing.T) (proc.ID, func()) {
 }
 
 func TestBackPressureOfZombies(t *testing.T) {
-	inBubble(t, "begins at a tenth of the pid limit", func(t *testing.T, w *world) {
+	inBubble(t, "begins at a tenth of the pid limit", func(w *world) {
+		t := w.t
 		dir := t.TempDir()
 		if err := os.WriteFile(filepath.Join(dir, "pids.max"), []byte("20\n"), 0o600); err != nil {
 			t.Fatal(err)

@@ -51,7 +51,8 @@ func TestEndings(t *testing.T) {
 			script: script{starts: never, exits: never, done: 2 * time.Second, err: status.Error(codes.DeadlineExceeded, "")}, reason: timeouts.NeverStarted, took: 2 * time.Second,
 		},
 	} {
-		inBubble(t, name, func(t *testing.T, w *world) {
+		inBubble(t, name, func(w *world) {
+			t := w.t
 			w.script, w.settings.StartAllowance = test.script, test.allowance
 			if test.waits == 0 {
 				test.waits = kubeletWaits
@@ -73,7 +74,7 @@ func TestEndings(t *testing.T) {
 }
 
 func TestKillComesExactlyAtTheDeadline(t *testing.T) {
-	inBubble(t, "seeded", func(_ *testing.T, w *world) {
+	inBubble(t, "seeded", func(w *world) {
 		random := rand.New(rand.NewPCG(1, 1))
 		for range 300 {
 			timeout := time.Duration(1+random.IntN(30)) * time.Second
@@ -84,7 +85,8 @@ func TestKillComesExactlyAtTheDeadline(t *testing.T) {
 }
 
 func TestAfterTheCall(t *testing.T) {
-	inBubble(t, "a command that starts after its answer is killed", func(t *testing.T, w *world) {
+	inBubble(t, "a command that starts after its answer is killed", func(w *world) {
+		t := w.t
 		w.script = script{starts: 4 * time.Second, exits: never, done: never}
 		w.send(3*time.Second, w.encode("c1", 100, "check")).wantTimeout(timeouts.NeverStarted)
 		p := w.started()[0]
@@ -92,7 +94,8 @@ func TestAfterTheCall(t *testing.T) {
 		settle(1300 * ms)
 		want(t, "killed", p.killed.Load() > 0, true)
 	})
-	inBubble(t, "a caller that leaves does not end the command early", func(t *testing.T, w *world) {
+	inBubble(t, "a caller that leaves does not end the command early", func(w *world) {
+		t := w.t
 		w.script = hangs
 		w.await(time.Hour, func(ctx context.Context) proxy.Reply {
 			ctx, cancel := context.WithCancel(ctx)
@@ -103,7 +106,8 @@ func TestAfterTheCall(t *testing.T) {
 		want(t, "killed after", time.Duration(w.started()[0].killed.Load()), 1550*ms)
 	})
 	for exits, killed := range map[time.Duration]time.Duration{never: 1550 * ms, time.Second: 0} {
-		inBubble(t, "the runtime restarts", func(t *testing.T, w *world) {
+		inBubble(t, "the runtime restarts", func(w *world) {
+			t := w.t
 			w.script = script{starts: 500 * ms, exits: exits, done: 700 * ms, err: unavailable, detached: true}
 			w.probe().wantCode(codes.Unavailable).after(700 * ms)
 			settle(time.Minute)
@@ -111,14 +115,16 @@ func TestAfterTheCall(t *testing.T) {
 			want(t, "released", w.started()[0].released.Load(), true)
 		})
 	}
-	inBubble(t, "after an upgrade a late start is left to the runtime's timer", func(t *testing.T, w *world) {
+	inBubble(t, "after an upgrade a late start is left to the runtime's timer", func(w *world) {
+		t := w.t
 		w.script = script{starts: 4 * time.Second, exits: never, done: never, backstop: true}
 		w.send(3*time.Second, w.encode("c1", 100, "check")).wantTimeout(timeouts.NeverStarted)
 		w.HandOver()
 		w.Shutdown(t.Context())
 		want(t, "killed", w.started()[0].killed.Load(), 0)
 	})
-	inBubble(t, "a shutdown leaves the command to the next criguard", func(t *testing.T, w *world) {
+	inBubble(t, "a shutdown leaves the command to the next criguard", func(w *world) {
+		t := w.t
 		w.script = script{exits: never, done: never}
 		w.send(time.Second, w.encode("c1", 100, "check")).wantCode(codes.DeadlineExceeded)
 		w.shutDown()
@@ -128,12 +134,12 @@ func TestAfterTheCall(t *testing.T) {
 }
 
 func TestBypassInFlight(t *testing.T) {
-	inBubble(t, "an exec with no other timer keeps its deadline", func(_ *testing.T, w *world) {
+	inBubble(t, "an exec with no other timer keeps its deadline", func(w *world) {
 		w.script = hangs
 		time.AfterFunc(time.Second, func() { w.bypass.Store(true) })
 		w.probe().wantTimeout(timeouts.RanTooLong).after(1550 * ms)
 	})
-	inBubble(t, "one that the runtime times is left to it", func(_ *testing.T, w *world) {
+	inBubble(t, "one that the runtime times is left to it", func(w *world) {
 		w.script = script{exits: 3 * time.Second, done: 3 * time.Second, stdout: "ok", backstop: true}
 		time.AfterFunc(time.Second, func() { w.bypass.Store(true) })
 		w.probe().wantOutput("ok")
@@ -143,20 +149,23 @@ func TestBypassInFlight(t *testing.T) {
 func TestFallBackToCRI(t *testing.T) {
 	const fellBack = "the runtime keeps the deadlines"
 	unseen := func(process.Request) (process.Process, error) { return nil, process.ErrUnseen }
-	inBubble(t, "a failure before the start", func(t *testing.T, w *world) {
+	inBubble(t, "a failure before the start", func(w *world) {
+		t := w.t
 		w.script = script{starts: never, exits: never, done: ms, err: fmt.Errorf("%w: no FIFO", process.ErrNotStarted)}
 		w.probe().wantOutput("cri")
 		settle(0)
 		want(t, "timeouts given to CRI", fmt.Sprint(w.forwarded), "[1]")
 		want(t, "released", w.started()[0].released.Load(), true)
 	})
-	inBubble(t, "not once the caller has its answer", func(t *testing.T, w *world) {
+	inBubble(t, "not once the caller has its answer", func(w *world) {
+		t := w.t
 		w.script = script{starts: never, exits: never, done: 5 * time.Minute, err: process.ErrNotStarted}
 		w.probe().wantTimeout(timeouts.NeverStarted)
 		settle(time.Hour)
 		want(t, "calls to CRI", len(w.forwarded), 0)
 	})
-	inBubble(t, "not once the start was asked for", func(t *testing.T, w *world) {
+	inBubble(t, "not once the start was asked for", func(w *world) {
+		t := w.t
 		w.script = script{starts: never, exits: ms, done: ms, err: status.Error(codes.Unknown, "no such program"), detached: true}
 		w.probe().wantCode(codes.Unknown)
 		settle(time.Hour)
@@ -166,7 +175,8 @@ func TestFallBackToCRI(t *testing.T) {
 		"containerd": criAnswers(1100*ms, nil, status.Error(codes.DeadlineExceeded, "timeout 1s exceeded")),
 		"CRI-O":      criAnswers(1100*ms, &runtimeapi.ExecSyncResponse{ExitCode: -1, Stderr: []byte("command timed out")}, nil),
 	} {
-		inBubble(t, "unseen processes keep the caller's timeout on "+name, func(t *testing.T, w *world) {
+		inBubble(t, "unseen processes keep the caller's timeout on "+name, func(w *world) {
+			t := w.t
 			w.run, w.cri = unseen, cri
 			for range 3 {
 				want(t, "kill", w.probe().wantTimeout(timeouts.RanTooLong).after(1100*ms).detail().GetKill(), criguardv1.Kill_KILL_LEFT_TO_RUNTIME)
@@ -175,12 +185,14 @@ func TestFallBackToCRI(t *testing.T) {
 			want(t, "times logged", w.logs.FilterMessageSnippet(fellBack).Len(), 1)
 		})
 	}
-	inBubble(t, "with minTimeout rounded up", func(t *testing.T, w *world) {
+	inBubble(t, "with minTimeout rounded up", func(w *world) {
+		t := w.t
 		w.run, w.settings.MinTimeout = unseen, 2500*ms
 		w.probe().wantOutput("cri")
 		want(t, "timeouts given to CRI", fmt.Sprint(w.forwarded), "[3]")
 	})
-	inBubble(t, "a field that criguard does not know", func(t *testing.T, w *world) {
+	inBubble(t, "a field that criguard does not know", func(w *world) {
+		t := w.t
 		w.run = func(r process.Request) (process.Process, error) {
 			want(t, "the runner's command", len(r.Command), 0)
 			return unseen(r)
@@ -195,12 +207,14 @@ type panicking struct{ *fakeProcess }
 func (panicking) Status() process.Status { panic("a bug") }
 
 func TestPanicIsAnsweredAndLeavesNoCommand(t *testing.T) {
-	inBubble(t, "in the runner", func(t *testing.T, w *world) {
+	inBubble(t, "in the runner", func(w *world) {
+		t := w.t
 		w.run = func(process.Request) (process.Process, error) { panic("a bug") }
 		w.probe().wantCode(codes.Unknown)
 		want(t, "in flight", w.Totals().InFlight, 0)
 	})
-	inBubble(t, "at the deadline", func(t *testing.T, w *world) {
+	inBubble(t, "at the deadline", func(w *world) {
+		t := w.t
 		p := newFakeProcess(t.Context(), hangs)
 		w.run = func(process.Request) (process.Process, error) { return panicking{p}, nil }
 		w.probe().wantCode(codes.Unknown)
@@ -210,26 +224,29 @@ func TestPanicIsAnsweredAndLeavesNoCommand(t *testing.T) {
 }
 
 func TestSettings(t *testing.T) {
-	inBubble(t, "minTimeout", func(_ *testing.T, w *world) {
+	inBubble(t, "minTimeout", func(w *world) {
 		w.script, w.settings.MinTimeout = hangs, 5*time.Second
 		w.probe().wantTimeout(timeouts.RanTooLong).after(5550 * ms)
 	})
-	inBubble(t, "a hook has no deadline", func(t *testing.T, w *world) {
+	inBubble(t, "a hook has no deadline", func(w *world) {
+		t := w.t
 		w.cri = criAnswers(30*time.Minute, &runtimeapi.ExecSyncResponse{}, nil)
 		w.hook().wantOutput("")
 		want(t, "timeouts given to CRI", fmt.Sprint(w.forwarded), "[0]")
 	})
-	inBubble(t, "hookTimeout", func(_ *testing.T, w *world) {
+	inBubble(t, "hookTimeout", func(w *world) {
 		w.script, w.settings.HookTimeout = hangs, time.Minute
 		w.hook().wantTimeout(timeouts.RanTooLong).after(time.Minute + 550*ms)
 	})
-	inBubble(t, "report as an exit code", func(t *testing.T, w *world) {
+	inBubble(t, "report as an exit code", func(w *world) {
+		t := w.t
 		w.script, w.settings.Report = hangs, config.AsExitCode
 		a := w.probe().wantOutput("")
 		want(t, "exit status", a.GetExitCode(), timeoutStatus)
 		want(t, "a diagnosis", strings.HasPrefix(string(a.GetStderr()), `criguard: exec of "check"`), true)
 	})
-	inBubble(t, "arguments show only on request", func(t *testing.T, w *world) {
+	inBubble(t, "arguments show only on request", func(w *world) {
+		t := w.t
 		w.script = hangs
 		for _, show := range []bool{false, true} {
 			w.opts.ShowArgs = show

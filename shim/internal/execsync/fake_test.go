@@ -150,12 +150,12 @@ func newWorld(t *testing.T) *world {
 }
 
 // inBubble runs a subtest on a fake clock.
-func inBubble(t *testing.T, name string, test func(*testing.T, *world)) {
+func inBubble(t *testing.T, name string, test func(*world)) {
 	t.Helper()
 	t.Run(name, func(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			t.Helper()
-			test(t, newWorld(t))
+			test(newWorld(t))
 		})
 	})
 }

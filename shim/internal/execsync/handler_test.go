@@ -40,7 +40,8 @@ func TestCallsThatAreOnlyForwarded(t *testing.T) {
 			return w.probe().after(lookupTimeout + 10*ms)
 		}, 1},
 	} {
-		inBubble(t, name, func(t *testing.T, w *world) {
+		inBubble(t, name, func(w *world) {
+			t := w.t
 			test.send(w).wantOutput("cri")
 			want(t, "processes started", len(w.started()), 0)
 			want(t, "lines logged", w.logs.Len(), test.logged)
@@ -50,7 +51,8 @@ func TestCallsThatAreOnlyForwarded(t *testing.T) {
 }
 
 func TestRecords(t *testing.T) {
-	inBubble(t, "of runs and timeouts", func(t *testing.T, w *world) {
+	inBubble(t, "of runs and timeouts", func(w *world) {
+		t := w.t
 		w.probe().wantOutput("ok")
 		_, grown := w.History().After(0)
 		w.script = hangs
@@ -72,7 +74,8 @@ func TestRecords(t *testing.T) {
 		want(t, "left of one that is gone", len(w.Probes())+len(w.Totals().Workloads), 0)
 		want(t, "the node's timeouts", w.Totals().Timeouts[Cause{config.Enforce, timeouts.RanTooLong}], 1)
 	})
-	inBubble(t, "are bounded, and keep what repeats", func(t *testing.T, w *world) {
+	inBubble(t, "are bounded, and keep what repeats", func(w *world) {
+		t := w.t
 		w.probe()
 		w.probe()
 		w.script = hangs
@@ -84,7 +87,8 @@ func TestRecords(t *testing.T) {
 		want(t, "probes", len(w.Probes()), maxProbes)
 		want(t, "the first probe", w.Probes()[0].Program, "check")
 	})
-	inBubble(t, "of a container whose execs do not start", func(t *testing.T, w *world) {
+	inBubble(t, "of a container whose execs do not start", func(w *world) {
+		t := w.t
 		w.script = stuck
 		w.probe().wantTimeout(timeouts.NeverStarted)
 		want(t, "unstarted", fmt.Sprint(w.Unstarted(time.Minute), w.Unstarted(time.Hour)), "[shop/pod-c1/app] []")
@@ -92,7 +96,8 @@ func TestRecords(t *testing.T) {
 }
 
 func TestShortCircuit(t *testing.T) {
-	inBubble(t, "holds timeouts, and answers kubelet's retries at once", func(t *testing.T, w *world) {
+	inBubble(t, "holds timeouts, and answers kubelet's retries at once", func(w *world) {
+		t := w.t
 		w.script, w.shortCircuit = hangs, config.Circuit{MaxUnhealthy: &config.Quota{Value: 2}, MaxHold: time.Hour}
 		send := func(id string) answer { return w.send(time.Minute, w.encode(id, 1, "check")) }
 		for id, code := range []codes.Code{codes.DeadlineExceeded, codes.DeadlineExceeded, codes.Aborted} {
@@ -114,7 +119,7 @@ func TestShortCircuit(t *testing.T) {
 
 func TestErrorsThatCountAsFailures(t *testing.T) {
 	broken := script{starts: never, exits: never, done: ms, err: status.Error(codes.Unknown, "no such program")}
-	inBubble(t, "failAfterErrors, while other execs run", func(_ *testing.T, w *world) {
+	inBubble(t, "failAfterErrors, while other execs run", func(w *world) {
 		w.settings.FailAfterErrors = 2
 		for range 3 {
 			w.script = broken
@@ -129,7 +134,7 @@ func TestErrorsThatCountAsFailures(t *testing.T) {
 
 	notFound := status.Error(codes.NotFound, "container is not created or running")
 	gone := script{starts: never, exits: never, done: ms, err: notFound}
-	inBubble(t, "a dead container, once the runtime has had time to notice", func(_ *testing.T, w *world) {
+	inBubble(t, "a dead container, once the runtime has had time to notice", func(w *world) {
 		w.script, w.dead = gone, true
 		w.probe().wantCode(codes.NotFound)
 		time.Sleep(exitLag)
@@ -139,7 +144,8 @@ func TestErrorsThatCountAsFailures(t *testing.T) {
 		w.script, w.dead = broken, true
 		w.probe().wantCode(codes.Unknown)
 	})
-	inBubble(t, "a dead container in audit", func(t *testing.T, w *world) {
+	inBubble(t, "a dead container in audit", func(w *world) {
+		t := w.t
 		w.script, w.dead, w.settings.Mode, w.cri = stuck, true, config.Audit, criAnswers(ms, nil, notFound)
 		for range 3 {
 			for range 1 + retries {

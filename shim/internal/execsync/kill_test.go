@@ -261,7 +261,8 @@ func TestSurvivorsAreListedUntilTheyGo(t *testing.T) {
 	}
 	gone := self
 	gone.Start--
-	inBubble(t, "one of two goes", func(t *testing.T, w *world) {
+	inBubble(t, "one of two goes", func(w *world) {
+		t := w.t
 		w.kills.addSurvivors(w.newCall(t.Context(), w.encode("c1", 1, "check"), w.forward), []proc.Process{self, gone})
 		want(t, "survivors", len(w.Survivors()), 2)
 		go w.WatchSurvivors(t.Context())

@@ -38,7 +38,8 @@ func TestRecoverAnExecOfOurs(t *testing.T) {
 			}
 		}, 20 * time.Second},
 	} {
-		inBubble(t, name, func(t *testing.T, w *world) {
+		inBubble(t, name, func(w *world) {
+			t := w.t
 			s := brokenCall
 			s.exits = test.exits
 			p := newFakeProcess(t.Context(), s)
@@ -71,7 +72,8 @@ func TestRecoverFromTheJournal(t *testing.T) {
 		"in audit by now": {0, config.Audit, 0},
 		"too old to tell": {35 * second, config.Enforce, 0},
 	} {
-		inBubble(t, name, func(t *testing.T, w *world) {
+		inBubble(t, name, func(w *world) {
+			t := w.t
 			if proc.Now() < test.age {
 				t.Skip("the machine has only just booted")
 			}
