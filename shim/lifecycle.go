@@ -25,6 +25,8 @@ const (
 	acceptLag = 250 * time.Millisecond
 	// sweepInterval is how soon a container that the runtime has removed is forgotten.
 	sweepInterval = 5 * time.Second
+	// adoptInterval is how long the output of an exec that a predecessor has left may go unread.
+	adoptInterval = time.Second
 	// flushTimeout is how long a start or an exit waits for the journal.
 	flushTimeout = time.Second
 
@@ -183,7 +185,7 @@ func (s *Shim) adopt(ctx context.Context) {
 		select {
 		case <-ctx.Done():
 			return
-		case <-time.After(sweepInterval):
+		case <-time.After(adoptInterval):
 		}
 	}
 }

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criguard/criguard/runtime/containerd"
 	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/internal/admin"
@@ -54,6 +55,30 @@ type standby struct {
 	busy     atomic.Int32
 }
 
+// lastSockets is sockets, with the runtime that criguard last served if that is on record.
+func (o Options) lastSockets() (own string, runtimes []string, err error) {
+	if saved, err := os.Readlink(o.StateDir.StandbyRuntime()); err == nil {
+		o.RuntimeEndpoint = saved
+	}
+	return o.sockets()
+}
+
+// AbandonExecs has containerd end the execs that a criguard has left, when none will come back for them.
+func AbandonExecs(ctx context.Context, opts Options) error {
+	own, runtimes, err := opts.lastSockets()
+	if err != nil {
+		return err
+	}
+	conn, err := cri.NewConn(cri.NewLocator(runtimes, own).Locate)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	err = containerd.NewRunner(conn, own+execsSuffix).Abandon(ctx)
+	_ = os.Remove(own + execsSuffix) // it stays if a criguard still has execs in it
+	return err
+}
+
 // Standby forwards the calls to opts.Listen for as long as no criguard answers
 // there. It returns once one does, and the standby's own calls have finished, or
 // when ctx ends. It reads no configuration, as that may be what is wrong.
@@ -61,10 +86,7 @@ func Standby(ctx context.Context, opts Options) error {
 	log, logs := logqueue.Wrap(opts.Log)
 	defer logs.Flush()
 	logPanics(log)
-	if saved, err := os.Readlink(opts.StateDir.StandbyRuntime()); err == nil {
-		opts.RuntimeEndpoint = saved
-	}
-	own, runtimes, err := opts.sockets()
+	own, runtimes, err := opts.lastSockets()
 	if err != nil {
 		return err
 	}

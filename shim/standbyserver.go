@@ -9,6 +9,7 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/runtime/containerd"
+	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/process"
 	"github.com/criguard/criguard/shim/internal/gracefulstop"
 	"github.com/criguard/criguard/shim/internal/journal"
@@ -27,7 +28,8 @@ type standbyServer struct {
 	journal    *journal.Journal
 	resumer    *gracefulstop.StopResumer
 	tasks      *containerd.Runner
-	orphans    []process.OrphanedExec
+	// releases each leave one orphan to criguard.
+	releases []func()
 }
 
 func (s *standby) newServer(ctx context.Context) (*standbyServer, error) {
@@ -67,23 +69,33 @@ func (v *standbyServer) handler(method string) proxy.Handler {
 // holdOrphans reads the output of the execs that criguard had in flight. With
 // nobody reading it, containerd before 1.6.22 stalls their containers.
 func (v *standbyServer) holdOrphans() {
-	v.orphans = append(v.orphans, v.tasks.Orphans()...)
+	for _, orphan := range v.tasks.Orphans() {
+		v.releases = append(v.releases, hold(orphan))
+	}
 }
 
-// releaseOrphans leaves them to criguard, which alone can hold them to their deadlines.
-func (v *standbyServer) releaseOrphans(ctx context.Context) {
-	ended, end := context.WithCancel(ctx)
-	end()
-	for _, orphan := range v.orphans {
-		if p, err := orphan.Resume(nil); err == nil {
-			p.Release(ended)
-		}
+// hold leaves a hung exec to criguard, which kills all of it, for as long as kubelet
+// would wait. Then it has containerd kill the leader, as nothing else ever would.
+func hold(orphan process.OrphanedExec) (release func()) {
+	p, err := orphan.Resume(nil)
+	if err != nil {
+		return func() {}
+	}
+	ctx, cancel := context.WithCancel(context.Background())
+	// The kill fails if the leader has exited.
+	timer := time.AfterFunc(orphan.Checkpoint.NotBefore.Until()+orphan.Timeout+cri.RequestTimeout, func() { _ = p.Kill(ctx) })
+	return func() {
+		timer.Stop()
+		cancel()
+		p.Release(ctx)
 	}
 }
 
 // drain tells the callers to connect again, and waits for their calls. The listener must be closed.
 func (v *standbyServer) drain(ctx context.Context) {
-	v.releaseOrphans(ctx)
+	for _, release := range v.releases {
+		release()
+	}
 	time.Sleep(acceptLag)
 	drainServer(ctx, v.server, v.journal, v.endStreams, v.resumer.Shutdown)
 }

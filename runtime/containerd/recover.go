@@ -1,6 +1,7 @@
 package containerd
 
 import (
+	"context"
 	"errors"
 	"io/fs"
 	"os"
@@ -9,6 +10,7 @@ import (
 
 	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
 	"github.com/containerd/containerd/api/types/task"
+	"golang.org/x/sync/errgroup"
 	"google.golang.org/grpc"
 
 	"github.com/criguard/criguard/runtime/index"
@@ -22,10 +24,16 @@ var errOrphaned = errors.New("the criguard that started the exec has gone")
 // Orphans takes over the execs that no criguard reads any more. It needs no
 // containerd, and reopens their FIFOs at once: a shim waits for a reader before it
 // finishes a start, and before containerd 1.6.22 the whole pod waits with it.
-func (r *Runner) Orphans() []process.OrphanedExec {
+func (r *Runner) Orphans() (orphans []process.OrphanedExec) {
+	for _, e := range r.takeOrphans() {
+		orphans = append(orphans, process.OrphanedExec{ContainerID: e.containerID, Timeout: e.state.timeout, Checkpoint: e.state.Checkpoint, Resume: e.resume})
+	}
+	return orphans
+}
+
+func (r *Runner) takeOrphans() (orphans []*exec) {
 	// There is no directory before the first exec.
 	entries, _ := os.ReadDir(r.dir)
-	var orphans []process.OrphanedExec
 	for _, entry := range entries {
 		s, ok := parseState(entry.Name())
 		// One that is being made has yet to be locked.
@@ -45,7 +53,7 @@ func (r *Runner) Orphans() []process.OrphanedExec {
 		e.fifos = f
 		e.finish(errOrphaned, true)
 		e.Result() // nobody waits for the output
-		orphans = append(orphans, process.OrphanedExec{ContainerID: s.containerID, Timeout: s.timeout, Checkpoint: s.Checkpoint, Resume: e.resume})
+		orphans = append(orphans, e)
 	}
 	return orphans
 }
@@ -120,4 +128,25 @@ func (i interrupted) Status() process.Status {
 
 func (i interrupted) Result() process.Result {
 	return process.Result{Err: errOrphaned, Detached: true}
+}
+
+// Abandon ends the orphans as containerd ends an exec whose call breaks: it kills
+// each leader and closes the output. It is for when no criguard will come back.
+func (r *Runner) Abandon(ctx context.Context) error {
+	var all errgroup.Group
+	for _, e := range r.takeOrphans() {
+		all.Go(func() error {
+			defer e.cancel()
+			defer e.fifos.close()
+			if e.Kill(ctx) == nil {
+				_, _ = r.tasks.Wait(inNamespace(ctx), &tasksapi.WaitRequest{ContainerID: e.containerID, ExecID: e.id})
+			}
+			_, err := r.tasks.DeleteProcess(inNamespace(ctx), &tasksapi.DeleteProcessRequest{ContainerID: e.containerID, ExecID: e.id})
+			if err != nil && !isGone(err) {
+				return err
+			}
+			return os.RemoveAll(e.fifos.path)
+		})
+	}
+	return all.Wait()
 }

@@ -46,11 +46,11 @@ func (r *registers) result() int64 {
 	return int64(r.Rax)
 }
 
-// changeExitStatus does nothing unless the thread is entering exit_group.
-func (r *registers) changeExitStatus(tid, status int) error {
-	if r.Orig_rax != unix.SYS_EXIT_GROUP {
-		return nil
-	}
-	r.Rdi = uint64(status)
+// call returns the number and the first two arguments of the system call that the thread is entering.
+func (r *registers) call() (number uint64, first, second *uint64) {
+	return r.Orig_rax, &r.Rdi, &r.Rsi
+}
+
+func (r *registers) write(tid int) error {
 	return unix.PtraceSetRegs(tid, &r.PtraceRegs)
 }

@@ -46,11 +46,11 @@ func (r *registers) result() int64 {
 	return int64(r.Regs[0])
 }
 
-// changeExitStatus does nothing unless the thread is entering exit_group.
-func (r *registers) changeExitStatus(tid, status int) error {
-	if r.Regs[numberRegister] != unix.SYS_EXIT_GROUP {
-		return nil
-	}
-	r.Regs[0] = uint64(status)
+// call returns the number and the first two arguments of the system call that the thread is entering.
+func (r *registers) call() (number uint64, first, second *uint64) {
+	return r.Regs[numberRegister], &r.Regs[0], &r.Regs[1]
+}
+
+func (r *registers) write(tid int) error {
 	return unix.PtraceSetRegs(tid, &r.PtraceRegs)
 }

@@ -70,14 +70,10 @@ func follow(ctx context.Context, victims []*victim, timeout time.Duration, handl
 }
 
 // proceed lets a thread run its own code, with sig delivered unless that is 0.
-// One that PID 1 will reap stops at each system call, so that its exit is seen.
+// It stops at each system call, for censor.
 func (v *victim) proceed(tid int, sig unix.Signal) {
 	v.stopped[tid] = false
-	if v.parent == nil {
-		_ = unix.PtraceSyscall(tid, int(sig))
-	} else {
-		_ = unix.PtraceCont(tid, int(sig))
-	}
+	_ = unix.PtraceSyscall(tid, int(sig))
 }
 
 // cleanUp lets a thread go on, unless it is about to die of a signal. bash and Go
@@ -85,7 +81,7 @@ func (v *victim) proceed(tid int, sig unix.Signal) {
 func (v *victim) cleanUp(tid int, status unix.WaitStatus) {
 	switch sig := status.StopSignal(); {
 	case sig == syscallStop:
-		v.fixExitStatus(tid)
+		v.censor(tid)
 		v.proceed(tid, 0)
 	case status>>16 != 0: // a stop of ptrace's own
 		v.proceed(tid, 0)
@@ -100,7 +96,7 @@ func (v *victim) cleanUp(tid int, status unix.WaitStatus) {
 // halt leaves a thread stopped, unless it is inside a system call, where no other can be made.
 func (v *victim) halt(tid int, status unix.WaitStatus) {
 	if status.StopSignal() == syscallStop {
-		v.fixExitStatus(tid)
+		v.censor(tid)
 		v.stopped[tid] = false
 		_, _ = unix.PtraceInterrupt(tid), unix.PtraceCont(tid, 0)
 	}
@@ -115,10 +111,35 @@ func (v *victim) interrupt() {
 	}
 }
 
-// fixExitStatus keeps PID 1 from hearing of a trap's "exit 143".
-func (v *victim) fixExitStatus(tid int) {
+// censor changes the system calls by which a process that cleans up could harm
+// another. PID 1 must not hear of a trap's "exit 143". A wrapper such as su must not
+// pass SIGTERM on to a daemon that is spared, and a script whose trap does not
+// exit must not get to its "|| kill 1".
+func (v *victim) censor(tid int) {
 	var regs registers
-	if regs.read(tid) == nil {
-		_ = regs.changeExitStatus(tid, exitStatus)
+	if !enteringCall(tid) || regs.read(tid) != nil {
+		return
 	}
+	switch number, first, second := regs.call(); number {
+	case unix.SYS_EXIT_GROUP:
+		*first = exitStatus
+	case unix.SYS_KILL:
+		// Of a process group, only the process itself is to get the signal.
+		if self, target := proc.InnerPID(v.PID), int(int32(*first)); self > 0 && target <= 0 && target != -1 {
+			*first = uint64(self)
+		} else if target != self {
+			*second = 0
+		}
+	case unix.SYS_PIDFD_SEND_SIGNAL:
+		*second = 0
+	default:
+		return
+	}
+	_ = regs.write(tid) // it fails only for a process that has gone
+}
+
+// enteringCall tells the stop at a system call's entry from the one at its exit.
+func enteringCall(tid int) bool {
+	message, err := unix.PtraceGetEventMsg(tid)
+	return err == nil && message == unix.PTRACE_EVENTMSG_SYSCALL_ENTRY
 }

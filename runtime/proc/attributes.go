@@ -46,6 +46,16 @@ func Ignores(pid int, sig unix.Signal) bool {
 	return inMask(pid, "SigIgn:", sig)
 }
 
+// InnerPID returns a process's id in its own PID namespace, or 0 if that cannot be read.
+func InnerPID(pid int) int {
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	inner := 0
+	for _, field := range row(string(status), "NSpid:") {
+		inner, _ = strconv.Atoi(field)
+	}
+	return inner
+}
+
 func inMask(pid int, label string, sig unix.Signal) bool {
 	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
 	mask, err := strconv.ParseUint(strings.Join(row(string(status), label), ""), 16, 64)

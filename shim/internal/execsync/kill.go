@@ -150,7 +150,13 @@ func (e *exec) kill(ctx context.Context, exec proctree.Exec, tree *proctree.Tree
 	e.kills.count(cause, len(reparented))
 	e.kills.addSurvivors(e.call, result.Survivors)
 	e.residue.add(Unkillable, ids(result.Survivors))
-	e.residue.add(LeakedProcesses, ids(result.Left))
+	if len(result.Left) > 0 && !exec.HasOwnMonitor() {
+		// containerd would have kept the next run waiting for these, and for no others.
+		if table, err := proctree.ReadTable(e.container.Host.Cgroup); err == nil {
+			holders, _ := tree.Holders(table) // those that can be proved will do
+			e.residue.add(LeakedProcesses, ids(holders))
+		}
+	}
 	e.residue.add(Zombies, slices.Concat(adopted, reparented))
 	e.registry.zombiesOf(e.container).add(slices.Concat(adopted, reparented))
 	return result, err

@@ -183,6 +183,10 @@ func TestWithoutPtraceOnlyTheLeaderIsKilled(t *testing.T) {
 	want(t, "left", sleeps(), "300")
 	want(t, "kill", s.killOf(), criguardv1.Kill_KILL_LEFT_TO_RUNTIME)
 	want(t, "residue", s.registry.containers["c1"].probes[0].recentResidue()[0].present(), LeakedProcesses)
+
+	// containerd answers at once if what is left holds no output.
+	s.overdue(1, "sleep 301 >/dev/null 2>&1; true", "300 301").wantTimeout(timeouts.RanTooLong)
+	want(t, "residue", s.registry.containers["c1"].probes[0].recentResidue()[1].present(), notDelayed)
 }
 
 func TestAnAppStartsOnceAndALeakRepeats(t *testing.T) {
@@ -197,6 +201,7 @@ func TestAnAppStartsOnceAndALeakRepeats(t *testing.T) {
 		"twins of one run":   {runs: []run{{"setsid sleep 300 >/dev/null 2>&1 & " + daemon("300"), "300 300 9", "300 300"}}},
 		"holders of output":  {runs: []run{{"sleep 300 &", "300", "300"}, {"sleep 300 &", "300 300", "300"}, {"sleep 301 &", "300 301", "300 301"}}},
 		"beside a quiet one": {runs: []run{{"sleep 300 &", "300", "300"}, {"sleep 300 >/dev/null 2>&1 & sleep 300 &", "300 300 300", "300 300"}}},
+		"subshells":          {runs: []run{{"(sleep $N; true) &", "0300", "0300"}, {"(sleep $N; true) &", "0300 1300", "0300 1300"}}},
 		"a hook's":           {hook: true, runs: []run{{"sleep 300 &", "300", "300"}, {"sleep 300 &", "300 300", "300 300"}}},
 		"daemons: kill":      {daemons: config.KillDaemons, runs: []run{{daemon("300"), "300 9", ""}}},
 	} {
@@ -207,6 +212,7 @@ func TestAnAppStartsOnceAndALeakRepeats(t *testing.T) {
 			}
 			var first []proc.Process
 			for i, r := range test.runs {
+				t.Setenv("N", fmt.Sprint(i, "300"))
 				if a := s.overdue(seconds, r.script, r.ready); strings.HasSuffix(r.script, "&") {
 					a.wantOutput("")
 				} else {
@@ -249,6 +255,23 @@ func TestTrapsRunBelowTheLeader(t *testing.T) {
 			s.overdue(1, test.script, "300").wantTimeout(timeouts.RanTooLong)
 			want(t, "left", len(descendants()), 0)
 			want(t, "locked", s.has("lock"), test.locked)
+			want(t, "a next statement ran", s.has("next"), false)
+		})
+	}
+}
+
+func TestTrapsSignalNoOtherProcess(t *testing.T) {
+	const app = "setsid sleep 300 >/dev/null 2>&1 & "
+	for name, script := range map[string]string{
+		"a wrapper that passes SIGTERM on": app + `trap "kill $!; exit" TERM; sleep 9`,
+		"a trap that does not exit":        app + `trap : TERM; sleep 9 || kill $!`,
+		"a trap that signals its group":    app + `trap "trap - TERM; kill 0; : >next" TERM; sleep 9`,
+		"a trap that signals itself":       app + `trap "trap - TERM; kill $$; : >next" TERM; sleep 9`,
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newShells(t)
+			s.overdue(1, "sh -c '"+script+"'; : >next", "300 9").wantTimeout(timeouts.RanTooLong)
+			want(t, "left", sleeps(), "300")
 			want(t, "a next statement ran", s.has("next"), false)
 		})
 	}

@@ -46,17 +46,20 @@ func (j *judge) duplicates(table *proctree.Table, candidates []proc.Process) []p
 			}
 		}
 	}
+	repeats := func(p proc.Process) bool {
+		first, found := j.earlier[joined(p)]
+		return found && first < p.Start
+	}
 	var spared []proc.ID
 	for _, p := range candidates {
 		if _, judged := j.duplicate[p.PID]; judged {
 			continue
 		}
-		first, duplicate := j.earlier[joined(p)]
-		if ofParent, judged := j.duplicate[p.Parent]; judged {
-			// What descends from a spared process is spared too.
-			duplicate = duplicate && ofParent
-		} else {
-			duplicate = duplicate && first < p.Start
+		// A process shares its parent's fate. Subshells all have their script's command
+		// line, so it takes what runs below one to tell that it repeats.
+		duplicate, judged := j.duplicate[p.Parent]
+		if !judged {
+			duplicate = !slices.ContainsFunc(table.Subtrees([]proc.ID{p.ID}), func(p proc.Process) bool { return !repeats(p) })
 		}
 		if j.duplicate[p.PID] = duplicate; !duplicate {
 			spared = append(spared, p.ID)

@@ -97,7 +97,7 @@ func TestBackPressure(t *testing.T) {
 			time.Sleep(time.Duration(suite.Count(2, 30)) * suite.Timeout())
 			t.Logf("%d piled up, and %d directly", c.count(), control.count())
 			// containerd 1.6 starts one exec of a pod at a time, and the others queue.
-			if n := c.count(); n < 1 || n > piled || len(results) != piled || control.count() < 1 {
+			if n := c.count(); n < 1 || n > piled || len(results) != piled || control.count() < 1 || control.count() > 1 && suite.OnContainerd() {
 				t.Fatalf("want %d runs that each left something, got %d", piled, len(results))
 			}
 			suite.WantText(t, guard.Run(t, "status"), "Back-pressure:", c.PodName)

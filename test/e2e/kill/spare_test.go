@@ -109,11 +109,12 @@ func TestScriptsGetToUnlock(t *testing.T) {
 		}
 	}
 	suite.Together(t, map[string]func(*testing.T){
-		"directly":             run(suite.Node.Direct, "bash -c '"+exit+next+"'; true", 0),
-		"a TERM trap":          run(guard.Client, "sh -c '"+term+next+"'; "+next, 0),
-		"bash's EXIT trap":     run(guard.Client, "bash -c '"+exit+next+"'; "+next, 0),
-		"between plain shells": run(guard.Client, "(dash -c '"+term+"("+next+")'; "+next+"); "+next, 0),
-		"adopted by PID 1":     run(guard.Client, "(sh -c '"+term+next+"' &); exec sleep 300", 1),
-		"bash, adopted":        run(guard.Client, "(bash -c '"+exit+next+"' &); exec sleep 300", 1),
+		"directly":                    run(suite.Node.Direct, "bash -c '"+exit+next+"'; true", 0),
+		"a TERM trap":                 run(guard.Client, "sh -c '"+term+next+"'; "+next, 0),
+		"bash's EXIT trap":            run(guard.Client, "bash -c '"+exit+next+"'; "+next, 0),
+		"between plain shells":        run(guard.Client, "(dash -c '"+term+"("+next+")'; "+next+"); "+next, 0),
+		"a trap that raises it again": run(guard.Client, "sh -c '"+locking(`rmdir /shared/lock; trap - TERM; kill $$" TERM`)+next+"'; "+next, 0),
+		"adopted by PID 1":            run(guard.Client, "(sh -c '"+term+next+"' &); exec sleep 300", 1),
+		"bash, adopted":               run(guard.Client, "(bash -c '"+exit+next+"' &); exec sleep 300", 1),
 	})
 }

@@ -14,6 +14,8 @@ import (
 
 	"github.com/prometheus/procfs"
 
+	"github.com/criguard/criguard/shim"
+	"github.com/criguard/criguard/shim/state"
 	"github.com/criguard/criguard/test/e2e/internal/suite"
 	"github.com/criguard/criguard/test/node"
 )
@@ -137,4 +139,19 @@ func TestForwardedExecInTheJournal(t *testing.T) {
 	awaitRecords(t, guard, "exec", 0)
 	suite.WantLeft(t, c, 1)
 	suite.AwaitRunning(t, c, "/bin/sleep 301", 1)
+}
+
+func TestUninstallEndsTheExecsThatAreLeft(t *testing.T) {
+	if !suite.OnContainerd() {
+		t.Skip("CRI-O has a timer for every exec")
+	}
+	suite.NeedDaemon(t)
+	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
+	go suite.Exec(t.Context(), guard.Client, c.ID, 100, strings.Fields(child)...)
+	suite.AwaitRunning(t, c, child, 1)
+	guard.Process.Stop(syscall.SIGKILL)
+	suite.WantLeft(t, c, 1)
+	suite.Must(t, shim.AbandonExecs(suite.Context(t, patience), shim.Options{Listen: guard.Socket, StateDir: state.Dir(guard.StateDir)}))
+	suite.WantLeft(t, c, 0)
+	awaitExecs(t, guard, 0)
 }

@@ -3,6 +3,7 @@ package install
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 
 	"github.com/criguard/criguard/runtime/crio"
@@ -25,6 +26,9 @@ func (m *Machine) retiringStandby() step {
 			if err != nil {
 				return err
 			}
+		}
+		if err := shim.AbandonExecs(ctx, shim.Options{Listen: m.Root + shim.DefaultListen, StateDir: state.Dir(m.Root) + state.DefaultDir}); err != nil {
+			fmt.Fprintf(m.Out, "Some of criguard's execs are left until their containers stop: %v\n", err)
 		}
 		var failures []error
 		// A socket in place of the link is that of a criguard that systemd does not run.
