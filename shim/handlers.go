@@ -57,14 +57,14 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Log:     opts.Log,
 	}
 	s.stops = eviction.New(eviction.Options{
-		Runtime:  client,
-		Index:    s.index,
-		Settings: s.control.eviction,
-		Node:     s.signals.Node,
-		Signals:  s.signals.Read,
-		Usage:    s.stats.Usage,
-		Problem:  func(err error) { s.problems.Set("kubelet's eviction passes cannot be seen, so no pod is cut", err) },
-		Log:      opts.Log,
+		Runtime:   client,
+		Index:     s.index,
+		Settings:  s.control.eviction,
+		Node:      s.signals.Node,
+		Signals:   s.signals.Read,
+		UsedByPod: s.stats.UsedByPod,
+		Problem:   func(err error) { s.problems.Set("kubelet's eviction passes cannot be seen, so no pod is cut", err) },
+		Log:       opts.Log,
 	})
 	s.execs = execsync.New(execsync.Options{
 		Containers: s.index,

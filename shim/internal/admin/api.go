@@ -36,12 +36,13 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		Config:        a.Control.Config(),
 		ExecsInFlight: uint32(totals.InFlight),
 		Problems:      a.Problems.list(),
-		Stats:         a.Stats.Status(),
-		Kubelet:       a.Signals.Found(),
+		Stats:         describeStats(a.Stats.Status()),
+		Kubelet:       describeKubelet(a.Signals.Found()),
 		Kills:         &criguardv1.Kills{Zombies: map[string]uint64{}, Survivors: describeAll(a.Execs.Survivors(), describeSurvivor)},
-		Lease:         a.Health.Lease(),
+		Lease:         describeLease(a.Health.Lease()),
 		ShortCircuit:  describeCircuit(a.Execs.Circuit()),
-		Checks:        a.Health.Checks(),
+		Checks:        describeAll(a.Health.Checks(), describeCheck),
+		Eviction:      describeEviction(a.Stops.Status()),
 		Pid:           int32(os.Getpid()),
 	}
 	for _, p := range a.Callers.List() {
@@ -52,8 +53,6 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 			reply.Delayed = append(reply.Delayed, describeExec(exec))
 		}
 	}
-	reply.Eviction, _ = a.Stops.Status()
-	reply.Eviction.Mode = DescribeMode(a.Stops.Mode())
 	reply.Kills.Clean, reply.Kills.Daemons = a.Control.Features()
 	for cause, n := range totals.Orphans {
 		reply.Kills.Zombies[string(cause)] = n

@@ -9,6 +9,7 @@ import (
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/execsync"
+	"github.com/criguard/criguard/shim/internal/health"
 	"github.com/criguard/criguard/shim/internal/probestats"
 	"github.com/criguard/criguard/timeouts"
 )
@@ -83,8 +84,8 @@ func (c collector) Collect(out chan<- prometheus.Metric) {
 
 func (c collector) collectHealth(e emitter) {
 	for _, check := range c.Health.Checks() {
-		if result := check.GetResult(); result != criguardv1.CheckResult_CHECK_RESULT_UNKNOWN {
-			e.gauge(healthProblem, oneIf(result == criguardv1.CheckResult_CHECK_RESULT_PROBLEM), check.GetName())
+		if check.Result != health.Unknown {
+			e.gauge(healthProblem, oneIf(check.Result == health.Problem), check.Name)
 		}
 	}
 	circuit := c.Execs.Circuit()

@@ -8,8 +8,10 @@ import (
 	"google.golang.org/grpc/status"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/evictionsignal"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/eviction"
+	"github.com/criguard/criguard/shim/internal/stats"
 )
 
 // listTimeout is how long the runtime's listings are waited for. The signals
@@ -20,14 +22,14 @@ func (a *api) GetUsage(ctx context.Context, _ *criguardv1.GetUsageRequest) (*cri
 	reply := &criguardv1.GetUsageResponse{}
 	measuring, cancel := context.WithTimeout(ctx, 2*listTimeout)
 	defer cancel()
-	var err error
-	if reply.Pods, err = a.Stats.Measure(measuring); err != nil {
+	pods, err := a.Stats.Measure(measuring)
+	if reply.Pods = describeAll(pods, describePodUsage); err != nil {
 		reply.PodsError = status.Convert(err).Message()
 	}
 	updating, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
 	a.Signals.Update(updating)
-	reply.Kubelet, reply.Signals = a.Signals.Found(), a.Signals.Read()
+	reply.Kubelet, reply.Signals = describeKubelet(a.Signals.Found()), describeAll(a.Signals.Read(), describeSignal)
 	return reply, nil
 }
 
@@ -43,7 +45,7 @@ var (
 	evictionBlocked = describe("eviction_blocked", "Whether kubelet cannot act on a hard threshold, and is not being freed.")
 )
 
-func describeUsage(name, help string) *prometheus.Desc {
+func usageDesc(name, help string) *prometheus.Desc {
 	return describe("container_"+name, help, "namespace", "pod", "container")
 }
 
@@ -51,24 +53,24 @@ var usageMetrics = []struct {
 	desc  *prometheus.Desc
 	kind  prometheus.ValueType
 	scale float64
-	field func(*criguardv1.Usage) *uint64
+	field func(stats.Usage) *uint64
 }{
-	{describeUsage("cpu_seconds_total", "CPU time used."), prometheus.CounterValue, 1e-9, func(u *criguardv1.Usage) *uint64 { return u.CpuNanoseconds }},
-	{describeUsage("working_set_bytes", "Memory used, less inactive file pages."), prometheus.GaugeValue, 1, func(u *criguardv1.Usage) *uint64 { return u.WorkingSetBytes }},
-	{describeUsage("swap_bytes", "Swap used."), prometheus.GaugeValue, 1, func(u *criguardv1.Usage) *uint64 { return u.SwapBytes }},
-	{describeUsage("writable_layer_bytes", "The writable layer, as the runtime last gave it."), prometheus.GaugeValue, 1, func(u *criguardv1.Usage) *uint64 { return u.WritableLayerBytes }},
-	{describeUsage("writable_layer_inodes", "Its inodes."), prometheus.GaugeValue, 1, func(u *criguardv1.Usage) *uint64 { return u.WritableLayerInodes }},
-	{describeUsage("tasks", "Processes and threads."), prometheus.GaugeValue, 1, func(u *criguardv1.Usage) *uint64 { return u.Tasks }},
+	{usageDesc("cpu_seconds_total", "CPU time used."), prometheus.CounterValue, 1e-9, func(u stats.Usage) *uint64 { return u.CPU }},
+	{usageDesc("working_set_bytes", "Memory used, less inactive file pages."), prometheus.GaugeValue, 1, func(u stats.Usage) *uint64 { return u.WorkingSet }},
+	{usageDesc("swap_bytes", "Swap used."), prometheus.GaugeValue, 1, func(u stats.Usage) *uint64 { return u.Swap }},
+	{usageDesc("writable_layer_bytes", "The writable layer, as the runtime last gave it."), prometheus.GaugeValue, 1, func(u stats.Usage) *uint64 { return u.WritableLayer }},
+	{usageDesc("writable_layer_inodes", "Its inodes."), prometheus.GaugeValue, 1, func(u stats.Usage) *uint64 { return u.Inodes }},
+	{usageDesc("tasks", "Processes and threads."), prometheus.GaugeValue, 1, func(u stats.Usage) *uint64 { return u.Tasks }},
 }
 
 func (c collector) collectUsage(e emitter) {
-	stats := c.Stats.Status()
-	e.counter(statsAnswers, stats.GetAnsweredByRuntime(), "runtime")
-	e.counter(statsAnswers, stats.GetAnsweredByCgroups(), "cgroups")
-	e.gauge(statsStalled, oneIf(stats.GetStalled()))
-	watch, cuts := c.Stops.Status()
-	e.gauge(evictionBlocked, oneIf(watch.GetBlockedBy() != ""))
-	for kind, n := range cuts {
+	answers := c.Stats.Status()
+	e.counter(statsAnswers, answers.ByRuntime, "runtime")
+	e.counter(statsAnswers, answers.ByCgroups, "cgroups")
+	e.gauge(statsStalled, oneIf(answers.Stalled))
+	watch := c.Stops.Status()
+	e.gauge(evictionBlocked, oneIf(watch.BlockedBy != ""))
+	for kind, n := range watch.Counts {
 		e.counter(evictionCuts, n, string(kind.Mode), kind.Signal)
 	}
 	if c.Control.State() == criguardv1.State_STATE_BYPASSED {
@@ -77,14 +79,14 @@ func (c collector) collectUsage(e emitter) {
 
 	for _, s := range c.Signals.Read() {
 		// A counter must be seen at zero for its first step to count.
-		if kind := (eviction.CutKind{Mode: c.Stops.Mode(), Signal: s.GetName()}); s.GetHard() != nil && kind.Mode != config.Off && cuts[kind] == 0 {
+		if kind := (eviction.Kind{Mode: watch.Mode, Signal: s.Name}); s.Hard != nil && kind.Mode != config.Off && watch.Counts[kind] == 0 {
 			e.counter(evictionCuts, 0, string(kind.Mode), kind.Signal)
 		}
-		e.gauge(signalAvailable, float64(s.GetAvailable()), s.GetName())
-		e.gauge(signalCapacity, float64(s.GetCapacity()), s.GetName())
-		for kind, t := range map[string]*criguardv1.Threshold{"hard": s.GetHard(), "soft": s.GetSoft()} {
+		e.gauge(signalAvailable, float64(s.Available), s.Name)
+		e.gauge(signalCapacity, float64(s.Capacity), s.Name)
+		for kind, t := range map[string]*evictionsignal.Threshold{"hard": s.Hard, "soft": s.Soft} {
 			if t != nil {
-				e.gauge(signalThreshold, float64(t.GetValue()), s.GetName(), kind)
+				e.gauge(signalThreshold, float64(t.Value), s.Name, kind)
 			}
 		}
 	}
@@ -95,11 +97,11 @@ func (c collector) collectUsage(e emitter) {
 	pods, _ := c.Stats.Usage(ctx)
 	sent := map[[3]string]bool{}
 	for _, p := range pods {
-		for _, container := range p.GetContainers() {
+		for _, container := range p.Containers {
 			// A pod that is made anew can overlap with the one before.
-			labels := [3]string{p.GetPod().GetNamespace(), p.GetPod().GetName(), container.GetContainer().GetName()}
+			labels := [3]string{p.Pod.Namespace, p.Pod.Name, container.Name}
 			for _, m := range usageMetrics {
-				if n := m.field(container.GetUsage()); n != nil && !sent[labels] {
+				if n := m.field(container.Usage); n != nil && !sent[labels] {
 					e.send(m.desc, m.kind, float64(*n)*m.scale, labels[:])
 				}
 			}

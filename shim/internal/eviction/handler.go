@@ -11,7 +11,6 @@ import (
 	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/evictionsignal"
 	"github.com/criguard/criguard/runtime/index"
@@ -32,9 +31,9 @@ type Options struct {
 	// Node returns where the signals are read, with kubelet's settings.
 	Node func() evictionsignal.Node
 	// Signals reads them now.
-	Signals func() []*criguardv1.Signal
-	// Usage returns what each pod uses.
-	Usage func(context.Context) ([]*criguardv1.PodUsage, error)
+	Signals func() []evictionsignal.Reading
+	// UsedByPod returns how much of a signal's resource each pod uses, by UID.
+	UsedByPod func(ctx context.Context, signal string) map[string]uint64
 	// Problem is told why kubelet's passes cannot be seen, or nil.
 	Problem func(error)
 	Log     *zap.Logger
@@ -52,13 +51,13 @@ type Handler struct {
 	unknown map[*time.Time]struct{}
 	// blocked says what kubelet waits for, while that cannot be cut.
 	blocked string
-	cuts    []*criguardv1.Cut
-	counts  map[CutKind]uint64
+	latest  []Preemption
+	counts  map[Kind]uint64
 }
 
 // New returns a handler. Run must follow.
 func New(opts Options) *Handler {
-	return &Handler{opts: opts, pods: map[string]*pod{}, unknown: map[*time.Time]struct{}{}, counts: map[CutKind]uint64{}}
+	return &Handler{opts: opts, pods: map[string]*pod{}, unknown: map[*time.Time]struct{}{}, counts: map[Kind]uint64{}}
 }
 
 // Around returns next, which may be nil, with a look at the calls that tell of

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/evictionsignal"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
@@ -49,9 +49,7 @@ func (h *Handler) track(ctx context.Context, id string, isStop func(*index.Conta
 		if !ok {
 			return
 		}
-		p, cut := h.enter(c, arrived, grace, slices.ContainsFunc(h.opts.Signals(), func(s *criguardv1.Signal) bool {
-			return s.GetSoft().GetCrossedSince() != nil
-		}))
+		p, cut := h.enter(c, arrived, grace, slices.ContainsFunc(h.opts.Signals(), func(s evictionsignal.Reading) bool { return s.Soft.Crossed() }))
 		defer h.leave(p, c)
 		if settings := h.opts.Settings(); cut && settings.Mode == config.Enforce && !exempts(settings, c.Pod) {
 			h.stop(ctx, c)

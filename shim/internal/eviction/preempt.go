@@ -7,12 +7,10 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-	"google.golang.org/protobuf/types/known/durationpb"
-	"google.golang.org/protobuf/types/known/timestamppb"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/cri"
+	"github.com/criguard/criguard/runtime/evictionsignal"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
@@ -26,24 +24,34 @@ const (
 	remembered = 16
 )
 
-// CutKind is what cuts are counted by.
-type CutKind struct {
+// Kind is what cuts are counted by.
+type Kind struct {
 	Mode   config.Mode
 	Signal string
 }
 
+// Preemption is the end of a pod's grace period. In mode audit nothing was done.
+type Preemption struct {
+	Kind
+	Time time.Time
+	Pod  index.Pod
+	// Available is the signal's reading, and Threshold its hard threshold.
+	Available, Threshold uint64
+	GraceLeft            time.Duration
+}
+
 // cut ends the grace period of the containers that kubelet is stopping in a pod.
 // It returns what blocks kubelet if it only audits.
-func (h *Handler) cut(ctx context.Context, uid string, signal *criguardv1.Signal, mode config.Mode) (blocked string) {
+func (h *Handler) cut(ctx context.Context, uid string, signal *evictionsignal.Reading, mode config.Mode) (blocked string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	p := h.pods[uid]
 	if p == nil || len(p.calls) == 0 {
 		return ""
 	}
-	described, message := criguardv1.Mode_MODE_ENFORCE, "cut a pod's grace period, as it kept kubelet from a hard eviction"
+	message := "cut a pod's grace period, as it kept kubelet from a hard eviction"
 	if mode == config.Audit {
-		described, message = criguardv1.Mode_MODE_AUDIT, "would have "+message
+		message = "would have " + message
 		blocked = "the stop of " + p.Namespace + "/" + p.Name + ", which eviction.mode: enforce would cut"
 		if p.audited {
 			return blocked
@@ -54,12 +62,11 @@ func (h *Handler) cut(ctx context.Context, uid string, signal *criguardv1.Signal
 	}
 
 	left := max(time.Until(p.deadline), 0).Round(time.Second)
-	h.opts.Log.Warn(message, zap.String("namespace", p.Namespace), zap.String("pod", p.Name), zap.String("signal", signal.GetName()),
-		zap.Uint64("available", signal.GetAvailable()), zap.Uint64("threshold", signal.GetHard().GetValue()), zap.Duration("graceLeft", left))
-	h.counts[CutKind{mode, signal.GetName()}]++
-	h.cuts = append(h.cuts[max(0, len(h.cuts)-remembered+1):], &criguardv1.Cut{
-		Time: timestamppb.Now(), Mode: described, Pod: &criguardv1.Pod{Namespace: p.Namespace, Name: p.Name, Uid: p.UID},
-		Signal: signal.GetName(), Available: signal.GetAvailable(), Threshold: signal.GetHard().GetValue(), GraceLeft: durationpb.New(left),
+	h.opts.Log.Warn(message, zap.String("namespace", p.Namespace), zap.String("pod", p.Name), zap.String("signal", signal.Name),
+		zap.Uint64("available", signal.Available), zap.Uint64("threshold", signal.Hard.Value), zap.Duration("graceLeft", left))
+	h.counts[Kind{mode, signal.Name}]++
+	h.latest = append(h.latest[max(0, len(h.latest)-remembered+1):], Preemption{
+		Kind: Kind{mode, signal.Name}, Time: time.Now(), Pod: p.Pod, Available: signal.Available, Threshold: signal.Hard.Value, GraceLeft: left,
 	})
 	if mode == config.Enforce {
 		for c := range p.calls {
@@ -86,23 +93,30 @@ func (h *Handler) stop(ctx context.Context, c *index.Container) {
 	}
 }
 
-// Status returns what has been seen and done. The mode is left for the caller to fill in.
-func (h *Handler) Status() (*criguardv1.Eviction, map[CutKind]uint64) {
+// Status is what has been seen and done.
+type Status struct {
+	Mode config.Mode
+	// LastPass is zero if none has been seen.
+	LastPass      time.Time
+	StopsInFlight int
+	// BlockedBy says what kubelet waits for while a hard threshold stands. It is empty while kubelet is being freed.
+	BlockedBy string
+	// Latest is oldest first.
+	Latest []Preemption
+	Counts map[Kind]uint64
+}
+
+// Status returns a snapshot.
+func (h *Handler) Status() Status {
+	mode := h.opts.Settings().Mode
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	s := &criguardv1.Eviction{BlockedBy: h.blocked, Cuts: slices.Clone(h.cuts)}
-	if last, _ := h.passes.Last(time.Now()); !last.IsZero() {
-		s.LastPass = timestamppb.New(last)
-	}
+	s := Status{Mode: mode, BlockedBy: h.blocked, Latest: slices.Clone(h.latest), Counts: maps.Clone(h.counts)}
+	s.LastPass, _ = h.passes.Last(time.Now())
 	for _, p := range h.pods {
 		if len(p.calls) > 0 {
 			s.StopsInFlight++
 		}
 	}
-	return s, maps.Clone(h.counts)
-}
-
-// Mode returns the one in force.
-func (h *Handler) Mode() config.Mode {
-	return h.opts.Settings().Mode
+	return s
 }

@@ -11,7 +11,6 @@ import (
 	"go.uber.org/zap"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/evictionsignal"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/rescue"
@@ -83,7 +82,7 @@ func (h *Handler) idle() {
 type finding struct {
 	verdict  Verdict
 	suspects []string
-	signal   *criguardv1.Signal
+	signal   *evictionsignal.Reading
 	mode     config.Mode
 }
 
@@ -94,10 +93,9 @@ func (h *Handler) find() finding {
 	if f.signal == nil || f.mode == config.Off {
 		return f
 	}
-	situation.HardSince = f.signal.GetHard().GetCrossedSince().AsTime()
-	situation.SoftDue = slices.ContainsFunc(signals, func(s *criguardv1.Signal) bool {
-		soft := s.GetSoft()
-		return soft.GetCrossedSince() != nil && situation.LastPass.Sub(soft.GetCrossedSince().AsTime()) >= soft.GetGracePeriod().AsDuration()-softLag
+	situation.HardSince = f.signal.Hard.CrossedSince
+	situation.SoftDue = slices.ContainsFunc(signals, func(s evictionsignal.Reading) bool {
+		return s.Soft.Crossed() && situation.LastPass.Sub(s.Soft.CrossedSince) >= s.Soft.Grace-softLag
 	})
 	f.verdict, f.suspects = situation.Judge()
 	h.opts.Log.Debug("a hard threshold stands", zap.Time("lastPass", situation.LastPass), zap.Time("lastSign", situation.LastSign),
@@ -129,7 +127,7 @@ func (h *Handler) judge(ctx context.Context) string {
 		}
 	case BlockedByStop:
 	}
-	worst := h.worst(ctx, f.suspects, f.signal.GetName())
+	worst := h.worst(ctx, f.suspects, f.signal.Name)
 	// The runtime may have taken a while, and the settings or kubelet moved on.
 	if now := h.find(); now.verdict == f.verdict && slices.Contains(now.suspects, worst) {
 		return h.cut(ctx, worst, now.signal, now.mode)
@@ -139,10 +137,10 @@ func (h *Handler) judge(ctx context.Context) string {
 
 // standing returns a signal whose hard threshold has stood for long enough, or
 // nil. Memory comes first, as it does among the signals.
-func standing(signals []*criguardv1.Signal, s Situation) *criguardv1.Signal {
+func standing(signals []evictionsignal.Reading, s Situation) *evictionsignal.Reading {
 	for _, signal := range signals {
-		if since := signal.GetHard().GetCrossedSince(); since != nil && s.Now.Sub(since.AsTime()) >= s.Patience {
-			return signal
+		if signal.Hard.Crossed() && s.Now.Sub(signal.Hard.CrossedSince) >= s.Patience {
+			return &signal
 		}
 	}
 	return nil
@@ -153,21 +151,8 @@ func (h *Handler) worst(ctx context.Context, suspects []string, signal string) s
 	if len(suspects) == 1 {
 		return suspects[0]
 	}
-	use := (*criguardv1.Usage).GetWorkingSetBytes
-	switch {
-	case signal == "pid.available":
-		use = (*criguardv1.Usage).GetTasks
-	case strings.HasSuffix(signal, "fs.available"):
-		use = (*criguardv1.Usage).GetWritableLayerBytes
-	case strings.HasSuffix(signal, "fs.inodesFree"):
-		use = (*criguardv1.Usage).GetWritableLayerInodes
-	}
 	// Without figures, any suspect is as likely as the next.
-	pods, _ := h.opts.Usage(ctx)
-	used := map[string]uint64{}
-	for _, p := range pods {
-		used[p.GetPod().GetUid()] += use(p.GetUsage())
-	}
+	used := h.opts.UsedByPod(ctx, signal)
 	return slices.MaxFunc(suspects, func(a, b string) int { return cmp.Or(cmp.Compare(used[a], used[b]), cmp.Compare(a, b)) })
 }
 

@@ -5,17 +5,13 @@ package health
 import (
 	"context"
 	"fmt"
-	"strings"
 	"sync"
 	"time"
 
 	"go.uber.org/zap"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/types/known/durationpb"
-	"google.golang.org/protobuf/types/known/timestamppb"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/kubelet"
 	"github.com/criguard/criguard/runtime/proc"
 	"github.com/criguard/criguard/runtime/rescue"
@@ -144,19 +140,20 @@ func (h *Handler) check(ctx context.Context, patience time.Duration) error {
 	return nil
 }
 
+// LeaseStatus is the lease at one moment.
+type LeaseStatus struct {
+	Terms config.Health
+	// Renewed is zero if no check has passed.
+	Renewed time.Time
+	Lapsed  bool
+	// Failure is why a check has failed since the renewal, or nil.
+	Failure error
+}
+
 // Lease describes the lease now.
-func (h *Handler) Lease() *criguardv1.Lease {
+func (h *Handler) Lease() LeaseStatus {
 	terms := h.terms()
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	l := &criguardv1.Lease{
-		Duration: durationpb.New(terms.LeaseDuration), RenewInterval: durationpb.New(terms.RenewInterval), Lapsed: h.lease.Lapsed(time.Now(), terms),
-	}
-	if renewed := h.lease.Renewed(); !renewed.IsZero() {
-		l.Renewed = timestamppb.New(renewed)
-	}
-	if err := h.lease.Failure(); err != nil {
-		l.Failure = strings.ToValidUTF8(err.Error(), "?")
-	}
-	return l
+	return LeaseStatus{Terms: terms, Renewed: h.lease.Renewed(), Lapsed: h.lease.Lapsed(time.Now(), terms), Failure: h.lease.Failure()}
 }

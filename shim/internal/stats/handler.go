@@ -157,6 +157,24 @@ func failsNode(err error) bool {
 	}
 }
 
+// Status says who has been answering.
+type Status struct {
+	config.Stats
+	// Stalled is set while the runtime cannot answer for the whole node.
+	Stalled              bool
+	ByRuntime, ByCgroups uint64
+}
+
+// Status returns the counters, and the settings in force.
+func (h *Handler) Status() Status {
+	return Status{Stats: h.opts.Settings(), Stalled: h.calls.troubled(), ByRuntime: h.byRuntime.Load(), ByCgroups: h.byCgroups.Load()}
+}
+
+// Stalled returns for how long a stats call has been overdue, or zero.
+func (h *Handler) Stalled() time.Duration {
+	return h.calls.overdue()
+}
+
 // moment is a time that is safe for concurrent use. Its zero value is long ago.
 type moment struct {
 	at atomic.Pointer[time.Time]

@@ -8,11 +8,8 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-	"google.golang.org/protobuf/types/known/durationpb"
-	"google.golang.org/protobuf/types/known/timestamppb"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/cgroup"
 	"github.com/criguard/criguard/runtime/evictionsignal"
 	"github.com/criguard/criguard/runtime/kubelet"
@@ -105,14 +102,11 @@ func (s *Signals) Update(ctx context.Context) {
 	}
 }
 
-// Found describes kubelet as the last update found it. It is nil if there was none.
-func (s *Signals) Found() *criguardv1.Kubelet {
+// Found returns kubelet's settings as of the last update, or nil if it found none.
+func (s *Signals) Found() *kubelet.Settings {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.settings == nil {
-		return nil
-	}
-	return &criguardv1.Kubelet{Pid: int32(s.settings.PID), Files: s.settings.Files}
+	return s.settings
 }
 
 // Node returns where the signals are read. Without a kubelet it has no thresholds.
@@ -123,40 +117,34 @@ func (s *Signals) Node() evictionsignal.Node {
 }
 
 // Read returns the signals as they are now, those of memory first.
-func (s *Signals) Read() []*criguardv1.Signal {
+func (s *Signals) Read() []evictionsignal.Reading {
 	node := s.Node()
 	readings := node.Signals()
 
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	crossed := map[threshold]time.Time{}
-	judge := func(reading evictionsignal.Signal, thresholds map[string]kubelet.Threshold, hard bool) *criguardv1.Threshold {
+	judge := func(reading evictionsignal.Signal, thresholds map[string]kubelet.Threshold, hard bool) *evictionsignal.Threshold {
 		set, ok := thresholds[reading.Name]
 		if !ok {
 			return nil
 		}
-		t, key := &criguardv1.Threshold{Value: set.Of(reading.Capacity)}, threshold{reading.Name, hard}
-		if !hard {
-			t.GracePeriod = durationpb.New(set.Grace)
-		}
+		t, key := &evictionsignal.Threshold{Value: set.Of(reading.Capacity), Grace: set.Grace}, threshold{reading.Name, hard}
 		since, stood := s.crossed[key]
-		stands := reading.Available < t.GetValue()
+		stands := reading.Available < t.Value
 		if stands != stood {
 			since = time.Now()
 			s.Log.Warn("an eviction signal has passed its threshold", zap.String("signal", reading.Name), zap.Bool("hard", hard),
-				zap.Bool("below", stands), zap.Uint64("available", reading.Available), zap.Uint64("threshold", t.GetValue()))
+				zap.Bool("below", stands), zap.Uint64("available", reading.Available), zap.Uint64("threshold", t.Value))
 		}
 		if stands {
-			crossed[key], t.CrossedSince = since, timestamppb.New(since)
+			crossed[key], t.CrossedSince = since, since
 		}
 		return t
 	}
-	signals := make([]*criguardv1.Signal, len(readings))
+	signals := make([]evictionsignal.Reading, len(readings))
 	for i, reading := range readings {
-		signals[i] = &criguardv1.Signal{
-			Name: reading.Name, Available: reading.Available, Capacity: reading.Capacity,
-			Hard: judge(reading, node.Kubelet.Hard, true), Soft: judge(reading, node.Kubelet.Soft, false),
-		}
+		signals[i] = evictionsignal.Reading{Signal: reading, Hard: judge(reading, node.Kubelet.Hard, true), Soft: judge(reading, node.Kubelet.Soft, false)}
 	}
 	s.crossed = crossed
 	return signals
