@@ -63,8 +63,10 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Node:      s.signals.Node,
 		Signals:   s.signals.Read,
 		UsedByPod: s.stats.UsedByPod,
-		Problem:   func(err error) { s.problems.Set("kubelet's eviction passes cannot be seen, so no pod is cut", err) },
-		Log:       opts.Log,
+		Problem: func(err error) {
+			s.problems.Set("kubelet's eviction passes cannot be seen, so no pod is preempted", err)
+		},
+		Log: opts.Log,
 	})
 	s.execs = execsync.New(execsync.Options{
 		Containers: s.index,

@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Group is the folder of a cgroup.
+// Group is the directory of a cgroup.
 type Group string
 
 // PIDs lists the processes of the group and of the groups below it, in order.

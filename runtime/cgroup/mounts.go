@@ -36,7 +36,7 @@ func (m Mounts) Container(id string, of []procfs.Cgroup) (Group, bool) {
 				continue
 			}
 			if path, ok := cutAfter(cg.Path, id); ok {
-				if group, ok := m.folder(controller, path); ok {
+				if group, ok := m.directory(controller, path); ok {
 					return group, true
 				}
 			}
@@ -63,7 +63,7 @@ func cutAfter(path, id string) (string, bool) {
 	return strings.Join(elements[:i+1], "/"), true
 }
 
-func (m Mounts) folder(controller, path string) (Group, bool) {
+func (m Mounts) directory(controller, path string) (Group, bool) {
 	for mount := range m.of(controller) {
 		// Both are relative to our cgroup namespace, and may begin with "/..".
 		rest, ok := strings.CutPrefix(path, strings.TrimSuffix(mount.Root, "/")+"/")

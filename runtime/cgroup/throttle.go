@@ -22,7 +22,7 @@ func (m Mounts) Quotas(id string, of []procfs.Cgroup) Quotas {
 			}
 			var groups Quotas
 			for p := cg.Path; len(p) >= len(path.Dir(container)) && p != path.Dir(p); p = path.Dir(p) {
-				if group, ok := m.folder(controller, p); ok {
+				if group, ok := m.directory(controller, p); ok {
 					groups = append(groups, group)
 				}
 			}

@@ -53,7 +53,7 @@ type Meter struct {
 
 // Meter returns the meter of the group at path, from the top of the hierarchies.
 func (m Mounts) Meter(path string) Meter {
-	folder := func(controller string) Group {
+	directory := func(controller string) Group {
 		// A group may be mounted by itself too, as in a container's root.
 		var top *mountinfo.Info
 		for mount := range m.of(controller) {
@@ -72,10 +72,10 @@ func (m Mounts) Meter(path string) Meter {
 		return Group(filepath.Join(top.Mountpoint, below))
 	}
 	// On a hybrid system the controllers are with v1, and v2 counts nothing.
-	if memory := folder("memory"); memory != "" {
-		return Meter{cpu: folder("cpuacct"), memory: memory, pids: folder("pids")}
+	if memory := directory("memory"); memory != "" {
+		return Meter{cpu: directory("cpuacct"), memory: memory, pids: directory("pids")}
 	}
-	unified := folder("")
+	unified := directory("")
 	return Meter{cpu: unified, memory: unified, pids: unified, v2: true}
 }
 

@@ -85,7 +85,7 @@ func podGroups(s *kubelet.Settings) []string {
 
 // hugePages returns the bytes that are set aside for them, used or not.
 func hugePages(dir string) (total uint64) {
-	// Without the folder there are none.
+	// Without the directory there are none.
 	sizes, _ := os.ReadDir(dir)
 	for _, size := range sizes {
 		kiB, _ := strconv.ParseUint(strings.TrimSuffix(strings.TrimPrefix(size.Name(), "hugepages-"), "kB"), 10, 64)

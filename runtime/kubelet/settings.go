@@ -9,7 +9,7 @@ import (
 	"time"
 )
 
-// DefaultRootDir is kubelet's folder unless a flag says otherwise.
+// DefaultRootDir is kubelet's directory unless a flag says otherwise.
 const DefaultRootDir = "/var/lib/kubelet"
 
 // Settings are the part of kubelet's that criguard needs.

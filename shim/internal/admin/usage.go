@@ -41,7 +41,7 @@ var (
 	signalCapacity  = describe("eviction_signal_capacity", "How much of that resource there is.", "signal")
 	signalThreshold = describe("eviction_signal_threshold", "kubelet's threshold for the signal.", "signal", "type")
 
-	evictionCuts    = describe("eviction_cuts_total", "Pods whose grace period was cut, or in audit mode would have been.", "mode", "signal")
+	preemptions     = describe("eviction_cuts_total", "Pods whose stop was preempted, or in audit mode would have been.", "mode", "signal")
 	evictionBlocked = describe("eviction_blocked", "Whether kubelet cannot act on a hard threshold, and is not being freed.")
 )
 
@@ -71,7 +71,7 @@ func (c collector) collectUsage(e emitter) {
 	watch := c.Stops.Status()
 	e.gauge(evictionBlocked, oneIf(watch.BlockedBy != ""))
 	for kind, n := range watch.Counts {
-		e.counter(evictionCuts, n, string(kind.Mode), kind.Signal)
+		e.counter(preemptions, n, string(kind.Mode), kind.Signal)
 	}
 	if c.Control.State() == criguardv1.State_STATE_BYPASSED {
 		return
@@ -80,7 +80,7 @@ func (c collector) collectUsage(e emitter) {
 	for _, s := range c.Signals.Read() {
 		// A counter must be seen at zero for its first step to count.
 		if kind := (eviction.Kind{Mode: watch.Mode, Signal: s.Name}); s.Hard != nil && kind.Mode != config.Off && watch.Counts[kind] == 0 {
-			e.counter(evictionCuts, 0, string(kind.Mode), kind.Signal)
+			e.counter(preemptions, 0, string(kind.Mode), kind.Signal)
 		}
 		e.gauge(signalAvailable, float64(s.Available), s.Name)
 		e.gauge(signalCapacity, float64(s.Capacity), s.Name)

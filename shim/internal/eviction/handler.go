@@ -49,7 +49,7 @@ type Handler struct {
 	pods map[string]*pod
 	// unknown holds when each call arrived whose container is still being looked up.
 	unknown map[*time.Time]struct{}
-	// blocked says what kubelet waits for, while that cannot be cut.
+	// blocked says what kubelet waits for, while that cannot be preempted.
 	blocked string
 	latest  []Preemption
 	counts  map[Kind]uint64

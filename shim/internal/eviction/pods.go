@@ -28,9 +28,9 @@ type pod struct {
 	// deadline is when the grace period is over.
 	deadline  time.Time
 	underSoft bool
-	// cut is zero until it has been. audited is set once it would have been.
-	cut     time.Time
-	audited bool
+	// preempted is zero until it has been. audited is set once it would have been.
+	preempted time.Time
+	audited   bool
 	// calls counts those in flight for each container.
 	calls map[*index.Container]int
 }
@@ -49,9 +49,9 @@ func (h *Handler) track(ctx context.Context, id string, isStop func(*index.Conta
 		if !ok {
 			return
 		}
-		p, cut := h.enter(c, arrived, grace, slices.ContainsFunc(h.opts.Signals(), func(s evictionsignal.Reading) bool { return s.Soft.Crossed() }))
+		p, preempted := h.enter(c, arrived, grace, slices.ContainsFunc(h.opts.Signals(), func(s evictionsignal.Reading) bool { return s.Soft.Crossed() }))
 		defer h.leave(p, c)
-		if settings := h.opts.Settings(); cut && settings.Mode == config.Enforce && !exempts(settings, c.Pod) {
+		if settings := h.opts.Settings(); preempted && settings.Mode == config.Enforce && !exempts(settings, c.Pod) {
 			h.stop(ctx, c)
 		}
 		<-ctx.Done()
@@ -81,7 +81,7 @@ func (h *Handler) lookUp(ctx context.Context, id string, arrived *time.Time) *in
 	}
 }
 
-// enter reports whether the pod has been cut.
+// enter reports whether the pod has been preempted.
 func (h *Handler) enter(c *index.Container, arrived time.Time, grace time.Duration, underSoft bool) (*pod, bool) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -98,7 +98,7 @@ func (h *Handler) enter(c *index.Container, arrived time.Time, grace time.Durati
 	}
 	p.calls[c]++
 	p.ended, p.deadline = time.Time{}, arrived.Add(grace)
-	return p, !p.cut.IsZero()
+	return p, !p.preempted.IsZero()
 }
 
 func (h *Handler) leave(p *pod, c *index.Container) {
@@ -118,7 +118,7 @@ func (h *Handler) situation(settings config.Eviction) Situation {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	now := time.Now()
-	s := Situation{Now: now, Patience: settings.Patience}
+	s := Situation{Now: now, HardTimeout: settings.Patience}
 	s.LastPass, s.LastSign = h.passes.Last(now)
 	for arrived := range h.unknown {
 		s.Stops = append(s.Stops, Stop{Began: *arrived})
@@ -132,7 +132,7 @@ func (h *Handler) situation(settings config.Eviction) Situation {
 		if over(p) {
 			continue
 		}
-		stop := Stop{Pod: p.UID, Began: p.began, Ended: p.ended, UnderSoft: p.underSoft, Cut: p.cut}
+		stop := Stop{Pod: p.UID, Began: p.began, Ended: p.ended, UnderSoft: p.underSoft, Preempted: p.preempted}
 		stop.Exempt = exempts(settings, p.Pod)
 		s.Stops = append(s.Stops, stop)
 	}

@@ -20,11 +20,11 @@ const (
 	// hardGrace is what kubelet's own hard eviction gives a container, in seconds.
 	hardGrace = 2
 	stopTries = 3
-	// remembered is how many cuts the status shows.
+	// remembered is how many preemptions the status shows.
 	remembered = 16
 )
 
-// Kind is what cuts are counted by.
+// Kind is what preemptions are counted by.
 type Kind struct {
 	Mode   config.Mode
 	Signal string
@@ -40,25 +40,25 @@ type Preemption struct {
 	GraceLeft            time.Duration
 }
 
-// cut ends the grace period of the containers that kubelet is stopping in a pod.
+// preempt ends the grace period of the containers that kubelet is stopping in a pod.
 // It returns what blocks kubelet if it only audits.
-func (h *Handler) cut(ctx context.Context, uid string, signal *evictionsignal.Reading, mode config.Mode) (blocked string) {
+func (h *Handler) preempt(ctx context.Context, uid string, signal *evictionsignal.Reading, mode config.Mode) (blocked string) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	p := h.pods[uid]
 	if p == nil || len(p.calls) == 0 {
 		return ""
 	}
-	message := "cut a pod's grace period, as it kept kubelet from a hard eviction"
+	message := "preempted the stop of a pod, as it kept kubelet from a hard eviction"
 	if mode == config.Audit {
 		message = "would have " + message
-		blocked = "the stop of " + p.Namespace + "/" + p.Name + ", which eviction.mode: enforce would cut"
+		blocked = "the stop of " + p.Namespace + "/" + p.Name + ", which eviction.mode: enforce would preempt"
 		if p.audited {
 			return blocked
 		}
 		p.audited = true
 	} else {
-		p.cut = time.Now()
+		p.preempted = time.Now()
 	}
 
 	left := max(time.Until(p.deadline), 0).Round(time.Second)
@@ -87,7 +87,7 @@ func (h *Handler) stop(ctx context.Context, c *index.Container) {
 		if err == nil || h.opts.Settings().Mode != config.Enforce {
 			return
 		}
-		h.opts.Log.Error("cannot stop a container of a pod that was cut", zap.String("namespace", c.Pod.Namespace),
+		h.opts.Log.Error("cannot stop a container of a pod that was preempted", zap.String("namespace", c.Pod.Namespace),
 			zap.String("pod", c.Pod.Name), zap.String("container", c.Name), zap.Error(err))
 		time.Sleep(tick)
 	}

@@ -28,8 +28,8 @@ type Stop struct {
 	// UnderSoft is true if a soft threshold was crossed when it began.
 	UnderSoft bool
 	Exempt    bool
-	// Cut is when that was done, or zero.
-	Cut time.Time
+	// Preempted is when that was done, or zero.
+	Preempted time.Time
 }
 
 // Situation is what is known at one moment.
@@ -41,7 +41,8 @@ type Situation struct {
 	LastSign time.Time
 	// HardSince is zero unless a hard threshold is crossed.
 	HardSince time.Time
-	Patience  time.Duration
+	// HardTimeout is how long that must have stood.
+	HardTimeout time.Duration
 	// SoftDue is true if a soft threshold had stood for its grace period by the
 	// last pass. Otherwise that pass cannot have begun a soft eviction.
 	SoftDue bool
@@ -59,8 +60,8 @@ const (
 	BlockedByStop
 	// BlockedByExempt means that the stop of an exempt pod does, or may.
 	BlockedByExempt
-	// BlockedByCut means that a pod still runs long after it was cut.
-	BlockedByCut
+	// BlockedByPreempted means that a pod still runs long after it was preempted.
+	BlockedByPreempted
 	// BlockedOrHeld means that no stop began as the passes ceased. kubelet waits
 	// for one of the suspects, which was stopping already, or for a sleep or HTTP hook.
 	BlockedOrHeld
@@ -71,7 +72,7 @@ const (
 // Judge returns the verdict, and the pods that it is about.
 func (s Situation) Judge() (Verdict, []string) {
 	quiet := min(s.Now.Sub(s.LastPass), s.Now.Sub(s.LastSign))
-	if s.HardSince.IsZero() || s.Now.Sub(s.HardSince) < s.Patience || s.LastPass.IsZero() || quiet < silence {
+	if s.HardSince.IsZero() || s.Now.Sub(s.HardSince) < s.HardTimeout || s.LastPass.IsZero() || quiet < silence {
 		return NotBlocked, nil
 	}
 	// A pass that frees disk space first makes two readings, and its stop follows the second.
@@ -88,12 +89,12 @@ func (s Situation) Judge() (Verdict, []string) {
 
 	// The pod that kubelet waits for may be on its way out.
 	if slices.ContainsFunc(s.Stops, func(stop Stop) bool {
-		return s.Now.Sub(stop.Cut) < cleanup || (atOnset(stop) || !stop.Cut.IsZero()) && s.Now.Sub(stop.Ended) < cleanup
+		return s.Now.Sub(stop.Preempted) < cleanup || (atOnset(stop) || !stop.Preempted.IsZero()) && s.Now.Sub(stop.Ended) < cleanup
 	}) {
 		return NotBlocked, nil
 	}
-	if cut := inFlight(func(stop Stop) bool { return !stop.Cut.IsZero() }); len(cut) > 0 {
-		return BlockedByCut, cut
+	if preempted := inFlight(func(stop Stop) bool { return !stop.Preempted.IsZero() }); len(preempted) > 0 {
+		return BlockedByPreempted, preempted
 	}
 
 	verdict, candidate := BlockedByStop, atOnset
@@ -106,7 +107,7 @@ func (s Situation) Judge() (Verdict, []string) {
 		}
 		verdict, candidate = BlockedOrHeld, before
 	}
-	// If kubelet may be waiting for a pod that cannot be cut, no other is cut in its place.
+	// If kubelet may be waiting for a pod that cannot be preempted, no other is preempted in its place.
 	if exempt := inFlight(func(stop Stop) bool { return candidate(stop) && (stop.Exempt || stop.Pod == "") }); len(exempt) > 0 {
 		return BlockedByExempt, exempt
 	}

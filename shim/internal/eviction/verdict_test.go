@@ -37,19 +37,19 @@ func TestJudge(t *testing.T) {
 		"kubelet cleans up after a hard eviction": {
 			130, 50, []Stop{with(draining, func(s *Stop) { s.Began = at(101) }), with(evicted, func(s *Stop) { s.Ended = at(103) })}, NotBlocked, "[]",
 		},
-		"one pod at a time":                  {200, 50, []Stop{draining, with(evicted, func(s *Stop) { s.Cut = at(190) })}, NotBlocked, "[]"},
-		"a cut pod does not end":             {200, 50, []Stop{draining, with(evicted, func(s *Stop) { s.Cut = at(120) })}, BlockedByCut, "[evicted]"},
+		"one pod at a time":                  {200, 50, []Stop{draining, with(evicted, func(s *Stop) { s.Preempted = at(190) })}, NotBlocked, "[]"},
+		"a preempted pod does not end":       {200, 50, []Stop{draining, with(evicted, func(s *Stop) { s.Preempted = at(120) })}, BlockedByPreempted, "[evicted]"},
 		"a stop just before the pass":        {120, 50, []Stop{with(draining, func(s *Stop) { s.Began = at(99) })}, NotBlocked, "[]"},
 		"an exempt pod was stopping already": {146, 50, []Stop{draining, {Pod: "exempt", Began: at(70), Exempt: true}}, BlockedByExempt, "[exempt]"},
 		"a stop of who knows what":           {120, 50, []Stop{evicted, {Began: at(100.2)}}, BlockedByExempt, "[]"},
-		"a cut did not free kubelet": {
-			200, 50, []Stop{draining, with(evicted, func(s *Stop) { s.Cut, s.Ended = at(123), at(125) })}, Held, "[]",
+		"a preemption did not free kubelet": {
+			200, 50, []Stop{draining, with(evicted, func(s *Stop) { s.Preempted, s.Ended = at(123), at(125) })}, Held, "[]",
 		},
 		"kubelet is only slow":         {140, 50, []Stop{draining}, NotBlocked, "[]"},
 		"the pod was stopping already": {146, 50, []Stop{draining, later}, BlockedOrHeld, "[draining]"},
 		"nothing is in flight":         {146, 50, nil, Held, "[]"},
 	} {
-		s := Situation{Now: at(test.now), LastPass: at(100), HardSince: at(test.hardSince), Patience: 15 * time.Second, SoftDue: true, Stops: test.stops}
+		s := Situation{Now: at(test.now), LastPass: at(100), HardSince: at(test.hardSince), HardTimeout: 15 * time.Second, SoftDue: true, Stops: test.stops}
 		if got, pods := s.Judge(); got != test.want || fmt.Sprint(pods) != test.pods {
 			t.Errorf("%s: got %d %v", name, got, pods)
 		}

@@ -103,7 +103,7 @@ func (h *Handler) find() finding {
 	return f
 }
 
-// judge cuts a pod if that is called for. It returns what blocks kubelet if that cannot be cut.
+// judge preempts a pod if that is called for. It returns what blocks kubelet if that cannot be preempted.
 func (h *Handler) judge(ctx context.Context) string {
 	f := h.find()
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
@@ -113,8 +113,8 @@ func (h *Handler) judge(ctx context.Context) string {
 		return ""
 	case BlockedByExempt:
 		return "the stop of a pod that is exempt or unknown: " + h.names(f.suspects)
-	case BlockedByCut:
-		return "a pod that was cut, but does not end: " + h.names(f.suspects)
+	case BlockedByPreempted:
+		return "a pod that was preempted, but does not end: " + h.names(f.suspects)
 	case BlockedOrHeld, Held:
 		held, err := h.heldByHooks(ctx, f.suspects)
 		switch {
@@ -130,7 +130,7 @@ func (h *Handler) judge(ctx context.Context) string {
 	worst := h.worst(ctx, f.suspects, f.signal.Name)
 	// The runtime may have taken a while, and the settings or kubelet moved on.
 	if now := h.find(); now.verdict == f.verdict && slices.Contains(now.suspects, worst) {
-		return h.cut(ctx, worst, now.signal, now.mode)
+		return h.preempt(ctx, worst, now.signal, now.mode)
 	}
 	return ""
 }
@@ -139,7 +139,7 @@ func (h *Handler) judge(ctx context.Context) string {
 // nil. Memory comes first, as it does among the signals.
 func standing(signals []evictionsignal.Reading, s Situation) *evictionsignal.Reading {
 	for _, signal := range signals {
-		if signal.Hard.Crossed() && s.Now.Sub(signal.Hard.CrossedSince) >= s.Patience {
+		if signal.Hard.Crossed() && s.Now.Sub(signal.Hard.CrossedSince) >= s.HardTimeout {
 			return &signal
 		}
 	}

@@ -60,15 +60,15 @@ func responsive(lease LeaseStatus) (Result, string) {
 	}
 }
 
-// stuck is as patient as the lease.
+// stuck waits as long as the lease lasts.
 func (h *Handler) stuck(lease LeaseStatus) (Result, string) {
-	patience := lease.Terms.LeaseDuration
-	switch containers := h.opts.Unstarted(patience); {
+	timeout := lease.Terms.LeaseDuration
+	switch containers := h.opts.Unstarted(timeout); {
 	case lease.Lapsed:
 		return Unknown, "the whole runtime is unresponsive"
 	case len(containers) > 0:
 		return Problem, fmt.Sprintf("no exec starts in %s (1 of %d)", containers[0], len(containers))
-	case h.opts.StatsStalled() >= patience:
+	case h.opts.StatsStalled() >= timeout:
 		return Problem, "the runtime gives no stats, as when a shim is stuck; see criguard doctor"
 	default:
 		return OK, "no shim or exec start is known to be stuck"

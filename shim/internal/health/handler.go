@@ -113,12 +113,12 @@ func (h *Handler) finish(sent time.Time, err error) {
 }
 
 // check makes the two calls that kubelet needs to stay Ready. Neither reaches a shim.
-func (h *Handler) check(ctx context.Context, patience time.Duration) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+func (h *Handler) check(ctx context.Context, timeout time.Duration) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	failed := func(call string, err error) error {
 		if deadline, _ := ctx.Deadline(); !time.Now().Before(deadline) {
-			return fmt.Errorf("no answer to %s in %s", call, patience)
+			return fmt.Errorf("no answer to %s in %s", call, timeout)
 		}
 		return fmt.Errorf("%s: %s: %s", call, status.Code(err), status.Convert(err).Message())
 	}

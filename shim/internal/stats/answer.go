@@ -143,11 +143,11 @@ func (h *Handler) statsOfPod(ctx context.Context, p *runtimeapi.PodSandbox, memb
 
 // prepare waits a moment for what an answer still lacks.
 func (h *Handler) prepare(ctx context.Context, containers []*runtimeapi.Container, pods bool) {
-	patience, troubled := config.DefaultBudget, h.calls.troubled()
+	timeout, troubled := config.DefaultBudget, h.calls.troubled()
 	if troubled {
-		patience = gatherTimeout
+		timeout = gatherTimeout
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	h.gather(ctx, containers, pods, troubled && !h.opts.Settings().Off)
 }

@@ -59,7 +59,7 @@ func TestFiltersOfTheFutureAreTheRuntimes(t *testing.T) {
 	}
 }
 
-func TestLongStreamsAreCut(t *testing.T) {
+func TestLongStreamsAreSplit(t *testing.T) {
 	var r result
 	for range 2*batch + 1 {
 		r.containers = append(r.containers, lastAnswer())

@@ -128,13 +128,13 @@ func (h *Handler) gather(ctx context.Context, containers []*runtimeapi.Container
 }
 
 // refreshOne asks about a container or its pod, unless that is being done or has just been.
-func (h *Handler) refreshOne(ctx context.Context, c *runtimeapi.Container, pod bool, patience time.Duration) {
+func (h *Handler) refreshOne(ctx context.Context, c *runtimeapi.Container, pod bool, timeout time.Duration) {
 	id := c.GetId()
 	if pod {
 		id = c.GetPodSandboxId()
 	}
 	if done := h.calls.claim(id, h.interval()); done != nil {
-		h.await(ctx, patience, func(ctx context.Context) {
+		h.await(ctx, timeout, func(ctx context.Context) {
 			defer done()
 			h.askAbout(ctx, id, pod)
 		})
@@ -163,12 +163,12 @@ func (h *Handler) askNowAndThen(ctx context.Context) {
 	if claimed == nil {
 		return
 	}
-	patience, budget := time.Duration(0), refreshInterval
+	timeout, budget := time.Duration(0), refreshInterval
 	if h.memory.empty() {
-		patience, budget = config.DefaultBudget, config.DefaultBudget
+		timeout, budget = config.DefaultBudget, config.DefaultBudget
 	}
 	done := h.calls.begin(budget)
-	h.await(ctx, patience, func(ctx context.Context) {
+	h.await(ctx, timeout, func(ctx context.Context) {
 		defer claimed()
 		r, err := h.askWhole(ctx)
 		if done(failsNode(err), true); err == nil {
@@ -187,14 +187,14 @@ func (h *Handler) askWhole(ctx context.Context) (result, error) {
 	return result{containers: reply.GetStats()}, err
 }
 
-// await runs f in the background, and waits for it for at most patience.
-func (h *Handler) await(ctx context.Context, patience time.Duration, f func(context.Context)) {
+// await runs f in the background, and waits for it for at most timeout.
+func (h *Handler) await(ctx context.Context, timeout time.Duration, f func(context.Context)) {
 	finished := make(chan struct{})
 	h.background.Go(ctx, func(ctx context.Context) {
 		defer close(finished)
 		f(ctx)
 	})
-	timer := time.NewTimer(patience)
+	timer := time.NewTimer(timeout)
 	defer timer.Stop()
 	select {
 	case <-finished:

@@ -26,7 +26,7 @@ func TestHealthyNode(t *testing.T) {
 		r.want(t, check, "skipped", "")
 	}
 	if _, err := os.Stat(state); err == nil {
-		t.Error("doctor has made the state folder")
+		t.Error("doctor has made the state directory")
 	}
 	if found := r.of("ebpf"); found[0].Level != "ok" {
 		suite.Missing(t, "ebpf", found[0].Message)

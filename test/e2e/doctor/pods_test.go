@@ -54,7 +54,7 @@ func (l leftover) start(t *testing.T) *node.Container {
 	})
 	for i := range l.times {
 		if l.sleeps == 0 {
-			if r := suite.Exec(suite.Context(t, patience), suite.Node.Direct, c.ID, 5, "sh", "-c", l.script); !r.Passed() {
+			if r := suite.Exec(suite.Context(t, waitTimeout), suite.Node.Direct, c.ID, 5, "sh", "-c", l.script); !r.Passed() {
 				t.Fatal(r)
 			}
 			continue

@@ -19,8 +19,8 @@ import (
 	"github.com/criguard/criguard/test/node"
 )
 
-// patience is a little over doctor's own limit.
-const patience = 25 * time.Second
+// waitTimeout is a little over doctor's own limit.
+const waitTimeout = 25 * time.Second
 
 type finding struct {
 	Check, Level, Pod, Message, Fix string
@@ -34,7 +34,7 @@ type report struct {
 func run(t *testing.T, command ...string) (stdout, stderr string, exit int) {
 	t.Helper()
 	var out, errOut bytes.Buffer
-	cmd := exec.CommandContext(suite.Context(t, patience), command[0], command[1:]...)
+	cmd := exec.CommandContext(suite.Context(t, waitTimeout), command[0], command[1:]...)
 	cmd.Stdout, cmd.Stderr = &out, &errOut
 	if err := cmd.Run(); !errors.As(err, new(*exec.ExitError)) {
 		suite.Must(t, err)

@@ -37,7 +37,7 @@ func TestSettingsWithoutTheDaemon(t *testing.T) {
 	r.want(t, "endpoint", "failure", "nothing serves")
 	r.want(t, "exec-probe-timeout", "ok", "exit codes")
 	r.want(t, "heartbeat", "warning", "two missed renewals")
-	r.want(t, "soft-eviction", "ok", "cut it short")
+	r.want(t, "soft-eviction", "ok", "preempt it")
 	if tellsDriver {
 		r.want(t, "cgroup-driver", "ok", "")
 	}

@@ -20,7 +20,7 @@ const stallScript = "[ ! -e /shared/stall ] || { echo >>/shared/hangs; " + hungC
 func TestStalledNode(t *testing.T) {
 	guard := suite.Operate(t, "shortCircuit: {maxUnhealthy: 40%}")
 	c := startKubelet(t, startCluster(t), guard.Client)
-	c.impatient = true
+	c.forceDelete = true
 	guard.AwaitHealth(t, "proxy", 0, "pass through")
 	pods := make([]*pod, 10)
 	for i := range pods {
@@ -31,7 +31,7 @@ func TestStalledNode(t *testing.T) {
 	}
 	awaitCircuit := func(timingOut uint32) {
 		t.Helper()
-		suite.Eventually(t, patience, func() error {
+		suite.Eventually(t, waitTimeout, func() error {
 			time.Sleep(node.Scale(poll))
 			if s := guard.Status(t).GetShortCircuit(); s.GetProbed() < 10 || s.GetTimingOut() != timingOut {
 				return fmt.Errorf("want %d of 10 timing out, got %v", timingOut, s)
@@ -56,7 +56,7 @@ func TestStalledNode(t *testing.T) {
 	stall(pods[:8])
 	const hangs = 5
 	for _, p := range pods[:8] {
-		suite.Eventually(t, patience, func() error {
+		suite.Eventually(t, waitTimeout, func() error {
 			if len(p.read("hangs")) < hangs {
 				return fmt.Errorf("%s has hung %d times", p.name, len(p.read("hangs")))
 			}

@@ -81,14 +81,14 @@ func (p *terminating) force(least, most time.Duration) func(*testing.T) {
 func TestCrash(t *testing.T) {
 	suite.NeedDaemon(t)
 	guard := suite.Operate(t, "")
-	suite.Must(t, guard.Activate(suite.Context(t, patience)))
+	suite.Must(t, guard.Activate(suite.Context(t, waitTimeout)))
 	c := startKubelet(t, startCluster(t), guard.Client)
-	c.impatient = true
+	c.forceDelete = true
 	up := time.Now()
 	slack := node.Scale(4 * time.Second)
 	crash := func() {
 		t.Helper()
-		suite.Must(t, guard.Crash(suite.Context(t, patience)))
+		suite.Must(t, guard.Crash(suite.Context(t, waitTimeout)))
 	}
 
 	// The control: under the bypass nothing keeps the grace.
@@ -112,12 +112,12 @@ func TestCrash(t *testing.T) {
 	crash()
 	tests := map[string]func(*testing.T){
 		// If the StopContainer after the broken hook is lost too, kubelet begins again.
-		"in a hook": hooked.wantEnd(hooked.grace-time.Second, 2*hooked.grace+node.Scale(patience)),
+		"in a hook": hooked.wantEnd(hooked.grace-time.Second, 2*hooked.grace+node.Scale(waitTimeout)),
 		"forced":    forced.force(0, 2*slack),
 	}
 	if suite.Long() {
 		// kubelet sees to a forced deletion only when its call in flight has returned.
-		tests["forced while it is held"] = held.force(0, 2*time.Minute+node.Scale(patience/2))
+		tests["forced while it is held"] = held.force(0, 2*time.Minute+node.Scale(waitTimeout/2))
 		unbroken := c.terminate(t, "", 150*time.Second)[0]
 		tests["forced, in a stop that did not break"] = unbroken.force(unbroken.grace-2*slack, unbroken.grace+slack)
 	}

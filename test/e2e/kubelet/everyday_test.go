@@ -62,7 +62,7 @@ func (c *cluster) everydayUse(t *testing.T) {
 	c.start(t)
 	t.Run("restart of kubelet", func(t *testing.T) {
 		before := len(p.read("probed"))
-		suite.Eventually(t, patience, func() error {
+		suite.Eventually(t, waitTimeout, func() error {
 			if len(p.read("probed")) < before+2 {
 				return errors.New("probes have not resumed")
 			}
@@ -82,13 +82,13 @@ func (c *cluster) everydayUse(t *testing.T) {
 }
 
 func (p *pod) logs(t *testing.T) {
-	if out, err := p.Kubectl(suite.Context(t, patience), "logs", p.name).CombinedOutput(); err != nil || string(out) != "hello\n" {
+	if out, err := p.Kubectl(suite.Context(t, waitTimeout), "logs", p.name).CombinedOutput(); err != nil || string(out) != "hello\n" {
 		t.Errorf("got %q, %v", out, err)
 	}
 }
 
 func (p *pod) exec(t *testing.T) {
-	cmd := p.Kubectl(suite.Context(t, patience), "exec", "-i", p.name, "--", "sh", "-c", "cat; exit 7")
+	cmd := p.Kubectl(suite.Context(t, waitTimeout), "exec", "-i", p.name, "--", "sh", "-c", "cat; exit 7")
 	cmd.Stdin = strings.NewReader("piped\n")
 	if out, err := cmd.Output(); cmd.ProcessState.ExitCode() != 7 || string(out) != "piped\n" {
 		t.Errorf("got %q, %v", out, err)
@@ -115,7 +115,7 @@ func firstLine(t *testing.T, cmd *exec.Cmd) string {
 }
 
 func (p *pod) attach(t *testing.T) {
-	cmd := p.Kubectl(suite.Context(t, patience), "attach", "-i", "--quiet", p.name)
+	cmd := p.Kubectl(suite.Context(t, waitTimeout), "attach", "-i", "--quiet", p.name)
 	stdin, err := cmd.StdinPipe()
 	suite.Must(t, err)
 	// The runtime connects input before output, so one line's echo could be lost.
@@ -133,7 +133,7 @@ func (p *pod) attach(t *testing.T) {
 }
 
 func (p *pod) portForward(t *testing.T) {
-	ctx := suite.Context(t, patience)
+	ctx := suite.Context(t, waitTimeout)
 	var address string
 	_, err := fmt.Sscanf(firstLine(t, p.Kubectl(ctx, "port-forward", "--address", "127.0.0.1", p.name, ":8080")), "Forwarding from %s", &address)
 	suite.Must(t, err)
@@ -148,7 +148,7 @@ func (p *pod) portForward(t *testing.T) {
 }
 
 func (p *pod) stats(t *testing.T) {
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		summary, err := p.Summary(t.Context())
 		if err != nil {
 			return err

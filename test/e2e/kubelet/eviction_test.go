@@ -29,7 +29,7 @@ const (
 )
 
 // smallDisk returns a small file system, and the flags of a kubelet that has it
-// for its folder, with the given JSON fields in a drop-in.
+// for its directory, with the given JSON fields in a drop-in.
 func smallDisk(t *testing.T, fields string) (root string, flags []string) {
 	t.Helper()
 	// The paths of kubelet's sockets must stay short.
@@ -52,7 +52,7 @@ func (c *cluster) wantSameSignals(t *testing.T, guard *suite.Operated) {
 		"nodefs.available": 1 << 20, "nodefs.inodesFree": 50, "imagefs.available": 1 << 20, "imagefs.inodesFree": 50,
 	}
 	var top criguardv1.GetUsageResponse
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		guard.JSON(t, &top, "top")
 		summary, err := c.Summary(t.Context())
 		if err != nil {
@@ -92,7 +92,7 @@ func (c *cluster) awaitDiskUse(t *testing.T, p *pod) {
 
 func (c *cluster) awaitStats(t *testing.T, p *pod, what string, has func(kube.PodStats) bool) {
 	t.Helper()
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		time.Sleep(node.Scale(5 * poll))
 		summary, err := c.Summary(t.Context())
 		if err == nil && !slices.ContainsFunc(summary.Pods, func(s kube.PodStats) bool { return s.PodRef.Name == p.name && has(s) }) {
@@ -162,7 +162,7 @@ func testEviction(t *testing.T, control *kube.Cluster) {
 	guard := suite.Operate(t, "")
 	_, flags := smallDisk(t, halfTheDisk)
 	c := startKubelet(t, control, guard.Client)
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		if time.Sleep(poll); int(guard.Status(t).GetKubelet().GetPid()) != c.kubelet.PID() {
 			return errors.New("criguard has not found kubelet")
 		}

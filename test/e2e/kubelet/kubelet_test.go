@@ -16,15 +16,15 @@ import (
 	"github.com/criguard/criguard/test/node"
 )
 
-const patience = time.Minute
+const waitTimeout = time.Minute
 
 // cluster is a control plane, and a kubelet on one socket.
 type cluster struct {
 	*kube.Cluster
 	via     *node.Client
 	kubelet *node.Process
-	// impatient ends a test's pods by force, as they would take hours.
-	impatient bool
+	// forceDelete ends a test's pods by force, as they would take hours.
+	forceDelete bool
 	// critical makes the pods that are run next ones that kubelet never evicts.
 	critical bool
 	// sidecars go in the pods that are run next.
@@ -34,7 +34,7 @@ type cluster struct {
 func startCluster(t *testing.T) *kube.Cluster {
 	t.Helper()
 	suite.NeedSeccomp(t, "kubelet")
-	control, err := kube.Start(suite.Context(t, 2*patience), suite.Node)
+	control, err := kube.Start(suite.Context(t, 2*waitTimeout), suite.Node)
 	if errors.Is(err, kube.ErrNotInstalled) {
 		suite.Missing(t, "kubelet", err.Error())
 	}
@@ -80,7 +80,7 @@ func startKubelet(t *testing.T, control *kube.Cluster, via *node.Client, flags .
 			return
 		}
 		c.kubelet.Stop(syscall.SIGKILL)
-		if c.impatient {
+		if c.forceDelete {
 			suite.Must(t, suite.Node.RemovePods(context.Background()))
 		}
 		if t.Failed() {
@@ -94,6 +94,6 @@ func startKubelet(t *testing.T, control *kube.Cluster, via *node.Client, flags .
 func (c *cluster) start(t *testing.T, flags ...string) {
 	t.Helper()
 	var err error
-	c.kubelet, err = c.StartKubelet(suite.Context(t, patience), c.via, flags...)
+	c.kubelet, err = c.StartKubelet(suite.Context(t, waitTimeout), c.via, flags...)
 	suite.Must(t, err)
 }

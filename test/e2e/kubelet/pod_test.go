@@ -23,7 +23,7 @@ import (
 	"github.com/criguard/criguard/test/node"
 )
 
-// pod is a pod with one container, which has the folder shared as /shared.
+// pod is a pod with one container, which has the directory shared as /shared.
 type pod struct {
 	*cluster
 	name, shared string
@@ -71,7 +71,7 @@ func (c *cluster) run(t *testing.T, container corev1.Container, grace int64) *po
 				t.Logf("event: %s x%d: %s", e.Reason, e.Count, e.Message)
 			}
 		}
-		if c.impatient {
+		if c.forceDelete {
 			if err := c.ForgetPod(context.Background(), p.name); !errors.Is(err, kube.ErrNotFound) {
 				suite.Must(t, err)
 			}
@@ -84,7 +84,7 @@ func (c *cluster) run(t *testing.T, container corev1.Container, grace int64) *po
 
 // remove deletes the pod, and waits until kubelet has let it go.
 func (p *pod) remove() error {
-	ctx, cancel := context.WithTimeout(context.Background(), node.Scale(patience))
+	ctx, cancel := context.WithTimeout(context.Background(), node.Scale(waitTimeout))
 	defer cancel()
 	err := p.DeletePod(ctx, p.name)
 	for ; err == nil; time.Sleep(node.Scale(poll)) {
@@ -100,7 +100,7 @@ func (p *pod) remove() error {
 func (p *pod) await(t *testing.T, what string, wanted func(corev1.ContainerStatus) bool) corev1.ContainerStatus {
 	t.Helper()
 	var status corev1.ContainerStatus
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		got, err := p.Pod(t.Context(), p.name)
 		if err != nil {
 			return err
@@ -166,7 +166,7 @@ func (p *pod) read(name string) string {
 func (p *pod) awaitFile(t *testing.T, name string) time.Time {
 	t.Helper()
 	var info os.FileInfo
-	suite.Eventually(t, patience, func() (err error) {
+	suite.Eventually(t, waitTimeout, func() (err error) {
 		info, err = os.Stat(p.file(name))
 		return err
 	})

@@ -52,7 +52,7 @@ func lives(t *testing.T, id, command string, done func(all []node.Proc) bool) (s
 	// Sample i is taken between began[i] and ended[i].
 	var began, ended []time.Time
 	first, last := map[int]int{}, map[int]int{}
-	suite.Eventually(t, 2*patience, func() error {
+	suite.Eventually(t, 2*waitTimeout, func() error {
 		began = append(began, time.Now())
 		all, together := node.Processes(id), 0
 		ended = append(ended, time.Now())
@@ -137,7 +137,7 @@ func (p *pod) wantNoLeak(t *testing.T, id string) {
 	if status := p.await(t, "ready", ready); status.RestartCount > 0 {
 		t.Error("the container was restarted")
 	}
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		if all := node.Processes(id); len(all) != 1 {
 			return fmt.Errorf("processes left: %v", all)
 		}

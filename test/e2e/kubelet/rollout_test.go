@@ -33,7 +33,7 @@ rules:
 
 func (p *pod) awaitEvent(t *testing.T, reason, text string) {
 	t.Helper()
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		if p.events(t, reason, text) == 0 {
 			time.Sleep(node.Scale(poll))
 			return fmt.Errorf("no event %s says %q", reason, text)

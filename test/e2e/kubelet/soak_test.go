@@ -39,9 +39,9 @@ func TestSoak(t *testing.T) {
 		t.Skip("make soak runs it")
 	}
 	guard := suite.Operate(t, "")
-	suite.Must(t, guard.Activate(suite.Context(t, patience)))
+	suite.Must(t, guard.Activate(suite.Context(t, waitTimeout)))
 	c := startKubelet(t, startCluster(t), guard.Client)
-	c.impatient = true
+	c.forceDelete = true
 	pods := map[*pod]string{}
 	for i := range soakPods {
 		container := healthy()
@@ -78,7 +78,7 @@ func TestSoak(t *testing.T) {
 			t.Errorf("%s was restarted", p.name)
 		}
 	}
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		for p, id := range pods {
 			if all := node.Processes(id); len(all) != 1 {
 				return fmt.Errorf("%s has %v", p.name, all)
@@ -135,14 +135,14 @@ func disrupt(ctx context.Context, t *testing.T, guard *suite.Operated, spared ti
 			return resident
 		case time.Until(end) > spared && random.IntN(4) > 0:
 			t.Log("killing criguard")
-			suite.Must(t, guard.Crash(suite.Context(t, patience)))
+			suite.Must(t, guard.Crash(suite.Context(t, waitTimeout)))
 			born = time.Now()
 		default:
 			t.Log("killing the runtime")
 			runtimeKills.Add(1)
 			suite.Node.KillRuntime()
 			time.Sleep(time.Second)
-			suite.Must(t, suite.Node.StartRuntime(suite.Context(t, patience)))
+			suite.Must(t, suite.Node.StartRuntime(suite.Context(t, waitTimeout)))
 		}
 	}
 }

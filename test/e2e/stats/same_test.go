@@ -24,8 +24,8 @@ import (
 )
 
 const (
-	patience = 20 * time.Second
-	noBudget = "stats: {budget: 0}"
+	waitTimeout = 20 * time.Second
+	noBudget    = "stats: {budget: 0}"
 	// memorySlack is the tolerance that docs/stats.md states.
 	memorySlack = 1 << 20
 )
@@ -120,9 +120,9 @@ func wantSame(t *testing.T, calls map[string]call) {
 			// The first answer may wait for the runtime's, and the figures of a
 			// container that is at work need a moment to settle.
 			suite.Eventually(t, 3*time.Second, func() error {
-				before, theirErr := calls[name](suite.Context(t, patience), suite.Node.Direct)
-				ours, ourErr := calls[name](suite.Context(t, patience), guard.Client)
-				after, _ := calls[name](suite.Context(t, patience), suite.Node.Direct)
+				before, theirErr := calls[name](suite.Context(t, waitTimeout), suite.Node.Direct)
+				ours, ourErr := calls[name](suite.Context(t, waitTimeout), guard.Client)
+				after, _ := calls[name](suite.Context(t, waitTimeout), suite.Node.Direct)
 				if strings.Contains(name, "list") && status.Code(theirErr) == codes.Unknown {
 					// One stopped pod fails the whole list on containerd 1.6.
 					if ourErr != nil || len(ours) == 0 {
@@ -177,7 +177,7 @@ func TestSameAsTheRuntimeThroughALife(t *testing.T) {
 	witness := suite.Operate(t, noBudget)
 	seen := func(id string) *runtimeapi.ContainerStats {
 		t.Helper()
-		a, err := listContainers(nil)(suite.Context(t, patience), witness.Client)
+		a, err := listContainers(nil)(suite.Context(t, waitTimeout), witness.Client)
 		suite.Must(t, err)
 		return a.container(id)
 	}
@@ -199,15 +199,15 @@ func TestSameAsTheRuntimeThroughALife(t *testing.T) {
 		if s := seen(c.ID); s.GetMemory().GetWorkingSetBytes().GetValue() == 0 || s.GetAttributes().GetMetadata().GetName() != node.ContainerName {
 			t.Errorf("a new container: %v", s)
 		}
-		suite.Eventually(t, patience, exists("step"))
+		suite.Eventually(t, waitTimeout, exists("step"))
 		wantSame(t, everyCall(c))
 	})
 	t.Run("allocates", func(t *testing.T) {
 		step()
-		suite.Eventually(t, patience, exists("full"))
+		suite.Eventually(t, waitTimeout, exists("full"))
 		// There is no rate until two readings lie far enough apart.
 		var s *runtimeapi.ContainerStats
-		suite.Eventually(t, patience, func() error {
+		suite.Eventually(t, waitTimeout, func() error {
 			if s = seen(c.ID); s.GetCpu().GetUsageNanoCores() == nil {
 				return fmt.Errorf("no CPU rate in %v", s)
 			}
@@ -220,7 +220,7 @@ func TestSameAsTheRuntimeThroughALife(t *testing.T) {
 	})
 	t.Run("exits", func(t *testing.T) {
 		step()
-		suite.Eventually(t, patience, func() error {
+		suite.Eventually(t, waitTimeout, func() error {
 			reply, err := suite.Node.Direct.ContainerStatus(t.Context(), &runtimeapi.ContainerStatusRequest{ContainerId: c.ID})
 			if reply.GetStatus().GetState() != runtimeapi.ContainerState_CONTAINER_EXITED {
 				return errors.Join(err, errors.New("it still runs"))

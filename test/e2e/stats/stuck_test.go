@@ -201,7 +201,7 @@ func TestCallsDoNotPileUp(t *testing.T) {
 	guard.WantMetrics(t, map[string]float64{"criguard_stats_stalled": 1, `criguard_stats_answers_total{source="runtime"}`: 0})
 
 	resume()
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		wantWhole(t, guard.Client, "after", listContainers(nil), pods...)
 		if s := guard.Status(t).GetStats(); s.GetStalled() || s.GetAnsweredByRuntime() == 0 || tap.open.Load() > 0 {
 			return fmt.Errorf("the runtime should answer again: %v", s)
@@ -230,7 +230,7 @@ func TestRuntimeFailsForTheNode(t *testing.T) {
 
 	for _, off := range []func(){func() { guard.Run(t, "bypass", "on") }, func() { guard.Run(t, "bypass", "off"); guard.Reload(t, "stats: {budget: off}") }} {
 		off()
-		if _, err := listContainers(nil)(suite.Context(t, patience), guard.Client); !strings.Contains(fmt.Sprint(err), "failed to decode") {
+		if _, err := listContainers(nil)(suite.Context(t, waitTimeout), guard.Client); !strings.Contains(fmt.Sprint(err), "failed to decode") {
 			t.Errorf("want the runtime's error, got %v", err)
 		}
 	}
@@ -246,7 +246,7 @@ func TestRuntimeIsAway(t *testing.T) {
 	suite.Node.KillRuntime()
 	defer func() { suite.Must(t, suite.Node.StartRuntime(suite.Context(t, time.Minute))) }()
 	for _, guard := range guards {
-		if _, err := listContainers(nil)(suite.Context(t, patience), guard.Client); status.Code(err) != codes.Unavailable {
+		if _, err := listContainers(nil)(suite.Context(t, waitTimeout), guard.Client); status.Code(err) != codes.Unavailable {
 			t.Errorf("want Unavailable, got %v", err)
 		}
 		suite.WantText(t, guard.Run(t, "top"), "memory.available", "The pods are unknown")

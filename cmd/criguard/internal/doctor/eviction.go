@@ -23,8 +23,8 @@ func (e *exam) checkSoftEviction(_ context.Context, k *kubelet.Settings) []Findi
 		return ok("kubelet has no soft threshold")
 	case k.MaxPodGrace >= 0 && k.MaxPodGrace <= longGrace:
 		return ok("a soft eviction takes " + wait)
-	case s.cuts:
-		return ok(blocks + ", but criguard is set to cut it short")
+	case s.preempts:
+		return ok(blocks + ", but criguard is set to preempt it")
 	default:
 		return warning(blocks, fmt.Sprintf("Set evictionMaxPodGracePeriod to between 0 and %.0f, or criguard's eviction.mode to enforce.", longGrace.Seconds()))
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/criguard/criguard/shim/config"
 )
 
-const fixConfig = "Mend the file until 'criguard config check' accepts it, then send criguard SIGHUP if it runs."
+const fixConfig = "Fix the file until 'criguard config check' accepts it, then send criguard SIGHUP if it runs."
 
 // settings are those of criguard's that make up for some of kubelet's.
 type settings struct {
@@ -19,8 +19,8 @@ type settings struct {
 	source string
 	// exitCodes is true if every timeout is answered with an exit code.
 	exitCodes bool
-	// cuts is true if soft evictions are cut.
-	cuts bool
+	// preempts is true if soft evictions are preempted.
+	preempts bool
 }
 
 // readSettings returns with an error those that hold in spite of it.
@@ -38,7 +38,7 @@ func (e *exam) readSettings() (settings, error) {
 	return settings{
 		source:    path,
 		exitCodes: !c.Exec.ReportsErrors(),
-		cuts:      c.Eviction.Mode == config.Enforce,
+		preempts:  c.Eviction.Mode == config.Enforce,
 	}, nil
 }
 
@@ -50,7 +50,7 @@ func daemonSettings(status *criguardv1.GetStatusResponse) (s settings, err error
 	return settings{
 		source:    cmp.Or(c.GetPath(), "the defaults") + ", as the daemon has them",
 		exitCodes: active && !c.GetReportsErrors(),
-		cuts:      active && status.GetEviction().GetMode() == criguardv1.Mode_MODE_ENFORCE,
+		preempts:  active && status.GetEviction().GetMode() == criguardv1.Mode_MODE_ENFORCE,
 	}, err
 }
 

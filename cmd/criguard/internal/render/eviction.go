@@ -16,9 +16,9 @@ func eviction(t table, e *criguardv1.Eviction) {
 		t.row("KUBELET CANNOT EVICT:", "it waits for "+e.GetBlockedBy())
 	}
 	for _, c := range e.GetCuts() {
-		label, unit := "Cut:", unitOf(c.GetSignal())
+		label, unit := "Preempted:", unitOf(c.GetSignal())
 		if c.GetMode() == criguardv1.Mode_MODE_AUDIT {
-			label = "Would have cut:"
+			label = "Would have preempted:"
 		}
 		t.row(label, fmt.Sprintf("%s/%s at %s, with %s of grace left; %s was %s, below %s", c.GetPod().GetNamespace(), c.GetPod().GetName(),
 			timestamp(c.GetTime()), duration(c.GetGraceLeft()), c.GetSignal(), unit(c.GetAvailable()), unit(c.GetThreshold())))
