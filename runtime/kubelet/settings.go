@@ -45,6 +45,17 @@ func (s *Settings) Enabled(gate string, since int) bool {
 	return s.Minor >= since
 }
 
+// ProbeGate is on by default, and cannot be turned off from probeGateLocked.
+const (
+	ProbeGate       = "ExecProbeTimeout"
+	probeGateLocked = 35
+)
+
+// DiscardsTimeouts reports whether a probe that ends in DeadlineExceeded is ignored, and does not count as failed.
+func (s *Settings) DiscardsTimeouts() bool {
+	return s.Minor < probeGateLocked && !s.Enabled(ProbeGate, 0)
+}
+
 // config is a KubeletConfiguration. Decoding one document over another merges
 // them as kubelet merges its drop-ins: maps key by key, with null for "unset".
 type config struct {

@@ -251,9 +251,12 @@ type GetStatusResponse struct {
 	// criguard's own process id.
 	Pid int32 `protobuf:"varint,19,opt,name=pid,proto3" json:"pid,omitempty"`
 	// The probes that are under back-pressure now. Each is among the execs in flight.
-	Delayed       []*Exec `protobuf:"bytes,20,rep,name=delayed,proto3" json:"delayed,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Delayed []*Exec `protobuf:"bytes,20,rep,name=delayed,proto3" json:"delayed,omitempty"`
+	// On containerd, kubelet's gate ExecProbeTimeout is off, and the timeouts of
+	// some container are errors. kubelet counts none of those as a failed probe.
+	KubeletDiscardsTimeouts bool `protobuf:"varint,21,opt,name=kubelet_discards_timeouts,json=kubeletDiscardsTimeouts,proto3" json:"kubelet_discards_timeouts,omitempty"`
+	unknownFields           protoimpl.UnknownFields
+	sizeCache               protoimpl.SizeCache
 }
 
 func (x *GetStatusResponse) Reset() {
@@ -424,6 +427,13 @@ func (x *GetStatusResponse) GetDelayed() []*Exec {
 		return x.Delayed
 	}
 	return nil
+}
+
+func (x *GetStatusResponse) GetKubeletDiscardsTimeouts() bool {
+	if x != nil {
+		return x.KubeletDiscardsTimeouts
+	}
+	return false
 }
 
 // Eviction is the watch for a soft eviction that keeps kubelet from a hard one.
@@ -1452,8 +1462,11 @@ type Probe struct {
 	FailuresInARow uint32 `protobuf:"varint,14,opt,name=failures_in_a_row,json=failuresInARow,proto3" json:"failures_in_a_row,omitempty"`
 	// The longest that it would have seen under enforcement.
 	EnforcedFailuresInARow uint32 `protobuf:"varint,15,opt,name=enforced_failures_in_a_row,json=enforcedFailuresInARow,proto3" json:"enforced_failures_in_a_row,omitempty"`
-	unknownFields          protoimpl.UnknownFields
-	sizeCache              protoimpl.SizeCache
+	// As in GetStatusResponse, for this container. kubelet then counts none of
+	// the timeouts in the two runs above, enforced or not.
+	KubeletDiscardsTimeouts bool `protobuf:"varint,16,opt,name=kubelet_discards_timeouts,json=kubeletDiscardsTimeouts,proto3" json:"kubelet_discards_timeouts,omitempty"`
+	unknownFields           protoimpl.UnknownFields
+	sizeCache               protoimpl.SizeCache
 }
 
 func (x *Probe) Reset() {
@@ -1589,6 +1602,13 @@ func (x *Probe) GetEnforcedFailuresInARow() uint32 {
 		return x.EnforcedFailuresInARow
 	}
 	return 0
+}
+
+func (x *Probe) GetKubeletDiscardsTimeouts() bool {
+	if x != nil {
+		return x.KubeletDiscardsTimeouts
+	}
+	return false
 }
 
 type Span struct {
@@ -2021,7 +2041,7 @@ var File_criguard_v1_admin_proto protoreflect.FileDescriptor
 const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"\x17criguard/v1/admin.proto\x12\vcriguard.v1\x1a\x18criguard/v1/health.proto\x1a\x19criguard/v1/timeout.proto\x1a\x17criguard/v1/usage.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
-	"\x10GetStatusRequest\"\xc8\x06\n" +
+	"\x10GetStatusRequest\"\x84\a\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x124\n" +
 	"\astarted\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\astarted\x12\x16\n" +
@@ -2043,7 +2063,8 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\x06checks\x18\x11 \x03(\v2\x12.criguard.v1.CheckR\x06checks\x12-\n" +
 	"\acallers\x18\x12 \x03(\v2\x13.criguard.v1.CallerR\acallers\x12\x10\n" +
 	"\x03pid\x18\x13 \x01(\x05R\x03pid\x12+\n" +
-	"\adelayed\x18\x14 \x03(\v2\x11.criguard.v1.ExecR\adelayed\"\xd7\x01\n" +
+	"\adelayed\x18\x14 \x03(\v2\x11.criguard.v1.ExecR\adelayed\x12:\n" +
+	"\x19kubelet_discards_timeouts\x18\x15 \x01(\bR\x17kubeletDiscardsTimeouts\"\xd7\x01\n" +
 	"\bEviction\x12%\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x11.criguard.v1.ModeR\x04mode\x127\n" +
 	"\tlast_pass\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\blastPass\x12&\n" +
@@ -2114,7 +2135,7 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\tdiagnosis\x18\x06 \x01(\tR\tdiagnosis\"\x13\n" +
 	"\x11ListProbesRequest\"@\n" +
 	"\x12ListProbesResponse\x12*\n" +
-	"\x06probes\x18\x01 \x03(\v2\x12.criguard.v1.ProbeR\x06probes\"\xf2\x04\n" +
+	"\x06probes\x18\x01 \x03(\v2\x12.criguard.v1.ProbeR\x06probes\"\xae\x05\n" +
 	"\x05Probe\x124\n" +
 	"\tcontainer\x18\x01 \x01(\v2\x16.criguard.v1.ContainerR\tcontainer\x12\"\n" +
 	"\x03pod\x18\x02 \x01(\v2\x10.criguard.v1.PodR\x03pod\x12\x18\n" +
@@ -2131,7 +2152,8 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\alongest\x18\f \x01(\v2\x11.criguard.v1.SpanR\alongest\x12>\n" +
 	"\x11suggested_timeout\x18\r \x01(\v2\x11.criguard.v1.SpanR\x10suggestedTimeout\x12)\n" +
 	"\x11failures_in_a_row\x18\x0e \x01(\rR\x0efailuresInARow\x12:\n" +
-	"\x1aenforced_failures_in_a_row\x18\x0f \x01(\rR\x16enforcedFailuresInARow\"T\n" +
+	"\x1aenforced_failures_in_a_row\x18\x0f \x01(\rR\x16enforcedFailuresInARow\x12:\n" +
+	"\x19kubelet_discards_timeouts\x18\x10 \x01(\bR\x17kubeletDiscardsTimeouts\"T\n" +
 	"\x04Span\x121\n" +
 	"\x06length\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x06length\x12\x19\n" +
 	"\bat_least\x18\x02 \x01(\bR\aatLeast\"\x11\n" +

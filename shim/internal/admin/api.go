@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/containerd"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/execsync"
@@ -45,6 +46,7 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		Eviction:      describeEviction(a.Stops.Status()),
 		Pid:           int32(os.Getpid()),
 	}
+	reply.KubeletDiscardsTimeouts = a.discardsErrors() && reply.GetConfig().GetReportsErrors()
 	for _, p := range a.Callers.List() {
 		reply.Callers = append(reply.Callers, &criguardv1.Caller{Pid: int32(p.PID), Program: strings.ToValidUTF8(p.Name, "?")})
 	}
@@ -72,7 +74,18 @@ func (a *api) ListExecs(context.Context, *criguardv1.ListExecsRequest) (*criguar
 }
 
 func (a *api) ListProbes(context.Context, *criguardv1.ListProbesRequest) (*criguardv1.ListProbesResponse, error) {
-	return &criguardv1.ListProbesResponse{Probes: describeAll(a.Execs.Probes(), describeProbe)}, nil
+	discards := a.discardsErrors()
+	return &criguardv1.ListProbesResponse{Probes: describeAll(a.Execs.Probes(), func(p execsync.Probe) *criguardv1.Probe {
+		described := describeProbe(p)
+		described.KubeletDiscardsTimeouts = discards && a.Control.Settings(p.Container).Report != config.AsExitCode
+		return described
+	})}, nil
+}
+
+// discardsErrors reports whether kubelet is known to ignore a timeout that is answered with an error.
+func (a *api) discardsErrors() bool {
+	k := a.Signals.Found()
+	return k != nil && k.DiscardsTimeouts() && a.Runtime().GetName() == containerd.RuntimeName
 }
 
 func (a *api) ListTimeouts(context.Context, *criguardv1.ListTimeoutsRequest) (*criguardv1.ListTimeoutsResponse, error) {

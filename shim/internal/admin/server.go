@@ -39,6 +39,7 @@ type Control interface {
 	Config() *criguardv1.Config
 	// Features reports whether clean kills are in use, and whether daemons can be told.
 	Features() (clean, daemons bool)
+	Settings(*index.Container) config.Settings
 	Explain(*index.Container) []config.Setting
 	// SetBypass takes effect even if it returns an error.
 	SetBypass(on bool) error

@@ -3,7 +3,9 @@
 package doctor_test
 
 import (
+	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/criguard/criguard/test/e2e/internal/suite"
@@ -80,4 +82,39 @@ func TestBrokenDaemon(t *testing.T) {
 	r.want(t, "kubelet", "failure", missing)
 
 	doctor(t, kubeletFile(t, guard.Endpoint(), "")).want(t, "endpoint", "warning", "not known to be criguard")
+}
+
+func TestStatusAndProbesTellOfDiscardedTimeouts(t *testing.T) {
+	const gateOff = "kind: KubeletConfiguration\nfeatureGates: {ExecProbeTimeout: false}"
+	kubelet := file(t, gateOff)
+	guard := suite.Operate(t, "exec: {mode: audit}\nrules: [{match: {namespace: shop}, exec: {report: exit-code}}]", "--kubelet-config", kubelet)
+	errors, exitCodes := suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{Namespace: "shop"})
+	for _, c := range []*node.Container{errors, exitCodes} {
+		suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, 5, "true")
+	}
+	want := func(discarded bool) {
+		t.Helper()
+		// This has criguard read kubelet's file now.
+		guard.Run(t, "top")
+		for what, got := range map[string]bool{
+			"status":         strings.Contains(guard.Run(t, "status"), "ExecProbeTimeout is off"),
+			"probes":         strings.Contains(guard.Run(t, "probes"), "* kubelet's gate ExecProbeTimeout is off"),
+			"status in JSON": guard.Status(t).GetKubeletDiscardsTimeouts(),
+			"probes in JSON": guard.Probe(t, errors.ID, 1).GetKubeletDiscardsTimeouts(),
+		} {
+			if got != discarded {
+				t.Errorf("%s tells of discarded timeouts: %t, want %t", what, got, discarded)
+			}
+		}
+		if guard.Probe(t, exitCodes.ID, 1).GetKubeletDiscardsTimeouts() {
+			t.Error("kubelet discards no exit code")
+		}
+	}
+	want(suite.OnContainerd())
+	suite.Must(t, os.WriteFile(kubelet, []byte("kind: KubeletConfiguration"), 0o600))
+	want(false)
+
+	suite.Must(t, os.WriteFile(kubelet, []byte(gateOff), 0o600))
+	guard.Reload(t, remedies)
+	want(false)
 }

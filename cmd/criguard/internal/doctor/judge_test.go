@@ -54,7 +54,7 @@ func defaultExam() *exam {
 }
 
 func TestProbeGate(t *testing.T) {
-	off := map[string]bool{probeGate: false}
+	off := map[string]bool{kubelet.ProbeGate: false}
 	wantLevel(t, "1.34", defaultExam().checkProbeGate(t.Context(), &kubelet.Settings{Minor: 34, FeatureGates: off}), Failure)
 	wantLevel(t, "1.35", defaultExam().checkProbeGate(t.Context(), &kubelet.Settings{Minor: 35, FeatureGates: off}), OK)
 	wantLevel(t, "not set", defaultExam().checkProbeGate(t.Context(), &kubelet.Settings{}), OK)

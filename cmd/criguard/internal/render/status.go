@@ -50,6 +50,9 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 	}
 	t.row("Execs in flight:", fmt.Sprint(s.GetExecsInFlight()))
 	t.row("Timeouts:", fmt.Sprintf("%d enforced, %d in audit", s.GetTimeouts(), s.GetAuditedTimeouts()))
+	if s.GetKubeletDiscardsTimeouts() {
+		t.row("TIMEOUTS ARE DISCARDED:", discarded)
+	}
 	kills(t, s.GetKills())
 	for _, e := range s.GetDelayed() {
 		t.row("Back-pressure:", fmt.Sprintf("probe %s of %s, delayed for %s so far: %s", commandLine(e.GetProgram(), e.GetCommand()),
