@@ -34,6 +34,7 @@ var (
 	probed        = describe("containers_probed", "Running containers seen with an exec probe.")
 	heldTotal     = describe("held_timeouts_total", "Timeouts that were held back from kubelet.")
 	panicsTotal   = describe("panics_total", "Panics that criguard has recovered from.")
+	droppedLines  = describe("log_lines_dropped_total", "Log lines that were dropped, as the log's reader did not keep up.")
 
 	execsTotal    = describe("container_execs_total", "ExecSync calls.", "namespace", "container", "mode")
 	timeoutsTotal = describe("container_timeouts_total", "Execs that timed out, or in audit mode would have.", "namespace", "container", "mode")
@@ -104,6 +105,11 @@ func (c collector) collect(e emitter) {
 	e.gauge(configValid, oneIf(c.Control.Config().GetError() == ""))
 	e.gauge(problems, float64(len(c.Problems.list())))
 	e.gauge(runtimeUp, oneIf(c.Runtime().GetConnected()))
+	var dropped uint64
+	if c.DroppedLogLines != nil {
+		dropped = c.DroppedLogLines()
+	}
+	e.counter(droppedLines, dropped)
 
 	totals := c.Execs.Totals()
 	e.gauge(inFlight, float64(totals.InFlight))

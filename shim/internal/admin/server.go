@@ -67,6 +67,8 @@ type Options struct {
 	Stops    *eviction.Handler
 	Health   *health.Handler
 	Problems *Problems
+	// DroppedLogLines returns how many lines the log has lost. Nil stands for a log that loses none.
+	DroppedLogLines func() uint64
 }
 
 // Server is the admin API and the HTTP endpoints.
