@@ -81,7 +81,7 @@ cgroupDriver: systemd
 `})
 	s, err := read(v, strings.Fields("--config=k --root-dir /data --feature-gates B=false --eviction-max-pod-grace-period -1 --container-runtime-endpoint unix:///x"))
 	if err != nil || show(s.Soft) != "memory<1000" || s.Soft["memory.available"].Grace != 90*time.Second || s.RootDir != "/data" || !s.SystemdDriver ||
-		s.StatusFrequency != 10*time.Second || s.LeaseDuration != 20*time.Second || s.MaxPodGrace != -time.Second || s.RuntimeEndpoint != "unix:///x" {
+		s.StatusFrequency != 10*time.Second || s.LeaseDuration != 20*time.Second || s.MaxPodGrace != time.Second || s.RuntimeEndpoint != "unix:///x" {
 		t.Fatalf("got %+v, %v", s, err)
 	}
 	if s.Minor = 37; !s.Enabled("A", 99) || s.Enabled("B", 1) || !s.Enabled("C", 37) || s.Enabled("C", 38) {

@@ -31,7 +31,7 @@ type Settings struct {
 
 	// Hard and Soft are the eviction thresholds by signal, those that kubelet derives included.
 	Hard, Soft map[string]Threshold
-	// MaxPodGrace bounds the grace period of a soft eviction. If it is negative, the pod's own holds.
+	// MaxPodGrace bounds the grace period of a soft eviction. It is never negative.
 	MaxPodGrace time.Duration
 
 	LeaseDuration, StatusFrequency time.Duration
@@ -98,6 +98,10 @@ func (c *config) settings() (*Settings, error) {
 		SystemdDriver:   value(c.CgroupDriver) == "systemd",
 		MaxPodGrace:     time.Duration(value(c.MaxPodGracePeriod)) * time.Second,
 		LeaseDuration:   time.Duration(cmp.Or(value(c.LeaseDurationSeconds), 40)) * time.Second,
+	}
+	// kubelet's help says that the pod's own grace period then holds, but its pod workers raise the value to 1 s.
+	if s.MaxPodGrace < 0 {
+		s.MaxPodGrace = time.Second
 	}
 	var err error
 	if s.StatusFrequency, err = time.ParseDuration(cmp.Or(value(c.StatusUpdateFrequency), "0s")); err != nil {

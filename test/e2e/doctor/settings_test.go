@@ -17,7 +17,7 @@ const (
 	risky = `featureGates: {ExecProbeTimeout: false, KubeletCgroupDriverFromCRI: false}
 evictionSoft: {memory.available: 1Mi}
 evictionSoftGracePeriod: {memory.available: 1m}
-evictionMaxPodGracePeriod: -1`
+evictionMaxPodGracePeriod: 3600`
 	remedies = "exec: {report: exit-code}\neviction: {mode: enforce}\n"
 )
 
@@ -28,7 +28,8 @@ func TestSettingsWithoutTheDaemon(t *testing.T) {
 	r.want(t, "endpoint", "warning", "straight at the runtime")
 	r.want(t, "exec-probe-timeout", "failure", "discards")
 	r.want(t, "heartbeat", "failure", "one missed renewal")
-	r.want(t, "soft-eviction", "warning", "whole grace period")
+	r.want(t, "soft-eviction", "warning", "up to 1h")
+	doctor(t, kubeletFile(t, direct, strings.Replace(risky, "3600", "-1", 1))).want(t, "soft-eviction", "ok", "up to 1s")
 	// containerd 1.x lacks the call.
 	tellsDriver := suite.Node.Runtime() != node.SystemContainerd
 	if tellsDriver {

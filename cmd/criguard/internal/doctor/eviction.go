@@ -13,19 +13,16 @@ const longGrace = time.Minute
 
 func (e *exam) checkSoftEviction(_ context.Context, k *kubelet.Settings) []Finding {
 	wait := "up to " + k.MaxPodGrace.String()
-	if k.MaxPodGrace < 0 {
-		wait = "the pod's whole grace period"
-	}
 	blocks := "a soft eviction can keep kubelet from hard ones for " + wait
 	// The check of the configuration reports the error.
 	switch s, _ := e.settings(); {
 	case len(k.Soft) == 0:
 		return ok("kubelet has no soft threshold")
-	case k.MaxPodGrace >= 0 && k.MaxPodGrace <= longGrace:
+	case k.MaxPodGrace <= longGrace:
 		return ok("a soft eviction takes " + wait)
 	case s.preempts:
 		return ok(blocks + ", but criguard is set to preempt it")
 	default:
-		return warning(blocks, fmt.Sprintf("Set evictionMaxPodGracePeriod to between 0 and %.0f, or criguard's eviction.mode to enforce.", longGrace.Seconds()))
+		return warning(blocks, fmt.Sprintf("Set evictionMaxPodGracePeriod to %.0f or less, or criguard's eviction.mode to enforce.", longGrace.Seconds()))
 	}
 }
