@@ -40,7 +40,7 @@ func TestKernelDenies(t *testing.T) {
 	}
 	r := doctorUnder(t, []string{helper, "deny", "pidfd_open", helper, "deny", "ptrace", helper, "deny", "bpf"})
 	r.want(t, "pidfd", "failure", "pidfd_open")
-	r.want(t, "ptrace", "warning", "at-once")
+	r.want(t, "ptrace", "warning", "the runtime itself would kill")
 	r.want(t, "ebpf", "warning", "daemons: kill")
 }
 
