@@ -52,7 +52,7 @@ with its fix, and exits 1 if any is a failure. Run it as root.`,
 	admin.register(cmd)
 	flags := cmd.Flags()
 	flags.StringVar(&endpoint, "runtime-endpoint", "", "the runtime's `socket` (default: the daemon's, or find it)")
-	flags.StringVar(&opts.KubeletConfig, "kubelet-config", "", "kubelet's configuration `file` (default: ask the running kubelet)")
+	flags.StringVar(&opts.KubeletConfig, "kubelet-config", "", "kubelet's configuration `file`, or directory of drop-ins (default: ask the running kubelet)")
 	flags.StringVar(&opts.ConfigFile, "config", "", "criguard's `file`, read if the daemon does not run (default: "+config.SystemFile+", if it exists)")
 	flags.DurationVar(&opts.NodeMonitorGrace, "node-monitor-grace-period", 0,
 		"kube-controller-manager's flag of that name, to check kubelet's heartbeat against")

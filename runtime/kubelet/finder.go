@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -26,7 +27,7 @@ var ErrNotFound = errors.New("no kubelet runs")
 
 // Finder keeps up with the node's kubelet. It is safe for concurrent use.
 type Finder struct {
-	// File, if set, is read in place of the search, and again when it changes.
+	// File, if set, is a file or a directory of drop-ins. It is read in place of the search, and again when it changes.
 	File string
 
 	mu sync.Mutex
@@ -60,18 +61,33 @@ func (f *Finder) Settings(ctx context.Context) (*Settings, error) {
 }
 
 func (f *Finder) fromFile() (*Settings, error) {
-	var source string
-	if info, err := os.Stat(f.File); err == nil {
-		if source = fmt.Sprint(info.ModTime(), info.Size()); source == f.source {
-			return f.settings, nil
-		}
+	source := stamp(f.File)
+	if source != "" && source == f.source {
+		return f.settings, nil
 	}
-	s, err := ReadFile(f.File)
+	s, err := ReadPath(f.File)
 	if err != nil {
 		return nil, err
 	}
 	f.source, f.settings = source, s
 	return s, nil
+}
+
+// stamp changes when the file does, or any file in the directory. It is empty if there is neither.
+func stamp(path string) string {
+	var stamps strings.Builder
+	add := func(name string) {
+		if info, err := os.Stat(name); err == nil {
+			fmt.Fprintln(&stamps, name, info.ModTime(), info.Size())
+		}
+	}
+	add(path)
+	// A file has nothing to walk, and the reading reports what cannot be read.
+	_ = fs.WalkDir(os.DirFS(path), ".", func(name string, _ fs.DirEntry, _ error) error {
+		add(filepath.Join(path, name))
+		return nil
+	})
+	return stamps.String()
 }
 
 // find returns the oldest kubelet of the node's own. A pod can run one too, or pose as one.

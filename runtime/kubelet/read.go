@@ -1,17 +1,23 @@
 package kubelet
 
 import (
+	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
 
 	"sigs.k8s.io/json"
 	"sigs.k8s.io/yaml"
 )
 
-const maxFileSize = 1 << 20
+const (
+	maxFileSize  = 1 << 20
+	maxDocuments = 32
+)
 
 // view is the file system as a process sees it.
 type view struct {
@@ -25,9 +31,19 @@ func (v view) path(name string) string {
 	return v.cwd + "/" + name
 }
 
-// ReadFile returns the settings of a kubelet whose only flag is --config path.
-func ReadFile(path string) (*Settings, error) {
-	return read(view{cwd: "."}, []string{"--config", path})
+// ReadPath returns the settings of a kubelet whose only flag is --config path,
+// or --config-dir path if that is a directory.
+func ReadPath(path string) (*Settings, error) {
+	flag := "--config"
+	if info, err := os.Stat(path); err == nil && info.IsDir() {
+		flag = "--config-dir"
+	}
+	s, err := read(view{cwd: "."}, []string{flag, path})
+	// The wrong directory would otherwise pass for one that sets nothing.
+	if err == nil && len(s.Files) == 0 {
+		return nil, fmt.Errorf("%s: the directory has no .conf file", path)
+	}
+	return s, err
 }
 
 // read returns the settings of a kubelet with the given arguments.
@@ -90,17 +106,25 @@ func (c *config) merge(path string) error {
 	return c.decode(data)
 }
 
+// documentStart matches the marker that begins a YAML document, which no scalar can hold.
+var documentStart = regexp.MustCompile(`(?m)^---(\s|$)`)
+
+// decode takes the first KubeletConfiguration among the documents of a file. kubeadm prints it after two others.
 func (c *config) decode(data []byte) error {
-	data, err := yaml.YAMLToJSON(data)
-	if err != nil {
-		return err
-	}
-	var header struct {
-		Kind string `json:"kind"`
+	var malformed error
+	start := 0
+	for _, marker := range append(documentStart.FindAllIndex(data, maxDocuments), []int{len(data)}) {
+		// The padding keeps the line numbers in an error those of the file.
+		padding := bytes.Repeat([]byte("\n"), bytes.Count(data[:start], []byte("\n")))
+		document, err := yaml.YAMLToJSON(append(padding, data[start:marker[0]]...))
+		var header struct {
+			Kind string `json:"kind"`
+		}
+		if err == nil && json.UnmarshalCaseSensitivePreserveInts(document, &header) == nil && header.Kind == "KubeletConfiguration" {
+			return json.UnmarshalCaseSensitivePreserveInts(document, c)
+		}
+		malformed, start = cmp.Or(malformed, err), marker[0]
 	}
 	// The wrong file would otherwise pass for one that sets nothing.
-	if json.UnmarshalCaseSensitivePreserveInts(data, &header) != nil || header.Kind != "KubeletConfiguration" {
-		return errors.New(`it lacks "kind: KubeletConfiguration"`)
-	}
-	return json.UnmarshalCaseSensitivePreserveInts(data, c)
+	return cmp.Or(malformed, errors.New(`it lacks "kind: KubeletConfiguration"`))
 }

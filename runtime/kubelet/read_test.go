@@ -47,11 +47,14 @@ func TestHardThresholds(t *testing.T) {
 	for name, test := range map[string]struct {
 		file, dropIn, flags, want string
 	}{
-		"defaults":            {file: header + "future: {a: 1}", want: defaults},
-		"one drops the rest":  {file: header + "evictionHard: {nodefs.available: 1Ki}", want: "nodefs<1024"},
-		"none at all":         {file: header + "evictionHard: {}", want: ""},
-		"merged with":         {file: header + "mergeDefaultEvictionSettings: true\nevictionHard: {memory.available: 0%}", want: disks + "nodefs<100 nodefs.inodesFree<50"},
-		"JSON, BOM and CRLF":  {file: "\ufeff{\r\n\t\"kind\": \"KubeletConfiguration\",\r\n\t\"evictionHard\": {\"pid.available\": \"2.5%\"}\r\n}", want: "pid<25"},
+		"defaults":           {file: header + "future: {a: 1}", want: defaults},
+		"one drops the rest": {file: header + "evictionHard: {nodefs.available: 1Ki}", want: "nodefs<1024"},
+		"none at all":        {file: header + "evictionHard: {}", want: ""},
+		"merged with":        {file: header + "mergeDefaultEvictionSettings: true\nevictionHard: {memory.available: 0%}", want: disks + "nodefs<100 nodefs.inodesFree<50"},
+		"JSON, BOM and CRLF": {file: "\ufeff{\r\n\t\"kind\": \"KubeletConfiguration\",\r\n\t\"evictionHard\": {\"pid.available\": \"2.5%\"}\r\n}", want: "pid<25"},
+		"as kubeadm prints it": {
+			file: "kind: InitConfiguration\n---\nkind: ClusterConfiguration\nevictionHard: {a: '1'}\n--- # kubelet\r\n" + header + "evictionHard: {pid.available: '7'}\n---\nkind: KubeProxyConfiguration\n---", want: "pid<7",
+		},
 		"keys have a case":    {file: header + "EvictionHard: {}", want: defaults},
 		"not for allocatable": {file: header + "evictionHard: {memory.available: '5'}\nenforceNodeAllocatable: []", want: "memory<5"},
 		"a drop-in adds to the defaults": {
@@ -94,11 +97,12 @@ cgroupDriver: systemd
 }
 
 var mistakes = map[string]string{
-	"":                                 "lacks \"kind: KubeletConfiguration\"",
-	"kind: Config":                     "lacks \"kind: KubeletConfiguration\"",
-	header + "evictionHard: [":         "k: yaml: line 2",
-	header + "evictionHard: 5":         "evictionHard",
-	header + "evictionHard: {a: 101%}": `a "101%": want 0% to 100%`,
+	"":                                      "lacks \"kind: KubeletConfiguration\"",
+	"kind: Config":                          "lacks \"kind: KubeletConfiguration\"",
+	header + "evictionHard: [":              "k: yaml: line 2",
+	"kind: Config\n---\n" + header + "a: [": "k: yaml: line 4",
+	header + "evictionHard: 5":              "evictionHard",
+	header + "evictionHard: {a: 101%}":      `a "101%": want 0% to 100%`,
 	header + "evictionHard: {a: '1e999999999999'}": "want a quantity",
 	header + "evictionSoft: {a: 1Mi}":              "the grace period of a",
 }
@@ -109,7 +113,31 @@ func TestMistakesAreNamed(t *testing.T) {
 			t.Errorf("%q: want %q, got %v", file, want, err)
 		}
 	}
-	if _, err := ReadFile("no/such/file"); err == nil || err.Error() != "no/such/file: no such file or directory" {
+	if _, err := ReadPath("no/such/file"); err == nil || err.Error() != "no/such/file: no such file or directory" {
+		t.Errorf("got %v", err)
+	}
+}
+
+func TestADirectoryOfDropIns(t *testing.T) {
+	dir := tree(t, map[string]string{
+		"00-k3s-defaults.conf": header + "evictionHard: {imagefs.available: 5%, nodefs.available: 5%}", "notes/README": "not: [yaml",
+	}).root
+	finder := &Finder{File: dir}
+	want := func(thresholds string) {
+		t.Helper()
+		if s, err := finder.Settings(t.Context()); err != nil || show(s.Hard) != thresholds {
+			t.Fatalf("want %s, got %+v, %v", thresholds, s, err)
+		}
+	}
+	want("imagefs<50 nodefs<50")
+	// The second write is in place, which leaves the directory's own time as it was.
+	for _, percent := range []string{"9", "20"} {
+		if err := os.WriteFile(filepath.Join(dir, "10-own.conf"), []byte(header+"evictionHard: {nodefs.available: "+percent+"%}"), 0o644); err != nil {
+			t.Fatal(err)
+		}
+		want("imagefs<50 nodefs<" + percent + "0")
+	}
+	if _, err := ReadPath(filepath.Join(dir, "notes")); err == nil || !strings.Contains(err.Error(), "no .conf file") {
 		t.Errorf("got %v", err)
 	}
 }

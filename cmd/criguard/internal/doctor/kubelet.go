@@ -16,7 +16,7 @@ func (e *exam) checkKubelet(context.Context) []Finding {
 	case err != nil:
 		return failure("cannot read kubelet's settings: "+err.Error(), "Name a valid KubeletConfiguration with --kubelet-config.")
 	case k.PID == 0:
-		return ok("settings from " + strings.Join(k.Files, ", ") + ", without any flags or drop-ins")
+		return ok("settings from " + strings.Join(k.Files, ", ") + ", without any flags or other files")
 	default:
 		return ok(fmt.Sprintf("settings from the running kubelet[%d]", k.PID))
 	}
