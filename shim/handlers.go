@@ -40,10 +40,11 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Problem: func(err error) { s.problems.Set("cannot record what is in flight, so a crash would cost more", err) },
 		Log:     opts.Log,
 	})
+	runtimeName := func() string { return s.runtime.identity.Load().GetName() }
 	s.index = index.New(client, mounts)
 	s.stats = stats.New(stats.Options{
 		Runtime:     client,
-		RuntimeName: func() string { return s.runtime.identity.Load().GetName() },
+		RuntimeName: runtimeName,
 		Index:       s.index,
 		Settings:    s.control.stats,
 		Log:         opts.Log,
@@ -57,12 +58,14 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Log:     opts.Log,
 	}
 	s.stops = eviction.New(eviction.Options{
-		Runtime:   client,
-		Index:     s.index,
-		Settings:  s.control.eviction,
-		Node:      s.signals.Node,
-		Signals:   s.signals.Read,
-		UsedByPod: s.stats.UsedByPod,
+		Runtime:     client,
+		RuntimeName: runtimeName,
+		Socket:      own,
+		Index:       s.index,
+		Settings:    s.control.eviction,
+		Node:        s.signals.Node,
+		Signals:     s.signals.Read,
+		UsedByPod:   s.stats.UsedByPod,
 		Problem: func(err error) {
 			s.problems.Set("kubelet's eviction passes cannot be seen, so no pod is preempted", err)
 		},

@@ -48,6 +48,7 @@ func parseFlags(args []string) (*flags, error) {
 		"cgroup-driver":                func(c *config) **string { return &c.CgroupDriver },
 		"cgroup-root":                  func(c *config) **string { return &c.CgroupRoot },
 		"container-runtime-endpoint":   func(c *config) **string { return &c.RuntimeEndpoint },
+		"image-service-endpoint":       func(c *config) **string { return &c.ImageEndpoint },
 		"node-status-update-frequency": func(c *config) **string { return &c.StatusUpdateFrequency },
 	} {
 		define(name, func(c *config, text string, _ bool) error {

@@ -82,9 +82,9 @@ nodeLeaseDurationSeconds: 20
 featureGates: {A: true, B: true}
 cgroupDriver: systemd
 `})
-	s, err := read(v, strings.Fields("--config=k --root-dir /data --feature-gates B=false --eviction-max-pod-grace-period -1 --container-runtime-endpoint unix:///x"))
+	s, err := read(v, strings.Fields("--config=k --root-dir /data --feature-gates B=false --eviction-max-pod-grace-period -1 --container-runtime-endpoint unix:///x --image-service-endpoint /y"))
 	if err != nil || show(s.Soft) != "memory<1000" || s.Soft["memory.available"].Grace != 90*time.Second || s.RootDir != "/data" || !s.SystemdDriver ||
-		s.StatusFrequency != 10*time.Second || s.LeaseDuration != 20*time.Second || s.MaxPodGrace != time.Second || s.RuntimeEndpoint != "unix:///x" {
+		s.StatusFrequency != 10*time.Second || s.LeaseDuration != 20*time.Second || s.MaxPodGrace != time.Second || s.RuntimeEndpoint != "unix:///x" || s.ImageEndpoint != "/y" {
 		t.Fatalf("got %+v, %v", s, err)
 	}
 	if s.Minor = 37; !s.Enabled("A", 99) || s.Enabled("B", 1) || !s.Enabled("C", 37) || s.Enabled("C", 38) {

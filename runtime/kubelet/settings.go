@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/criguard/criguard/runtime/cri"
 )
 
 // DefaultRootDir is kubelet's directory unless a flag says otherwise.
@@ -23,6 +25,8 @@ type Settings struct {
 
 	RootDir         string
 	RuntimeEndpoint string
+	// ImageEndpoint is empty if the image calls go to RuntimeEndpoint too.
+	ImageEndpoint string
 	// FeatureGates holds only those that are set.
 	FeatureGates map[string]bool
 
@@ -56,6 +60,12 @@ func (s *Settings) DiscardsTimeouts() bool {
 	return s.Minor < probeGateLocked && !s.Enabled(ProbeGate, 0)
 }
 
+// ImagesBypass reports whether imageServiceEndpoint is set, and is not the given socket.
+func (s *Settings) ImagesBypass(socket string) bool {
+	path, _ := cri.SocketPath(s.ImageEndpoint)
+	return s.ImageEndpoint != "" && !cri.SameSocket(path, socket)
+}
+
 // config is a KubeletConfiguration. Decoding one document over another merges
 // them as kubelet merges its drop-ins: maps key by key, with null for "unset".
 type config struct {
@@ -69,6 +79,7 @@ type config struct {
 	CgroupDriver            *string            `json:"cgroupDriver"`
 	CgroupRoot              *string            `json:"cgroupRoot"`
 	RuntimeEndpoint         *string            `json:"containerRuntimeEndpoint"`
+	ImageEndpoint           *string            `json:"imageServiceEndpoint"`
 	LeaseDurationSeconds    *int32             `json:"nodeLeaseDurationSeconds"`
 	StatusUpdateFrequency   *string            `json:"nodeStatusUpdateFrequency"`
 }
@@ -93,6 +104,7 @@ func (c *config) addDefaultThresholds() {
 func (c *config) settings() (*Settings, error) {
 	s := &Settings{
 		RuntimeEndpoint: cmp.Or(value(c.RuntimeEndpoint), "unix:///run/containerd/containerd.sock"),
+		ImageEndpoint:   value(c.ImageEndpoint),
 		FeatureGates:    values(c.FeatureGates),
 		CgroupRoot:      cmp.Or(value(c.CgroupRoot), "/"),
 		SystemdDriver:   value(c.CgroupDriver) == "systemd",

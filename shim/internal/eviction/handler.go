@@ -25,7 +25,11 @@ const postStartWindow = 3 * time.Second
 // Options configure a Handler.
 type Options struct {
 	Runtime runtimeapi.RuntimeServiceClient
-	Index   *index.Index
+	// RuntimeName returns the runtime's, or nothing while that is unknown.
+	RuntimeName func() string
+	// Socket is the proxy's.
+	Socket string
+	Index  *index.Index
 	// Settings returns those in force.
 	Settings func() config.Eviction
 	// Node returns where the signals are read, with kubelet's settings.
@@ -73,6 +77,10 @@ func (h *Handler) Around(method string, next proxy.Handler) proxy.Handler {
 		runtimeapi.RuntimeService_ListContainerStats_FullMethodName, runtimeapi.RuntimeService_StreamContainerStats_FullMethodName,
 		runtimeapi.RuntimeService_ListPodSandboxStats_FullMethodName, runtimeapi.RuntimeService_StreamPodSandboxStats_FullMethodName:
 		observe = h.observeStats
+	case runtimeapi.ImageService_ListImages_FullMethodName, runtimeapi.ImageService_StreamImages_FullMethodName:
+		if passesListImages(h.opts.RuntimeName(), h.opts.Node().Kubelet) {
+			observe = h.observeStats
+		}
 	case runtimeapi.ImageService_RemoveImage_FullMethodName,
 		runtimeapi.RuntimeService_RemoveContainer_FullMethodName, runtimeapi.RuntimeService_RemovePodSandbox_FullMethodName:
 		observe = h.observeRemoval

@@ -40,7 +40,7 @@ func (p *Passes) TopRead(at time.Time) {
 	}
 }
 
-// CallBegins notes an ImageFsInfo call, or a list of stats.
+// CallBegins notes an ImageFsInfo call, a list of stats, or a list of images that stands for those.
 func (p *Passes) CallBegins(at time.Time) {
 	if p.open == 0 && at.Sub(p.called) > nearby {
 		p.fresh, p.halfway = false, false

@@ -46,8 +46,8 @@ func (h *Handler) Run(ctx context.Context) {
 			h.idle()
 			continue
 		}
-		var err error
-		if reads == nil {
+		err := missingEvidence(h.opts.Node().Kubelet, h.opts.Socket)
+		if err == nil && reads == nil {
 			if reads, err = evictionsignal.NewReads(); err == nil {
 				context.AfterFunc(ctx, reads.Close)
 				following.Go(rescue.Func(func() {

@@ -3,6 +3,7 @@
 package doctor_test
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -118,4 +119,25 @@ func TestStatusAndProbesTellOfDiscardedTimeouts(t *testing.T) {
 	suite.Must(t, os.WriteFile(kubelet, []byte(gateOff), 0o600))
 	guard.Reload(t, remedies)
 	want(false)
+}
+
+func TestImageCallsGoElsewhere(t *testing.T) {
+	settings := "kind: KubeletConfiguration\n" + risky + "\nimageServiceEndpoint: "
+	kubelet := file(t, settings+suite.Node.Direct.Endpoint())
+	guard := suite.Operate(t, remedies, "--kubelet-config", kubelet)
+	const why = "no pod is preempted: imageServiceEndpoint sends"
+	await := func(blind bool) {
+		t.Helper()
+		guard.Run(t, "top")
+		suite.Eventually(t, waitTimeout, func() error {
+			if status := guard.Run(t, "status"); strings.Contains(status, why) != blind {
+				return fmt.Errorf("want %q in status: %t, got\n%s", why, blind, status)
+			}
+			return nil
+		})
+	}
+	await(true)
+	doctor(t, "--state-dir", guard.StateDir, "--kubelet-config", kubelet).want(t, "soft-eviction", "warning", "cannot preempt")
+	suite.Must(t, os.WriteFile(kubelet, []byte(settings+guard.Endpoint()), 0o600))
+	await(false)
 }

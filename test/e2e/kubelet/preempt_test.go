@@ -40,6 +40,16 @@ func preemptsASlowHook(t *testing.T, control *kube.Cluster) {
 	t.Logf("\n%s", n.guard.Run(t, "status"))
 }
 
+// preemptsWhenPassesListImages turns off the gate that kubelet 1.31 turned on. On
+// CRI-O a pass then makes no call but ListImages.
+func preemptsWhenPassesListImages(t *testing.T, control *kube.Cluster) {
+	t.Helper()
+	n := press(t, control, enforce, diskThresholds+`, "featureGates": {"KubeletSeparateDiskGC": false}`)
+	slow, _, full := n.blockOnHook(t)
+	slow.wantPreempted(t, full, "the hard threshold")
+	n.wantPreemptions(t, criguardv1.Mode_MODE_ENFORCE, "nodefs.available", slow)
+}
+
 // leftAlone returns a test of a slow hook that nothing must preempt.
 func leftAlone(config, report string) func(*testing.T, *kube.Cluster) {
 	return func(t *testing.T, control *kube.Cluster) {
@@ -207,6 +217,7 @@ func TestEvictionPreemption(t *testing.T) {
 		long bool
 	}{
 		{"a slow hook", preemptsASlowHook, false},
+		{"passes that list images", preemptsWhenPassesListImages, true},
 		{"directly", leftAlone("", ""), true},
 		{"audit", leftAlone("# the defaults", "would preempt"), true},
 		{"exempt", leftAlone("eviction: {mode: enforce, exempt: [{namespace: default}]}", "exempt"), true},

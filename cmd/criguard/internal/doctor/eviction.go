@@ -20,6 +20,9 @@ func (e *exam) checkSoftEviction(_ context.Context, k *kubelet.Settings) []Findi
 		return ok("kubelet has no soft threshold")
 	case k.MaxPodGrace <= longGrace:
 		return ok("a soft eviction takes " + wait)
+	case k.ImagesBypass(e.ownSocket()):
+		return warning(blocks+", and criguard cannot preempt it, as kubelet's image calls go to "+k.ImageEndpoint,
+			fmt.Sprintf("Set evictionMaxPodGracePeriod to %.0f or less, or unset imageServiceEndpoint.", longGrace.Seconds()))
 	case s.preempts:
 		return ok(blocks + ", but criguard is set to preempt it")
 	default:

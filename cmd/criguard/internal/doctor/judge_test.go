@@ -50,7 +50,10 @@ func TestDriversDiffer(t *testing.T) {
 }
 
 func defaultExam() *exam {
-	return &exam{settings: func() (settings, error) { return settings{}, nil }}
+	return &exam{
+		settings: func() (settings, error) { return settings{}, nil },
+		daemon:   func() (*criguardv1.GetStatusResponse, error) { return &criguardv1.GetStatusResponse{}, nil },
+	}
 }
 
 func TestProbeGate(t *testing.T) {
