@@ -255,8 +255,11 @@ type GetStatusResponse struct {
 	// On containerd, kubelet's gate ExecProbeTimeout is off, and the timeouts of
 	// some container are errors. kubelet counts none of those as a failed probe.
 	KubeletDiscardsTimeouts bool `protobuf:"varint,21,opt,name=kubelet_discards_timeouts,json=kubeletDiscardsTimeouts,proto3" json:"kubelet_discards_timeouts,omitempty"`
-	unknownFields           protoimpl.UnknownFields
-	sizeCache               protoimpl.SizeCache
+	// The hooks that have run for over 5 minutes, with no limit enforced. kubelet
+	// cannot even delete a pod while its postStart hook runs.
+	LongHooks     []*Exec `protobuf:"bytes,22,rep,name=long_hooks,json=longHooks,proto3" json:"long_hooks,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GetStatusResponse) Reset() {
@@ -434,6 +437,13 @@ func (x *GetStatusResponse) GetKubeletDiscardsTimeouts() bool {
 		return x.KubeletDiscardsTimeouts
 	}
 	return false
+}
+
+func (x *GetStatusResponse) GetLongHooks() []*Exec {
+	if x != nil {
+		return x.LongHooks
+	}
+	return nil
 }
 
 // Eviction is the watch for a soft eviction that keeps kubelet from a hard one.
@@ -2041,7 +2051,7 @@ var File_criguard_v1_admin_proto protoreflect.FileDescriptor
 const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"\x17criguard/v1/admin.proto\x12\vcriguard.v1\x1a\x18criguard/v1/health.proto\x1a\x19criguard/v1/timeout.proto\x1a\x17criguard/v1/usage.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
-	"\x10GetStatusRequest\"\x84\a\n" +
+	"\x10GetStatusRequest\"\xb6\a\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x124\n" +
 	"\astarted\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\astarted\x12\x16\n" +
@@ -2064,7 +2074,9 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\acallers\x18\x12 \x03(\v2\x13.criguard.v1.CallerR\acallers\x12\x10\n" +
 	"\x03pid\x18\x13 \x01(\x05R\x03pid\x12+\n" +
 	"\adelayed\x18\x14 \x03(\v2\x11.criguard.v1.ExecR\adelayed\x12:\n" +
-	"\x19kubelet_discards_timeouts\x18\x15 \x01(\bR\x17kubeletDiscardsTimeouts\"\xd7\x01\n" +
+	"\x19kubelet_discards_timeouts\x18\x15 \x01(\bR\x17kubeletDiscardsTimeouts\x120\n" +
+	"\n" +
+	"long_hooks\x18\x16 \x03(\v2\x11.criguard.v1.ExecR\tlongHooks\"\xd7\x01\n" +
 	"\bEviction\x12%\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x11.criguard.v1.ModeR\x04mode\x127\n" +
 	"\tlast_pass\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\blastPass\x12&\n" +
@@ -2282,75 +2294,76 @@ var file_criguard_v1_admin_proto_depIdxs = []int32{
 	36, // 10: criguard.v1.GetStatusResponse.checks:type_name -> criguard.v1.Check
 	37, // 11: criguard.v1.GetStatusResponse.callers:type_name -> criguard.v1.Caller
 	13, // 12: criguard.v1.GetStatusResponse.delayed:type_name -> criguard.v1.Exec
-	1,  // 13: criguard.v1.Eviction.mode:type_name -> criguard.v1.Mode
-	31, // 14: criguard.v1.Eviction.last_pass:type_name -> google.protobuf.Timestamp
-	6,  // 15: criguard.v1.Eviction.cuts:type_name -> criguard.v1.Cut
-	31, // 16: criguard.v1.Cut.time:type_name -> google.protobuf.Timestamp
-	1,  // 17: criguard.v1.Cut.mode:type_name -> criguard.v1.Mode
-	38, // 18: criguard.v1.Cut.pod:type_name -> criguard.v1.Pod
-	39, // 19: criguard.v1.Cut.grace_left:type_name -> google.protobuf.Duration
-	30, // 20: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
-	8,  // 21: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
-	40, // 22: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
-	38, // 23: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
-	41, // 24: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
-	31, // 25: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
-	31, // 26: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
-	1,  // 27: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
-	13, // 28: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
-	40, // 29: criguard.v1.Exec.container:type_name -> criguard.v1.Container
-	38, // 30: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
-	2,  // 31: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
-	1,  // 32: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
-	39, // 33: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
-	39, // 34: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
-	42, // 35: criguard.v1.Exec.delayed_by:type_name -> criguard.v1.DelayCause
-	18, // 36: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
-	18, // 37: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
-	31, // 38: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
-	1,  // 39: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
-	2,  // 40: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
-	43, // 41: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
-	21, // 42: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
-	40, // 43: criguard.v1.Probe.container:type_name -> criguard.v1.Container
-	38, // 44: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
-	1,  // 45: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
-	39, // 46: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
-	39, // 47: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
-	22, // 48: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
-	22, // 49: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
-	22, // 50: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
-	22, // 51: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
-	39, // 52: criguard.v1.Span.length:type_name -> google.protobuf.Duration
-	33, // 53: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
-	44, // 54: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
-	45, // 55: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
-	40, // 56: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
-	38, // 57: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
-	0,  // 58: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
-	27, // 59: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
-	0,  // 60: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
-	3,  // 61: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
-	11, // 62: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
-	14, // 63: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
-	16, // 64: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
-	19, // 65: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
-	23, // 66: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
-	25, // 67: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
-	28, // 68: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
-	4,  // 69: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
-	12, // 70: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
-	15, // 71: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
-	17, // 72: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
-	20, // 73: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
-	24, // 74: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
-	26, // 75: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
-	29, // 76: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
-	69, // [69:77] is the sub-list for method output_type
-	61, // [61:69] is the sub-list for method input_type
-	61, // [61:61] is the sub-list for extension type_name
-	61, // [61:61] is the sub-list for extension extendee
-	0,  // [0:61] is the sub-list for field type_name
+	13, // 13: criguard.v1.GetStatusResponse.long_hooks:type_name -> criguard.v1.Exec
+	1,  // 14: criguard.v1.Eviction.mode:type_name -> criguard.v1.Mode
+	31, // 15: criguard.v1.Eviction.last_pass:type_name -> google.protobuf.Timestamp
+	6,  // 16: criguard.v1.Eviction.cuts:type_name -> criguard.v1.Cut
+	31, // 17: criguard.v1.Cut.time:type_name -> google.protobuf.Timestamp
+	1,  // 18: criguard.v1.Cut.mode:type_name -> criguard.v1.Mode
+	38, // 19: criguard.v1.Cut.pod:type_name -> criguard.v1.Pod
+	39, // 20: criguard.v1.Cut.grace_left:type_name -> google.protobuf.Duration
+	30, // 21: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
+	8,  // 22: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
+	40, // 23: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
+	38, // 24: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
+	41, // 25: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
+	31, // 26: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
+	31, // 27: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
+	1,  // 28: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
+	13, // 29: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
+	40, // 30: criguard.v1.Exec.container:type_name -> criguard.v1.Container
+	38, // 31: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
+	2,  // 32: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
+	1,  // 33: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
+	39, // 34: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
+	39, // 35: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
+	42, // 36: criguard.v1.Exec.delayed_by:type_name -> criguard.v1.DelayCause
+	18, // 37: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
+	18, // 38: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
+	31, // 39: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
+	1,  // 40: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
+	2,  // 41: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
+	43, // 42: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
+	21, // 43: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
+	40, // 44: criguard.v1.Probe.container:type_name -> criguard.v1.Container
+	38, // 45: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
+	1,  // 46: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
+	39, // 47: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
+	39, // 48: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
+	22, // 49: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
+	22, // 50: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
+	22, // 51: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
+	22, // 52: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
+	39, // 53: criguard.v1.Span.length:type_name -> google.protobuf.Duration
+	33, // 54: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
+	44, // 55: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
+	45, // 56: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
+	40, // 57: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
+	38, // 58: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
+	0,  // 59: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
+	27, // 60: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
+	0,  // 61: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
+	3,  // 62: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
+	11, // 63: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
+	14, // 64: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
+	16, // 65: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
+	19, // 66: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
+	23, // 67: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
+	25, // 68: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
+	28, // 69: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
+	4,  // 70: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
+	12, // 71: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
+	15, // 72: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
+	17, // 73: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
+	20, // 74: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
+	24, // 75: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
+	26, // 76: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
+	29, // 77: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
+	70, // [70:78] is the sub-list for method output_type
+	62, // [62:70] is the sub-list for method input_type
+	62, // [62:62] is the sub-list for extension type_name
+	62, // [62:62] is the sub-list for extension extendee
+	0,  // [0:62] is the sub-list for field type_name
 }
 
 func init() { file_criguard_v1_admin_proto_init() }

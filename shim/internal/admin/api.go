@@ -54,6 +54,9 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		if exec.DelayedBy != "" {
 			reply.Delayed = append(reply.Delayed, describeExec(exec))
 		}
+		if isLongHook(exec, time.Now()) {
+			reply.LongHooks = append(reply.LongHooks, describeExec(exec))
+		}
 	}
 	reply.Kills.Clean, reply.Kills.Daemons = a.Control.Features()
 	for cause, n := range totals.Orphans {
@@ -67,6 +70,15 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		}
 	}
 	return reply, nil
+}
+
+// longHook is how long a hook may run before it is reported.
+const longHook = 5 * time.Minute
+
+// isLongHook leaves out a preStop hook, as kubelet gives up on that at the end of the grace period.
+func isLongHook(e execsync.Exec, now time.Time) bool {
+	limited := e.Mode == config.Enforce && e.Timeout > 0
+	return e.Kind == config.Hook && !limited && now.Sub(e.Arrived) > longHook
 }
 
 func (a *api) ListExecs(context.Context, *criguardv1.ListExecsRequest) (*criguardv1.ListExecsResponse, error) {

@@ -61,6 +61,7 @@ func Examine(ctx context.Context, opts Options) Report {
 		{"leaks", e.withWorkloads(checkLeaks)},
 		{"zombies", e.withWorkloads(checkZombies)},
 		{"shims", e.withWorkloads(checkShims)},
+		{"hooks", e.checkHooks},
 		{"cgroups", checkCgroups},
 		{"pidfd", checkPidfd},
 		{"ptrace", checkPtrace},

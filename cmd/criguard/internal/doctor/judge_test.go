@@ -4,6 +4,8 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/protobuf/types/known/durationpb"
+
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/kubelet"
 )
@@ -92,5 +94,17 @@ func TestChecksOfTheDaemon(t *testing.T) {
 		status := &criguardv1.GetStatusResponse{Listen: "cri.sock", Checks: []*criguardv1.Check{{Name: test.name, Result: test.result}}}
 		wantLevel(t, test.name+" "+test.result.String(), judgeDaemon(status), test.daemon)
 		wantLevel(t, test.name+" "+test.result.String(), judgeEndpoint("cri.sock", status), test.endpoint)
+	}
+}
+
+func TestLongHooks(t *testing.T) {
+	wantLevel(t, "none", judgeHooks(nil), OK)
+	found := judgeHooks([]*criguardv1.Exec{{
+		Pod: &criguardv1.Pod{Namespace: "shop", Name: "web-0"}, Container: &criguardv1.Container{Name: "app"},
+		Program: "sh", Command: []string{"sh", "secret"}, Elapsed: durationpb.New(6 * time.Minute),
+	}})
+	want := Finding{Level: Warning, Pod: "shop/web-0", Message: "the hook sh of container app has run for 6m0s", Fix: fixHooks}
+	if len(found) != 1 || found[0] != want {
+		t.Errorf("got %+v", found)
 	}
 }

@@ -58,6 +58,10 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 		t.row("Back-pressure:", fmt.Sprintf("probe %s of %s, delayed for %s so far: %s", commandLine(e.GetProgram(), e.GetCommand()),
 			place(e.GetPod(), e.GetContainer()), duration(e.GetElapsed()), delayCause(e.GetDelayedBy())))
 	}
+	for _, e := range s.GetLongHooks() {
+		t.row("HOOK STILL RUNS:", fmt.Sprintf("%s of %s, for %s; kubelet cannot delete a pod in its postStart hook: enforce a hookTimeout",
+			commandLine(e.GetProgram(), e.GetCommand()), place(e.GetPod(), e.GetContainer()), duration(e.GetElapsed())))
+	}
 	t.row("Stats calls:", stats(s.GetStats()))
 	t.row("Kubelet:", kubelet(s.GetKubelet()))
 	eviction(t, s.GetEviction())

@@ -1,0 +1,30 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"time"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+)
+
+const fixHooks = "kubelet cannot delete a pod during its postStart hook. Stop the container with crictl, and have criguard enforce a hookTimeout for later ones."
+
+// checkHooks needs the daemon, as only the call tells a hook from any other process.
+func (e *exam) checkHooks(context.Context) []Finding {
+	status, _ := e.daemon()
+	if status == nil {
+		return skipped("only a running criguard sees hooks")
+	}
+	return judgeHooks(status.GetLongHooks())
+}
+
+func judgeHooks(hooks []*criguardv1.Exec) []Finding {
+	long := byPod{}
+	for _, hook := range hooks {
+		pod := hook.GetPod().GetNamespace() + "/" + hook.GetPod().GetName()
+		long[pod] = append(long[pod], fmt.Sprintf("the hook %s of container %s has run for %s",
+			hook.GetProgram(), hook.GetContainer().GetName(), hook.GetElapsed().AsDuration().Round(time.Second)))
+	}
+	return orOK(long.findings(Warning, fixHooks), "no hook is known to hang")
+}
