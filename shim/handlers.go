@@ -6,6 +6,7 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/containerd"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/kubelet"
 	"github.com/criguard/criguard/shim/internal/admin"
@@ -41,11 +42,13 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Log:     opts.Log,
 	})
 	runtimeName := func() string { return s.runtime.identity.Load().GetName() }
+	inspector := containerd.NewInspector(s.runtime.conn)
 	s.index = index.New(client, mounts)
 	s.stats = stats.New(stats.Options{
 		Runtime:     client,
 		RuntimeName: runtimeName,
 		Index:       s.index,
+		Layers:      inspector,
 		Settings:    s.control.stats,
 		Log:         opts.Log,
 	})

@@ -412,7 +412,7 @@ type Usage struct {
 	CpuNanocores    *uint64 `protobuf:"varint,2,opt,name=cpu_nanocores,json=cpuNanocores,proto3,oneof" json:"cpu_nanocores,omitempty"`
 	WorkingSetBytes *uint64 `protobuf:"varint,3,opt,name=working_set_bytes,json=workingSetBytes,proto3,oneof" json:"working_set_bytes,omitempty"`
 	SwapBytes       *uint64 `protobuf:"varint,4,opt,name=swap_bytes,json=swapBytes,proto3,oneof" json:"swap_bytes,omitempty"`
-	// These two are from the runtime's last answer.
+	// These two are from the runtime's last answer, or its snapshotter's.
 	WritableLayerBytes  *uint64 `protobuf:"varint,5,opt,name=writable_layer_bytes,json=writableLayerBytes,proto3,oneof" json:"writable_layer_bytes,omitempty"`
 	WritableLayerInodes *uint64 `protobuf:"varint,6,opt,name=writable_layer_inodes,json=writableLayerInodes,proto3,oneof" json:"writable_layer_inodes,omitempty"`
 	// Processes and threads.

@@ -58,7 +58,7 @@ var usageMetrics = []struct {
 	{usageDesc("cpu_seconds_total", "CPU time used."), prometheus.CounterValue, 1e-9, func(u stats.Usage) *uint64 { return u.CPU }},
 	{usageDesc("working_set_bytes", "Memory used, less inactive file pages."), prometheus.GaugeValue, 1, func(u stats.Usage) *uint64 { return u.WorkingSet }},
 	{usageDesc("swap_bytes", "Swap used."), prometheus.GaugeValue, 1, func(u stats.Usage) *uint64 { return u.Swap }},
-	{usageDesc("writable_layer_bytes", "The writable layer, as the runtime last gave it."), prometheus.GaugeValue, 1, func(u stats.Usage) *uint64 { return u.WritableLayer }},
+	{usageDesc("writable_layer_bytes", "The writable layer, as it was last measured."), prometheus.GaugeValue, 1, func(u stats.Usage) *uint64 { return u.WritableLayer }},
 	{usageDesc("writable_layer_inodes", "Its inodes."), prometheus.GaugeValue, 1, func(u stats.Usage) *uint64 { return u.Inodes }},
 	{usageDesc("tasks", "Processes and threads."), prometheus.GaugeValue, 1, func(u stats.Usage) *uint64 { return u.Tasks }},
 }

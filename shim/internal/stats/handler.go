@@ -26,6 +26,7 @@ type Options struct {
 	// RuntimeName returns the runtime's, or nothing while that is unknown.
 	RuntimeName func() string
 	Index       *index.Index
+	Layers      Layers
 	// Settings returns those in force.
 	Settings func() config.Stats
 	Log      *zap.Logger

@@ -31,6 +31,8 @@ type memory struct {
 type entry struct {
 	container *runtimeapi.ContainerStats
 	pod       *runtimeapi.PodSandboxStats
+	// layer is our own last measurement of the writable layer, or nil.
+	layer *runtimeapi.FilesystemUsage
 	// answered is zero if the runtime never has. inPod is when it last did as part of a pod.
 	answered, inPod time.Time
 	used            time.Time
@@ -88,6 +90,23 @@ func (m *memory) storeContainer(c *runtimeapi.ContainerStats) *entry {
 	return e
 }
 
+func (m *memory) storeLayer(id string, layer *runtimeapi.FilesystemUsage) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	m.use(id).layer = layer
+}
+
+// layerAge returns how old the latest figures of a writable layer are, ours or the runtime's.
+func (m *memory) layerAge(id string) time.Duration {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	var latest int64
+	if e := m.entries[id]; e != nil {
+		latest = max(e.layer.GetTimestamp(), e.container.GetWritableLayer().GetTimestamp())
+	}
+	return time.Since(time.Unix(0, latest))
+}
+
 // take begins the average at the runtime's reading, unless there is a later one.
 func (e *entry) take(cpu *runtimeapi.CpuUsage) {
 	at := time.Unix(0, cpu.GetTimestamp())
@@ -118,6 +137,7 @@ func (e *entry) sample(cpu uint64, at time.Time) {
 type recollection struct {
 	container, shape *runtimeapi.ContainerStats
 	pod              *runtimeapi.PodSandboxStats
+	layer            *runtimeapi.FilesystemUsage
 	// rate is nil until there have been two readings.
 	rate *uint64
 }
@@ -130,11 +150,12 @@ func (m *memory) recall(id string, now cgroup.Usage) recollection {
 	if now.CPU != nil && !now.Time.Before(e.sampled) {
 		e.sample(*now.CPU, now.Time)
 	}
-	return recollection{container: e.container, pod: e.pod, shape: m.shape, rate: e.rate}
+	return recollection{container: e.container, pod: e.pod, layer: e.layer, shape: m.shape, rate: e.rate}
 }
 
 // age returns how old the last answer for a container is, or that for its pod.
-func (m *memory) age(id string, ofPod bool) (age time.Duration, known bool) {
+// Without one it is the longest duration.
+func (m *memory) age(id string, ofPod bool) time.Duration {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	var at time.Time
@@ -143,7 +164,7 @@ func (m *memory) age(id string, ofPod bool) (age time.Duration, known bool) {
 	} else if e != nil {
 		at = e.answered
 	}
-	return time.Since(at), !at.IsZero()
+	return time.Since(at)
 }
 
 func (m *memory) empty() bool {

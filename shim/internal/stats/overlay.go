@@ -16,6 +16,7 @@ func overlayContainer(c *runtimeapi.Container, known recollection, now cgroup.Us
 	stats.Attributes = cmp.Or(stats.GetAttributes(), &runtimeapi.ContainerAttributes{
 		Id: c.GetId(), Metadata: c.GetMetadata(), Labels: c.GetLabels(), Annotations: c.GetAnnotations(),
 	})
+	stats.WritableLayer = overlayLayer(stats.GetWritableLayer(), known.layer)
 	if c.GetState() == runtimeapi.ContainerState_CONTAINER_EXITED {
 		stats.Cpu, stats.Memory, stats.Swap, stats.Io = nil, nil, nil, nil
 		return stats
@@ -79,6 +80,15 @@ func asRuntimeReads(now cgroup.Usage, shape *runtimeapi.ContainerStats) cgroup.U
 }
 
 // The functions for the parts change last, which may be nil, and return it.
+
+func overlayLayer(last, measured *runtimeapi.FilesystemUsage) *runtimeapi.FilesystemUsage {
+	if measured.GetTimestamp() <= last.GetTimestamp() {
+		return last
+	}
+	layer := cmp.Or(last, &runtimeapi.FilesystemUsage{})
+	layer.Timestamp, layer.UsedBytes, layer.InodesUsed = measured.GetTimestamp(), measured.GetUsedBytes(), measured.GetInodesUsed()
+	return layer
+}
 
 func overlayCPU(last *runtimeapi.CpuUsage, now cgroup.Usage, rate *uint64) *runtimeapi.CpuUsage {
 	if now.CPU == nil {

@@ -23,6 +23,8 @@ const (
 	// An answer waits gatherTimeout for what is missing, of that many containers at a time.
 	gatherTimeout = 200 * time.Millisecond
 	gatherers     = 8
+	// staleAfter is the age from which a last answer counts as missing. Its writable layer is up to 10 s older.
+	staleAfter = 15 * time.Second
 	// interest is how long after the last caller the stats are kept fresh.
 	interest = time.Minute
 
@@ -88,7 +90,7 @@ func (h *Handler) sweep(ctx context.Context, all bool) error {
 	pods := h.podsWanted.within(interest)
 	h.gather(ctx, containers, pods, true)
 	for _, c := range containers {
-		if age, _ := h.memory.age(c.GetId(), pods); all && age >= h.interval() {
+		if all && h.memory.age(c.GetId(), pods) >= h.interval() {
 			h.refreshOne(ctx, c, pods, refreshWait)
 		}
 	}
@@ -102,14 +104,14 @@ func (h *Handler) interval() time.Duration {
 	return refreshInterval
 }
 
-// gather learns where the containers' cgroups are and, with ask, gets a first
-// answer for each that has none. Without its writable layer kubelet would evict
+// gather learns where the containers' cgroups are and, with ask, gets an answer
+// for each that has no recent one. Without its writable layer kubelet would evict
 // another pod in its place. It returns when ctx ends, at the latest.
 func (h *Handler) gather(ctx context.Context, containers []*runtimeapi.Container, pods, ask bool) {
 	var group errgroup.Group
 	group.SetLimit(gatherers)
 	for _, c := range containers {
-		_, answered := h.memory.age(c.GetId(), pods)
+		answered := h.memory.age(c.GetId(), pods) < staleAfter
 		if c.GetState() != running.GetState() || ctx.Err() != nil || (answered || !ask) && h.opts.Index.Cached(c.GetId()) != nil {
 			continue
 		}
@@ -118,7 +120,7 @@ func (h *Handler) gather(ctx context.Context, containers []*runtimeapi.Container
 				// If this fails the container has just exited, or the next answer will have it.
 				_, _ = h.opts.Index.Lookup(ctx, c.GetId())
 				if ask && !answered {
-					h.refreshOne(ctx, c, pods, gatherTimeout)
+					h.refreshOne(ctx, c, pods, gatherTimeout/2)
 				}
 				return nil
 			})
@@ -128,6 +130,7 @@ func (h *Handler) gather(ctx context.Context, containers []*runtimeapi.Container
 }
 
 // refreshOne asks about a container or its pod, unless that is being done or has just been.
+// If no answer comes, it measures the writable layer. It waits for each until timeout.
 func (h *Handler) refreshOne(ctx context.Context, c *runtimeapi.Container, pod bool, timeout time.Duration) {
 	id := c.GetId()
 	if pod {
@@ -138,6 +141,9 @@ func (h *Handler) refreshOne(ctx context.Context, c *runtimeapi.Container, pod b
 			defer done()
 			h.askAbout(ctx, id, pod)
 		})
+	}
+	if h.memory.age(c.GetId(), pod) >= h.interval() {
+		h.measureLayer(ctx, c.GetId(), timeout)
 	}
 }
 

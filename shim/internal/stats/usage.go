@@ -70,8 +70,11 @@ func (h *Handler) Usage(ctx context.Context) ([]PodUsage, error) {
 		now := usageOf(h.host(c))
 		known := h.memory.recall(c.GetId(), now)
 		// These figures have no timestamp to tell their age by.
-		if age, _ := h.memory.age(c.GetId(), false); age > interest {
+		if h.memory.age(c.GetId(), false) > interest {
 			known.container = nil
+		}
+		if h.memory.layerAge(c.GetId()) > interest {
+			known.layer = nil
 		}
 		members[c.GetPodSandboxId()] = append(members[c.GetPodSandboxId()], ContainerUsage{
 			ID: c.GetId(), Name: c.GetMetadata().GetName(), Usage: figures(overlayContainer(c, known, now), now),

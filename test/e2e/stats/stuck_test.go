@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"os"
 	"path/filepath"
 	"strings"
 	"sync"
@@ -125,13 +126,15 @@ func TestOneShimOfFiveIsStuck(t *testing.T) {
 	earlier := suite.Operate(t, budget())
 	known := wantWhole(t, earlier.Client, "before", listContainers(nil), pods...).container(stuck.ID)
 	stopShim(t, stuck)
+	const written = 3 << 20
+	suite.Must(t, os.WriteFile(fmt.Sprintf("/proc/%d/root/fill", stuck.Init), make([]byte, written), 0o600))
 	if _, err := listContainers(nil)(suite.Context(t, 1500*time.Millisecond), suite.Node.Direct); status.Code(err) != codes.DeadlineExceeded {
 		t.Errorf("the control: want no answer, got %v", err)
 	}
 
 	got := wantWhole(t, earlier.Client, "after", listContainers(nil), pods...).container(stuck.ID).GetWritableLayer()
-	if got == nil || got.String() != known.GetWritableLayer().String() {
-		t.Errorf("want the last writable layer, %v, got %v", known.GetWritableLayer(), got)
+	if got.GetFsId().String() != known.GetWritableLayer().GetFsId().String() || got.GetTimestamp() < known.GetWritableLayer().GetTimestamp() {
+		t.Errorf("want the last writable layer, %v, or a later one, got %v", known.GetWritableLayer(), got)
 	}
 	// Each call is the first that its criguard gets, and that started after the shim stuck.
 	for name, test := range map[string]struct {
@@ -151,8 +154,8 @@ func TestOneShimOfFiveIsStuck(t *testing.T) {
 		if len(test.has) == 1 || a == nil {
 			continue
 		}
-		if layer := a.container(stuck.ID).GetWritableLayer(); layer != nil {
-			t.Errorf("%s: nothing has told the stuck container's writable layer, but got %v", name, layer)
+		if layer := a.container(stuck.ID).GetWritableLayer(); layer.GetUsedBytes().GetValue() < written {
+			t.Errorf("%s: want what the stuck container has written, though the runtime never answered for it, got %v", name, layer)
 		}
 		wantLayers(t, name, a, healthy)
 	}

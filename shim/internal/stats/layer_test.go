@@ -1,0 +1,43 @@
+package stats
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+)
+
+func TestTheLayerBehindAStuckShimStaysFresh(t *testing.T) {
+	for name, test := range map[string]struct{ stuckFrom, period time.Duration }{
+		"kubelet's period":      {time.Minute, 10 * time.Second},
+		"never answered for":    {0, 10 * time.Second},
+		"a caller now and then": {time.Minute, 3 * time.Minute},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				f, h := start(t, "healthy", "hog")
+				const length = 15 * time.Minute
+				for ; time.Since(f.began) < length; time.Sleep(test.period) {
+					if time.Since(f.began) >= test.stuckFrom {
+						f.change(func() { f.stuck = "hog" })
+					}
+					var reply runtimeapi.ListContainerStatsResponse
+					if call(t, h, runtimeapi.RuntimeService_ListContainerStats_FullMethodName, f.forwardList, &reply); len(reply.GetStats()) != 2 {
+						t.Fatalf("got %v", &reply)
+					}
+					for _, s := range reply.GetStats() {
+						if used := s.GetWritableLayer().GetUsedBytes(); used == nil || f.written()-used.GetValue() > 30 {
+							t.Fatalf("after %d s: %v", f.written(), s)
+						}
+					}
+				}
+				f.change(func() {
+					if f.measured["healthy"] > 0 || f.measured["hog"] > int(length/layerInterval) {
+						t.Errorf("too many measurements: %v", f.measured)
+					}
+				})
+			})
+		})
+	}
+}
