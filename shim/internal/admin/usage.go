@@ -35,6 +35,7 @@ func (a *api) GetUsage(ctx context.Context, _ *criguardv1.GetUsageRequest) (*cri
 
 var (
 	statsAnswers = describe("stats_answers_total", "Stats calls, by who answered.", "source")
+	statsFilled  = describe("stats_gaps_filled_total", "Running containers that the runtime left out of a list of stats, or gave no usage for.")
 	statsStalled = describe("stats_stalled", "Whether the runtime is failing to give stats for the node.")
 
 	signalAvailable = describe("eviction_signal_available", "What is left of an eviction signal's resource, in bytes, inodes or pids.", "signal")
@@ -67,6 +68,7 @@ func (c collector) collectUsage(e emitter) {
 	answers := c.Stats.Status()
 	e.counter(statsAnswers, answers.ByRuntime, "runtime")
 	e.counter(statsAnswers, answers.ByCgroups, "cgroups")
+	e.counter(statsFilled, answers.Filled)
 	e.gauge(statsStalled, oneIf(answers.Stalled))
 	watch := c.Stops.Status()
 	e.gauge(evictionBlocked, oneIf(watch.BlockedBy != ""))

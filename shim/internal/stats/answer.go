@@ -73,14 +73,19 @@ func (h *Handler) containerStats(ctx context.Context, q query) ([]*runtimeapi.Co
 	return all, err
 }
 
-func (h *Handler) podStats(ctx context.Context, q query) ([]*runtimeapi.PodSandboxStats, error) {
+// sandboxes returns the pods that the runtime's answer to q would have.
+func (h *Handler) sandboxes(ctx context.Context, q query) ([]*runtimeapi.PodSandbox, error) {
 	listed, err := h.opts.Runtime.ListPodSandbox(ctx, &runtimeapi.ListPodSandboxRequest{Filter: &runtimeapi.PodSandboxFilter{Id: q.id, LabelSelector: q.labels}})
+	return slices.DeleteFunc(listed.GetItems(), func(p *runtimeapi.PodSandbox) bool {
+		return p.GetState() != runtimeapi.PodSandboxState_SANDBOX_READY && (q.one || h.onContainerd())
+	}), err
+}
+
+func (h *Handler) podStats(ctx context.Context, q query) ([]*runtimeapi.PodSandboxStats, error) {
+	pods, err := h.sandboxes(ctx, q)
 	if err != nil {
 		return nil, err
 	}
-	pods := slices.DeleteFunc(listed.GetItems(), func(p *runtimeapi.PodSandbox) bool {
-		return p.GetState() != runtimeapi.PodSandboxState_SANDBOX_READY && (q.one || h.onContainerd())
-	})
 	if q.one && len(pods) != 1 {
 		return nil, errNoShim
 	}

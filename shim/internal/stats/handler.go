@@ -44,6 +44,8 @@ type Handler struct {
 
 	// byRuntime and byCgroups count the answers.
 	byRuntime, byCgroups atomic.Uint64
+	// filled counts the containers that were added to the runtime's own lists.
+	filled atomic.Uint64
 	// wanted and podsWanted are when stats, and those of pods, were last asked of us.
 	wanted, podsWanted moment
 }
@@ -103,13 +105,22 @@ func (h *Handler) handle(ctx context.Context, m method, budget time.Duration, ra
 // would keep every such request in its queue, and while it is open we send no other.
 func (h *Handler) race(ctx context.Context, q query, budget time.Duration, raw []byte, forward proxy.Forward) proxy.Reply {
 	theirs := make(chan proxy.Reply, 1)
+	// decoded is set before the reply is sent, unless that is an error.
+	var decoded *result
+	complete := func(reply proxy.Reply) proxy.Reply {
+		if q.one || decoded == nil {
+			return reply
+		}
+		return h.fillGaps(ctx, q, reply, *decoded)
+	}
 	done := h.calls.begin(budget)
 	h.background.Go(ctx, func(ctx context.Context) {
 		reply := forward(ctx, raw)
 		done(!q.one && failsNode(reply.Err), q.whole())
-		theirs <- reply
+		defer func() { theirs <- reply }()
 		if r, err := q.decode(reply); err == nil {
 			h.memory.store(r, q.whole())
+			decoded = &r
 		}
 	})
 
@@ -123,7 +134,8 @@ func (h *Handler) race(ctx context.Context, q query, budget time.Duration, raw [
 	case reply := <-theirs:
 		if q.one || !failsNode(reply.Err) {
 			h.byRuntime.Add(1)
-			return reply
+			prepare.Stop()
+			return complete(reply)
 		}
 		failure = &reply
 	case <-overdue.C:
@@ -141,7 +153,7 @@ func (h *Handler) race(ctx context.Context, q query, budget time.Duration, raw [
 	}
 	select {
 	case reply := <-theirs:
-		return reply
+		return complete(reply)
 	case <-ctx.Done():
 		return proxy.Reply{Err: status.FromContextError(ctx.Err()).Err()}
 	}
@@ -164,11 +176,13 @@ type Status struct {
 	// Stalled is set while the runtime cannot answer for the whole node.
 	Stalled              bool
 	ByRuntime, ByCgroups uint64
+	// Filled counts the containers that were added to the runtime's own lists.
+	Filled uint64
 }
 
 // Status returns the counters, and the settings in force.
 func (h *Handler) Status() Status {
-	return Status{Stats: h.opts.Settings(), Stalled: h.calls.troubled(), ByRuntime: h.byRuntime.Load(), ByCgroups: h.byCgroups.Load()}
+	return Status{Stats: h.opts.Settings(), Stalled: h.calls.troubled(), ByRuntime: h.byRuntime.Load(), ByCgroups: h.byCgroups.Load(), Filled: h.filled.Load()}
 }
 
 // Stalled returns for how long a stats call has been overdue, or zero.

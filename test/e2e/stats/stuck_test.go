@@ -19,6 +19,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/emptypb"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -33,6 +34,8 @@ type tap struct {
 	sent, open atomic.Int64
 	// broken makes the list calls fail, as one container's bad metrics do.
 	broken atomic.Bool
+	// omitted is a container that the lists leave out, with its pod, or nil.
+	omitted atomic.Pointer[node.Container]
 }
 
 func startTap(t *testing.T) *tap {
@@ -61,7 +64,11 @@ func (p *tap) pass(caller grpc.ServerStream) error {
 			return status.Error(codes.Unknown, "failed to decode container metrics")
 		}
 	}
-	runtime, err := suite.Node.Direct.Conn.NewStream(caller.Context(), &grpc.StreamDesc{ServerStreams: true}, method)
+	if c := p.omitted.Load(); c != nil && strings.HasSuffix(method, "Stats") {
+		return withoutContainer(caller, method, c)
+	}
+	md, _ := metadata.FromIncomingContext(caller.Context())
+	runtime, err := suite.Node.Direct.Conn.NewStream(metadata.NewOutgoingContext(caller.Context(), md), &grpc.StreamDesc{ServerStreams: true}, method)
 	if err == nil {
 		err = runtime.SendMsg(&message)
 	}
