@@ -5,8 +5,6 @@ import (
 	"errors"
 	"slices"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/runtime/cgroup"
@@ -25,8 +23,7 @@ var running = &runtimeapi.ContainerStateValue{State: runtimeapi.ContainerState_C
 // answer makes the reply that the runtime would. Which containers and pods it
 // holds, the runtime's listings say. They take the same filters, and ask no shim.
 func (h *Handler) answer(ctx context.Context, q query, forward proxy.Forward) (proxy.Reply, error) {
-	// A request that cannot be decoded tells whether the method exists, and runs nothing.
-	if q.stream && status.Code(forward(ctx, []byte{0}).Err) == codes.Unimplemented {
+	if q.stream && lacksMethod(ctx, forward) {
 		return proxy.Reply{}, errNoShim
 	}
 	var (

@@ -3,6 +3,7 @@
 package stats
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync/atomic"
@@ -46,6 +47,9 @@ type Handler struct {
 	byRuntime, byCgroups atomic.Uint64
 	// filled counts the containers that were added to the runtime's own lists.
 	filled atomic.Uint64
+	// series are the runtime's last metrics, and overdueMetrics counts the calls for them that are past their budget.
+	series         atomic.Pointer[series]
+	overdueMetrics atomic.Int32
 	// wanted and podsWanted are when stats, and those of pods, were last asked of us.
 	wanted, podsWanted moment
 }
@@ -60,14 +64,21 @@ func (h *Handler) For(name string) proxy.Handler {
 	if runtime := h.opts.RuntimeName(); runtime != "" && runtime != containerd.RuntimeName && runtime != crio.RuntimeName {
 		return nil
 	}
+	settings := h.opts.Settings()
+	if settings.Off {
+		return nil
+	}
 	for _, m := range methods {
-		if m.name != name {
-			continue
-		}
-		if settings := h.opts.Settings(); !settings.Off {
+		if m.name == name {
 			return func(ctx context.Context, raw []byte, forward proxy.Forward) proxy.Reply {
 				return h.handle(ctx, m, settings.Budget, raw, forward)
 			}
+		}
+	}
+	if stream := name == runtimeapi.RuntimeService_StreamPodSandboxMetrics_FullMethodName; stream || name == runtimeapi.RuntimeService_ListPodSandboxMetrics_FullMethodName {
+		// Cgroups give only some of the series, so the runtime is asked whatever the budget.
+		return func(ctx context.Context, raw []byte, forward proxy.Forward) proxy.Reply {
+			return h.handleMetrics(ctx, stream, cmp.Or(settings.Budget, config.DefaultBudget), raw, forward)
 		}
 	}
 	return nil

@@ -87,10 +87,7 @@ func (m method) decode(reply proxy.Reply) (result, error) {
 }
 
 func (m method) encode(r result) (proxy.Reply, error) {
-	size := max(1, len(r.containers), len(r.pods))
-	if m.stream {
-		size = batch
-	}
+	size := chunkSize(m.stream, len(r.containers)+len(r.pods))
 	var lists []proto.Message
 	for chunk := range slices.Chunk(r.containers, size) {
 		lists = append(lists, &runtimeapi.ListContainerStatsResponse{Stats: chunk})
@@ -98,7 +95,19 @@ func (m method) encode(r result) (proxy.Reply, error) {
 	for chunk := range slices.Chunk(r.pods, size) {
 		lists = append(lists, &runtimeapi.ListPodSandboxStatsResponse{Stats: chunk})
 	}
-	if len(lists) == 0 && !m.stream {
+	return encodeLists(m.stream, lists)
+}
+
+// chunkSize returns how many of a reply's entries go in one message.
+func chunkSize(stream bool, entries int) int {
+	if stream {
+		return batch
+	}
+	return max(1, entries)
+}
+
+func encodeLists(stream bool, lists []proto.Message) (proxy.Reply, error) {
+	if len(lists) == 0 && !stream {
 		return proxy.Reply{Messages: []proxy.Message{nil}}, nil
 	}
 	var reply proxy.Reply
