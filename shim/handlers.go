@@ -16,6 +16,7 @@ import (
 	"github.com/criguard/criguard/shim/internal/health"
 	"github.com/criguard/criguard/shim/internal/journal"
 	"github.com/criguard/criguard/shim/internal/proxy"
+	"github.com/criguard/criguard/shim/internal/relist"
 	"github.com/criguard/criguard/shim/internal/stats"
 )
 
@@ -32,6 +33,7 @@ type handlers struct {
 	stops   *eviction.Handler
 	resumer *gracefulstop.StopResumer
 	health  *health.Handler
+	relist  *relist.Guard
 }
 
 func (s *Shim) makeHandlers(opts Options, own string) {
@@ -84,6 +86,7 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Log:        opts.Log,
 	})
 	s.resumer = gracefulstop.NewStopResumer(gracefulstop.Options{Runtime: client, Journal: s.journal, Seamless: s.sockets.Succeeds(), Log: opts.Log})
+	s.relist = relist.New(client, opts.Log)
 	s.health = health.New(health.Options{
 		Runtime:      client,
 		Settings:     s.control.health,
@@ -115,6 +118,7 @@ func (s *Shim) listenAdmin(ctx context.Context, opts Options, own string) *admin
 		Stats:          s.stats,
 		Signals:        s.signals,
 		Stops:          s.stops,
+		Relist:         s.relist,
 		Problems:       s.problems,
 	})
 }
@@ -132,6 +136,10 @@ func (s *Shim) handler(method string) proxy.Handler {
 		return s.stops.Around(method, s.resumer.StopContainer)
 	case method == runtimeapi.RuntimeService_StopPodSandbox_FullMethodName:
 		return s.resumer.StopPodSandbox
+	case method == runtimeapi.RuntimeService_ContainerStatus_FullMethodName:
+		return s.relist.ContainerStatus
+	case method == runtimeapi.RuntimeService_PodSandboxStatus_FullMethodName:
+		return s.relist.PodSandboxStatus
 	default:
 		return s.stops.Around(method, s.stats.For(method))
 	}
@@ -146,7 +154,7 @@ func (s *Shim) ping(context.Context, []byte, proxy.Forward) proxy.Reply {
 
 // lasting returns the loops that calls need until the last has drained.
 func (h *handlers) lasting() []func(context.Context) {
-	return []func(context.Context){h.stats.Run}
+	return []func(context.Context){h.stats.Run, h.relist.Run}
 }
 
 // watchers returns the loops that end when criguard stops taking calls.

@@ -257,7 +257,9 @@ type GetStatusResponse struct {
 	KubeletDiscardsTimeouts bool `protobuf:"varint,21,opt,name=kubelet_discards_timeouts,json=kubeletDiscardsTimeouts,proto3" json:"kubelet_discards_timeouts,omitempty"`
 	// The hooks that have run for over 5 minutes, with no limit enforced. kubelet
 	// cannot even delete a pod while its postStart hook runs.
-	LongHooks     []*Exec `protobuf:"bytes,22,rep,name=long_hooks,json=longHooks,proto3" json:"long_hooks,omitempty"`
+	LongHooks []*Exec `protobuf:"bytes,22,rep,name=long_hooks,json=longHooks,proto3" json:"long_hooks,omitempty"`
+	// The ids of the containers and pods whose status calls are being failed, as one hangs.
+	HungStatuses  []string `protobuf:"bytes,23,rep,name=hung_statuses,json=hungStatuses,proto3" json:"hung_statuses,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -442,6 +444,13 @@ func (x *GetStatusResponse) GetKubeletDiscardsTimeouts() bool {
 func (x *GetStatusResponse) GetLongHooks() []*Exec {
 	if x != nil {
 		return x.LongHooks
+	}
+	return nil
+}
+
+func (x *GetStatusResponse) GetHungStatuses() []string {
+	if x != nil {
+		return x.HungStatuses
 	}
 	return nil
 }
@@ -2051,7 +2060,7 @@ var File_criguard_v1_admin_proto protoreflect.FileDescriptor
 const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"\x17criguard/v1/admin.proto\x12\vcriguard.v1\x1a\x18criguard/v1/health.proto\x1a\x19criguard/v1/timeout.proto\x1a\x17criguard/v1/usage.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
-	"\x10GetStatusRequest\"\xb6\a\n" +
+	"\x10GetStatusRequest\"\xdb\a\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x124\n" +
 	"\astarted\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\astarted\x12\x16\n" +
@@ -2076,7 +2085,8 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\adelayed\x18\x14 \x03(\v2\x11.criguard.v1.ExecR\adelayed\x12:\n" +
 	"\x19kubelet_discards_timeouts\x18\x15 \x01(\bR\x17kubeletDiscardsTimeouts\x120\n" +
 	"\n" +
-	"long_hooks\x18\x16 \x03(\v2\x11.criguard.v1.ExecR\tlongHooks\"\xd7\x01\n" +
+	"long_hooks\x18\x16 \x03(\v2\x11.criguard.v1.ExecR\tlongHooks\x12#\n" +
+	"\rhung_statuses\x18\x17 \x03(\tR\fhungStatuses\"\xd7\x01\n" +
 	"\bEviction\x12%\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x11.criguard.v1.ModeR\x04mode\x127\n" +
 	"\tlast_pass\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\blastPass\x12&\n" +

@@ -21,6 +21,7 @@ import (
 	"github.com/criguard/criguard/shim/internal/eviction"
 	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/shim/internal/health"
+	"github.com/criguard/criguard/shim/internal/relist"
 	"github.com/criguard/criguard/shim/internal/socket"
 	"github.com/criguard/criguard/shim/internal/stats"
 )
@@ -66,6 +67,7 @@ type Options struct {
 	Signals  *stats.Signals
 	Stops    *eviction.Handler
 	Health   *health.Handler
+	Relist   *relist.Guard
 	Problems *Problems
 	// DroppedLogLines returns how many lines the log has lost. Nil stands for a log that loses none.
 	DroppedLogLines func() uint64

@@ -3,6 +3,7 @@
 package stats_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -34,6 +35,8 @@ type tap struct {
 	sent, open atomic.Int64
 	// broken makes the list calls fail, as one container's bad metrics do.
 	broken atomic.Bool
+	// hung is a pod whose status never comes, or nil.
+	hung atomic.Pointer[node.Container]
 	// omitted is a container that the lists leave out, with its pod, or nil.
 	omitted atomic.Pointer[node.Container]
 }
@@ -55,6 +58,9 @@ func (p *tap) pass(caller grpc.ServerStream) error {
 	var message emptypb.Empty
 	if err := caller.RecvMsg(&message); err != nil {
 		return err
+	}
+	if c := p.hung.Load(); c != nil && strings.HasSuffix(method, "/PodSandboxStatus") && bytes.Contains(message.ProtoReflect().GetUnknown(), []byte(c.PodID)) {
+		<-caller.Context().Done()
 	}
 	if strings.HasSuffix(method, "Stats") {
 		p.sent.Add(1)
@@ -196,12 +202,36 @@ func hammer(t *testing.T, via *node.Client, d time.Duration, pods []*node.Contai
 	callers.Wait()
 }
 
+func statusHangs(guard *suite.Operated, hung, other *node.Container) func(*testing.T) {
+	return func(t *testing.T) {
+		t.Helper()
+		want := func(c *node.Container, within time.Duration, code codes.Code) {
+			t.Helper()
+			sent := time.Now()
+			_, err := guard.PodSandboxStatus(suite.Context(t, waitTimeout), &runtimeapi.PodSandboxStatusRequest{PodSandboxId: c.PodID})
+			if took := time.Since(sent); status.Code(err) != code || took > node.Scale(within) {
+				t.Errorf("want %s within %s, got %v after %s", code, within, err, took)
+			}
+		}
+		want(hung, 7*time.Second, codes.Unavailable)
+		want(hung, time.Second, codes.Unavailable)
+		want(other, time.Second, codes.OK)
+		suite.WantText(t, guard.Run(t, "status"), "STATUS CALL HANGS", hung.PodID[:13])
+		guard.WantMetrics(t, map[string]float64{"criguard_status_calls_failed_total": 2})
+	}
+}
+
 func TestCallsDoNotPileUp(t *testing.T) {
 	pods, tap := fivePods(t), startTap(t)
 	guard := suite.Operate(t, budget(), "--runtime-endpoint", tap.socket)
 	resume := stopShim(t, pods[0])
 	wantWhole(t, guard.Client, "the first", listContainers(nil), pods...)
-	hammer(t, guard.Client, 8*time.Second, pods)
+	// The two share their wait.
+	tap.hung.Store(pods[1])
+	suite.Together(t, map[string]func(*testing.T){
+		"stats":               func(t *testing.T) { hammer(t, guard.Client, 8*time.Second, pods) }, //nolint:thelper // it is a test
+		"a status that hangs": statusHangs(guard, pods[1], pods[2]),
+	})
 	// The first call, and one each about the container and its pod.
 	t.Logf("%d calls answered; %d sent to the runtime, of which %d are open", guard.Status(t).GetStats().GetAnsweredByCgroups(), tap.sent.Load(), tap.open.Load())
 	if tap.open.Load() > 3 || tap.sent.Load() < 1+2*4 || tap.sent.Load() > 25 {

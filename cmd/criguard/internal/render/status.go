@@ -62,6 +62,9 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 		t.row("HOOK STILL RUNS:", fmt.Sprintf("%s of %s, for %s; kubelet cannot delete a pod in its postStart hook: enforce a hookTimeout",
 			commandLine(e.GetProgram(), e.GetCommand()), place(e.GetPod(), e.GetContainer()), duration(e.GetElapsed())))
 	}
+	for _, id := range s.GetHungStatuses() {
+		t.row("STATUS CALL HANGS:", fmt.Sprintf("for container or pod %.13s; such calls fail at once, so that other pods go on", id))
+	}
 	t.row("Stats calls:", stats(s.GetStats()))
 	t.row("Kubelet:", kubelet(s.GetKubelet()))
 	eviction(t, s.GetEviction())
