@@ -151,7 +151,11 @@ func (h *Handler) prepare(ctx context.Context, containers []*runtimeapi.Containe
 	}
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	h.gather(ctx, containers, pods, troubled && !h.opts.Settings().Off)
+	var want freshness
+	if troubled && !h.opts.Settings().Off {
+		want = h.forAnswer()
+	}
+	h.gather(ctx, containers, pods, want)
 }
 
 // host returns nil unless the container runs, and its cgroup is known and holds its usage.

@@ -42,7 +42,14 @@ func (c *calls) begin(budget time.Duration) (done func(failed, whole bool)) {
 
 // stalled reports whether a call is overdue.
 func (c *calls) stalled() bool {
-	return c.overdue() > 0
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for due := range c.due {
+		if !time.Now().Before(*due) {
+			return true
+		}
+	}
+	return false
 }
 
 // overdue returns by how much the oldest call is, or zero.

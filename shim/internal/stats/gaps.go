@@ -38,7 +38,7 @@ func (h *Handler) fillGaps(ctx context.Context, q query, reply proxy.Reply, thei
 	}
 	gathering, cancel := context.WithTimeout(ctx, gatherTimeout)
 	defer cancel()
-	h.gather(gathering, missing, q.pods, true)
+	h.gather(gathering, missing, q.pods, h.forAnswer())
 
 	// The memory holds the runtime's messages, so they are changed only in copies.
 	ours, filled := result{containers: slices.Clone(theirs.containers), pods: slices.Clone(theirs.pods)}, uint64(0)

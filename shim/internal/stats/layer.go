@@ -8,9 +8,13 @@ import (
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-// layerInterval is how often a writable layer is measured while the runtime does
-// not answer for its container. It is the period of containerd's own measurements.
-const layerInterval = 10 * time.Second
+const (
+	// layerInterval is how often a writable layer is measured while the runtime does
+	// not answer for its container. It is the period of containerd's own measurements.
+	layerInterval = 10 * time.Second
+	// layerForAnswer is the age from which an answer has it measured again, as kubelet may be about to evict by it.
+	layerForAnswer = time.Second
+)
 
 // Layers measures containerd's writable layers without asking a shim.
 type Layers interface {
@@ -20,11 +24,11 @@ type Layers interface {
 // measureLayer keeps a container that the runtime does not answer for from filling
 // the disk unseen, which would have kubelet evict every other pod first. At most
 // one measurement is open for each container, and it is waited for until timeout.
-func (h *Handler) measureLayer(ctx context.Context, id string, timeout time.Duration) {
-	if !h.onContainerd() || h.memory.layerAge(id) < layerInterval {
+func (h *Handler) measureLayer(ctx context.Context, id string, maxAge, timeout time.Duration) {
+	if !h.onContainerd() || h.memory.layerAge(id) < maxAge {
 		return
 	}
-	done := h.calls.claim("layer of "+id, layerInterval)
+	done := h.calls.claim("layer of "+id, maxAge)
 	if done == nil {
 		return
 	}

@@ -27,13 +27,17 @@ func TestTheLayerBehindAStuckShimStaysFresh(t *testing.T) {
 						t.Fatalf("got %v", &reply)
 					}
 					for _, s := range reply.GetStats() {
-						if used := s.GetWritableLayer().GetUsedBytes(); used == nil || f.written()-used.GetValue() > 30 {
+						allowed := uint64(30)
+						if s.GetAttributes().GetId() == "hog" && time.Since(f.began) >= test.stuckFrom {
+							allowed = 2
+						}
+						if used := s.GetWritableLayer().GetUsedBytes(); used == nil || f.written()-used.GetValue() > allowed {
 							t.Fatalf("after %d s: %v", f.written(), s)
 						}
 					}
 				}
 				f.change(func() {
-					if f.measured["healthy"] > 0 || f.measured["hog"] > int(length/layerInterval) {
+					if f.measured["healthy"] > 0 || f.measured["hog"] > 2*int(length/layerInterval) {
 						t.Errorf("too many measurements: %v", f.measured)
 					}
 				})

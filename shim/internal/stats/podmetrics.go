@@ -123,7 +123,7 @@ func (h *Handler) answerMetrics(ctx context.Context, stream bool, forward proxy.
 	}
 	gathering, cancel := context.WithTimeout(ctx, gatherTimeout)
 	defer cancel()
-	h.gather(gathering, containers, false, false)
+	h.gather(gathering, containers, false, freshness{})
 	labelled := h.onContainerd() && h.knowsLabels(ctx)
 
 	all := make([]*runtimeapi.PodSandboxMetrics, len(pods))

@@ -88,10 +88,10 @@ func (h *Handler) sweep(ctx context.Context, all bool) error {
 		return err
 	}
 	pods := h.podsWanted.within(interest)
-	h.gather(ctx, containers, pods, true)
+	h.gather(ctx, containers, pods, freshness{staleAfter, layerInterval})
 	for _, c := range containers {
 		if all && h.memory.age(c.GetId(), pods) >= h.interval() {
-			h.refreshOne(ctx, c, pods, refreshWait)
+			h.refreshOne(ctx, c, pods, layerInterval, refreshWait)
 		}
 	}
 	return nil
@@ -104,23 +104,33 @@ func (h *Handler) interval() time.Duration {
 	return refreshInterval
 }
 
-// gather learns where the containers' cgroups are and, with ask, gets an answer
+// freshness is how old a last answer and a writable layer may be. Its zero value asks for neither.
+type freshness struct {
+	answer, layer time.Duration
+}
+
+// forAnswer is the freshness of what criguard is about to put in a reply.
+func (h *Handler) forAnswer() freshness {
+	return freshness{h.interval(), layerForAnswer}
+}
+
+// gather learns where the containers' cgroups are, and gets an answer
 // for each that has no recent one. Without its writable layer kubelet would evict
 // another pod in its place. It returns when ctx ends, at the latest.
-func (h *Handler) gather(ctx context.Context, containers []*runtimeapi.Container, pods, ask bool) {
+func (h *Handler) gather(ctx context.Context, containers []*runtimeapi.Container, pods bool, want freshness) {
 	var group errgroup.Group
 	group.SetLimit(gatherers)
 	for _, c := range containers {
-		answered := h.memory.age(c.GetId(), pods) < staleAfter
-		if c.GetState() != running.GetState() || ctx.Err() != nil || (answered || !ask) && h.opts.Index.Cached(c.GetId()) != nil {
+		ask := want.answer > 0 && h.memory.age(c.GetId(), pods) >= want.answer
+		if c.GetState() != running.GetState() || ctx.Err() != nil || !ask && h.opts.Index.Cached(c.GetId()) != nil {
 			continue
 		}
 		group.Go(func() error {
 			return rescue.Call(func() error {
 				// If this fails the container has just exited, or the next answer will have it.
 				_, _ = h.opts.Index.Lookup(ctx, c.GetId())
-				if ask && !answered {
-					h.refreshOne(ctx, c, pods, gatherTimeout/2)
+				if ask {
+					h.refreshOne(ctx, c, pods, want.layer, gatherTimeout/2)
 				}
 				return nil
 			})
@@ -130,8 +140,8 @@ func (h *Handler) gather(ctx context.Context, containers []*runtimeapi.Container
 }
 
 // refreshOne asks about a container or its pod, unless that is being done or has just been.
-// If no answer comes, it measures the writable layer. It waits for each until timeout.
-func (h *Handler) refreshOne(ctx context.Context, c *runtimeapi.Container, pod bool, timeout time.Duration) {
+// If no answer comes, it measures a writable layer that is older than layerAge. It waits for each until timeout.
+func (h *Handler) refreshOne(ctx context.Context, c *runtimeapi.Container, pod bool, layerAge, timeout time.Duration) {
 	id := c.GetId()
 	if pod {
 		id = c.GetPodSandboxId()
@@ -143,7 +153,7 @@ func (h *Handler) refreshOne(ctx context.Context, c *runtimeapi.Container, pod b
 		})
 	}
 	if h.memory.age(c.GetId(), pod) >= h.interval() {
-		h.measureLayer(ctx, c.GetId(), timeout)
+		h.measureLayer(ctx, c.GetId(), layerAge, timeout)
 	}
 }
 
