@@ -9,6 +9,7 @@ import (
 	"github.com/criguard/criguard/runtime/containerd"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/kubelet"
+	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/admin"
 	"github.com/criguard/criguard/shim/internal/eviction"
 	"github.com/criguard/criguard/shim/internal/execsync"
@@ -18,6 +19,7 @@ import (
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/shim/internal/relist"
 	"github.com/criguard/criguard/shim/internal/stats"
+	"github.com/criguard/criguard/shim/internal/stuckshim"
 )
 
 // pingMethod is the one call that criguard answers without the runtime. Its
@@ -31,6 +33,7 @@ type handlers struct {
 	stats   *stats.Handler
 	signals *stats.Signals
 	stops   *eviction.Handler
+	shims   *stuckshim.Handler
 	resumer *gracefulstop.StopResumer
 	health  *health.Handler
 	relist  *relist.Guard
@@ -62,6 +65,13 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Problem: func(err error) { s.problems.Set("kubelet's eviction thresholds are unknown", err) },
 		Log:     opts.Log,
 	}
+	s.shims = stuckshim.New(stuckshim.Options{
+		Runtime:  client,
+		Index:    s.index,
+		FindShim: func(podID string, c *index.Container) (stuckshim.Shim, error) { return inspector.Shim(podID, c) },
+		Mode:     s.mode,
+		Log:      opts.Log,
+	})
 	s.stops = eviction.New(eviction.Options{
 		Runtime:     client,
 		RuntimeName: runtimeName,
@@ -71,6 +81,7 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Node:        s.signals.Node,
 		Signals:     s.signals.Read,
 		UsedByPod:   s.stats.UsedByPod,
+		Shorten:     s.shims.Shorten,
 		Problem: func(err error) {
 			s.problems.Set("kubelet's eviction passes cannot be seen, so no pod is preempted", err)
 		},
@@ -95,6 +106,7 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Callers:      s.listener.List,
 		StatsStalled: s.stats.Stalled,
 		Unstarted:    s.execs.Unstarted,
+		StuckStops:   s.shims.Spared,
 		Unkillable:   s.execs.Unkillable,
 		Circuit:      s.execs.Circuit,
 		Problem:      func(err error) { s.problems.Set("health.renewInterval is refused, and its default is in force", err) },
@@ -118,6 +130,7 @@ func (s *Shim) listenAdmin(ctx context.Context, opts Options, own string) *admin
 		Stats:          s.stats,
 		Signals:        s.signals,
 		Stops:          s.stops,
+		Shims:          s.shims,
 		Relist:         s.relist,
 		Problems:       s.problems,
 	})
@@ -133,9 +146,9 @@ func (s *Shim) handler(method string) proxy.Handler {
 	case method == runtimeapi.RuntimeService_ExecSync_FullMethodName:
 		return s.stops.Around(method, s.execs.Handle)
 	case method == runtimeapi.RuntimeService_StopContainer_FullMethodName:
-		return s.stops.Around(method, s.resumer.StopContainer)
+		return s.stops.Around(method, s.pastStuckShims(s.resumer.StopContainer, s.shims.StopContainer))
 	case method == runtimeapi.RuntimeService_StopPodSandbox_FullMethodName:
-		return s.resumer.StopPodSandbox
+		return s.pastStuckShims(s.resumer.StopPodSandbox, s.shims.StopPodSandbox)
 	case method == runtimeapi.RuntimeService_ContainerStatus_FullMethodName:
 		return s.relist.ContainerStatus
 	case method == runtimeapi.RuntimeService_PodSandboxStatus_FullMethodName:
@@ -143,6 +156,24 @@ func (s *Shim) handler(method string) proxy.Handler {
 	default:
 		return s.stops.Around(method, s.stats.For(method))
 	}
+}
+
+// pastStuckShims puts inner between outer and the runtime, if that is containerd. CRI-O stops a container without conmon's help.
+func (s *Shim) pastStuckShims(outer, inner proxy.Handler) proxy.Handler {
+	if s.runtime.identity.Load().GetName() != containerd.RuntimeName {
+		return outer
+	}
+	return func(ctx context.Context, raw []byte, forward proxy.Forward) proxy.Reply {
+		return outer(ctx, raw, func(ctx context.Context, raw []byte) proxy.Reply { return inner(ctx, raw, forward) })
+	}
+}
+
+// mode returns a container's, or off while calls are only forwarded.
+func (s *Shim) mode(c *index.Container) config.Mode {
+	if s.control.State() != criguardv1.State_STATE_ACTIVE {
+		return config.Off
+	}
+	return s.control.Settings(c).Mode
 }
 
 // ping takes the locks that every probe needs, so that a deadlock shows.
@@ -154,7 +185,7 @@ func (s *Shim) ping(context.Context, []byte, proxy.Forward) proxy.Reply {
 
 // lasting returns the loops that calls need until the last has drained.
 func (h *handlers) lasting() []func(context.Context) {
-	return []func(context.Context){h.stats.Run, h.relist.Run}
+	return []func(context.Context){h.stats.Run, h.relist.Run, h.shims.Run}
 }
 
 // watchers returns the loops that end when criguard stops taking calls.

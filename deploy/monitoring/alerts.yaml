@@ -68,6 +68,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The container runtime on {{ $labels.instance }} gives no stats.
+      - alert: CriguardShimKilled
+        expr: increase(criguard_stuck_shim_actions_total{mode="enforce", action="kill_shim"}[1h]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: criguard on {{ $labels.instance }} has killed an unresponsive shim in the last hour.
       - alert: CriguardEvictionBlocked
         expr: criguard_eviction_blocked == 1
         for: 1m

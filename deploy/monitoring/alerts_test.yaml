@@ -186,6 +186,22 @@ tests:
           - exp_labels: {severity: warning, job: criguard, instance: sick}
             exp_annotations:
               summary: The container runtime on sick gives no stats.
+  - name: CriguardShimKilled
+    interval: 1m
+    input_series:
+      - series: 'criguard_stuck_shim_actions_total{job="criguard", instance="sick", mode="enforce", action="kill_shim"}'
+        values: 0x4 1x70
+      - series: 'criguard_stuck_shim_actions_total{job="criguard", instance="audited", mode="audit", action="kill_shim"}'
+        values: 0x4 1x70
+    alert_rule_test:
+      - {eval_time: 4m, alertname: CriguardShimKilled, exp_alerts: []}
+      - eval_time: 5m
+        alertname: CriguardShimKilled
+        exp_alerts:
+          - exp_labels: {severity: warning, job: criguard, instance: sick, mode: enforce, action: kill_shim}
+            exp_annotations:
+              summary: criguard on sick has killed an unresponsive shim in the last hour.
+      - {eval_time: 70m, alertname: CriguardShimKilled, exp_alerts: []}
   - name: CriguardEvictionBlocked
     interval: 1m
     input_series:

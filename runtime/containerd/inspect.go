@@ -6,18 +6,20 @@ import (
 
 	containersapi "github.com/containerd/containerd/api/services/containers/v1"
 	snapshotsapi "github.com/containerd/containerd/api/services/snapshots/v1"
+	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
 	"google.golang.org/grpc"
 )
 
-// Inspector asks containerd's own API for what CRI cannot tell while a shim is stuck. It changes nothing.
+// Inspector asks containerd's own API for what CRI cannot tell while a shim is stuck.
 type Inspector struct {
 	containers containersapi.ContainersClient
 	snapshots  snapshotsapi.SnapshotsClient
+	tasks      tasksapi.TasksClient
 }
 
 // NewInspector returns an inspector of the containerd behind conn.
 func NewInspector(conn grpc.ClientConnInterface) *Inspector {
-	return &Inspector{containers: containersapi.NewContainersClient(conn), snapshots: snapshotsapi.NewSnapshotsClient(conn)}
+	return &Inspector{containers: containersapi.NewContainersClient(conn), snapshots: snapshotsapi.NewSnapshotsClient(conn), tasks: tasksapi.NewTasksClient(conn)}
 }
 
 // WritableLayer measures that of a container, and asks no shim. The snapshotter

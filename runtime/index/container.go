@@ -20,6 +20,10 @@ type Container struct {
 	Name    string
 	Pod     Pod
 	Started time.Time
+	// PodID is the id of its sandbox.
+	PodID string
+	// PID is that of its first process, as the runtime tells it. It may be of another PID namespace.
+	PID int
 	// preStop is the command of its preStop hook, if that is an exec.
 	preStop []string
 	// PreStopSleep is nil unless that hook is a sleep.
@@ -103,7 +107,7 @@ func (x *Index) describe(ctx context.Context, id string) (*Container, error) {
 		return nil, err
 	}
 
-	c := &Container{ID: status.GetId(), Name: status.GetMetadata().GetName(), Started: time.Unix(0, status.GetStartedAt())}
+	c := &Container{ID: status.GetId(), Name: status.GetMetadata().GetName(), Started: time.Unix(0, status.GetStartedAt()), PodID: info.SandboxID, PID: info.PID}
 	if c.Pod, err = x.pod(ctx, info.SandboxID); err != nil {
 		return nil, err
 	}

@@ -23,6 +23,60 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+type ShimAction int32
+
+const (
+	ShimAction_SHIM_ACTION_UNSPECIFIED ShimAction = 0
+	// The container's stop signal.
+	ShimAction_SHIM_ACTION_SIGNAL ShimAction = 1
+	// SIGKILL for the container, at the end of its grace period.
+	ShimAction_SHIM_ACTION_KILL_CONTAINER ShimAction = 2
+	ShimAction_SHIM_ACTION_KILL_SHIM      ShimAction = 3
+)
+
+// Enum value maps for ShimAction.
+var (
+	ShimAction_name = map[int32]string{
+		0: "SHIM_ACTION_UNSPECIFIED",
+		1: "SHIM_ACTION_SIGNAL",
+		2: "SHIM_ACTION_KILL_CONTAINER",
+		3: "SHIM_ACTION_KILL_SHIM",
+	}
+	ShimAction_value = map[string]int32{
+		"SHIM_ACTION_UNSPECIFIED":    0,
+		"SHIM_ACTION_SIGNAL":         1,
+		"SHIM_ACTION_KILL_CONTAINER": 2,
+		"SHIM_ACTION_KILL_SHIM":      3,
+	}
+)
+
+func (x ShimAction) Enum() *ShimAction {
+	p := new(ShimAction)
+	*p = x
+	return p
+}
+
+func (x ShimAction) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (ShimAction) Descriptor() protoreflect.EnumDescriptor {
+	return file_criguard_v1_admin_proto_enumTypes[0].Descriptor()
+}
+
+func (ShimAction) Type() protoreflect.EnumType {
+	return &file_criguard_v1_admin_proto_enumTypes[0]
+}
+
+func (x ShimAction) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use ShimAction.Descriptor instead.
+func (ShimAction) EnumDescriptor() ([]byte, []int) {
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{0}
+}
+
 // State says whether criguard does more than forward calls.
 type State int32
 
@@ -63,11 +117,11 @@ func (x State) String() string {
 }
 
 func (State) Descriptor() protoreflect.EnumDescriptor {
-	return file_criguard_v1_admin_proto_enumTypes[0].Descriptor()
+	return file_criguard_v1_admin_proto_enumTypes[1].Descriptor()
 }
 
 func (State) Type() protoreflect.EnumType {
-	return &file_criguard_v1_admin_proto_enumTypes[0]
+	return &file_criguard_v1_admin_proto_enumTypes[1]
 }
 
 func (x State) Number() protoreflect.EnumNumber {
@@ -76,7 +130,7 @@ func (x State) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use State.Descriptor instead.
 func (State) EnumDescriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{0}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{1}
 }
 
 type Mode int32
@@ -115,11 +169,11 @@ func (x Mode) String() string {
 }
 
 func (Mode) Descriptor() protoreflect.EnumDescriptor {
-	return file_criguard_v1_admin_proto_enumTypes[1].Descriptor()
+	return file_criguard_v1_admin_proto_enumTypes[2].Descriptor()
 }
 
 func (Mode) Type() protoreflect.EnumType {
-	return &file_criguard_v1_admin_proto_enumTypes[1]
+	return &file_criguard_v1_admin_proto_enumTypes[2]
 }
 
 func (x Mode) Number() protoreflect.EnumNumber {
@@ -128,7 +182,7 @@ func (x Mode) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Mode.Descriptor instead.
 func (Mode) EnumDescriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{1}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{2}
 }
 
 // ExecKind is what an exec is for, as far as CRI tells.
@@ -170,11 +224,11 @@ func (x ExecKind) String() string {
 }
 
 func (ExecKind) Descriptor() protoreflect.EnumDescriptor {
-	return file_criguard_v1_admin_proto_enumTypes[2].Descriptor()
+	return file_criguard_v1_admin_proto_enumTypes[3].Descriptor()
 }
 
 func (ExecKind) Type() protoreflect.EnumType {
-	return &file_criguard_v1_admin_proto_enumTypes[2]
+	return &file_criguard_v1_admin_proto_enumTypes[3]
 }
 
 func (x ExecKind) Number() protoreflect.EnumNumber {
@@ -183,7 +237,7 @@ func (x ExecKind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use ExecKind.Descriptor instead.
 func (ExecKind) EnumDescriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{2}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{3}
 }
 
 type GetStatusRequest struct {
@@ -259,7 +313,8 @@ type GetStatusResponse struct {
 	// cannot even delete a pod while its postStart hook runs.
 	LongHooks []*Exec `protobuf:"bytes,22,rep,name=long_hooks,json=longHooks,proto3" json:"long_hooks,omitempty"`
 	// The ids of the containers and pods whose status calls are being failed, as one hangs.
-	HungStatuses  []string `protobuf:"bytes,23,rep,name=hung_statuses,json=hungStatuses,proto3" json:"hung_statuses,omitempty"`
+	HungStatuses  []string    `protobuf:"bytes,23,rep,name=hung_statuses,json=hungStatuses,proto3" json:"hung_statuses,omitempty"`
+	StuckShims    *StuckShims `protobuf:"bytes,24,opt,name=stuck_shims,json=stuckShims,proto3" json:"stuck_shims,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -455,6 +510,223 @@ func (x *GetStatusResponse) GetHungStatuses() []string {
 	return nil
 }
 
+func (x *GetStatusResponse) GetStuckShims() *StuckShims {
+	if x != nil {
+		return x.StuckShims
+	}
+	return nil
+}
+
+// StuckShims is about the stops that containerd cannot finish, as a pod's shim does not answer.
+type StuckShims struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Those that have been silent since a stop was asked of them, oldest first.
+	Unresponsive []*UnresponsiveShim `protobuf:"bytes,1,rep,name=unresponsive,proto3" json:"unresponsive,omitempty"`
+	// The latest 32, oldest first.
+	Acts          []*ShimAct `protobuf:"bytes,2,rep,name=acts,proto3" json:"acts,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StuckShims) Reset() {
+	*x = StuckShims{}
+	mi := &file_criguard_v1_admin_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StuckShims) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StuckShims) ProtoMessage() {}
+
+func (x *StuckShims) ProtoReflect() protoreflect.Message {
+	mi := &file_criguard_v1_admin_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StuckShims.ProtoReflect.Descriptor instead.
+func (*StuckShims) Descriptor() ([]byte, []int) {
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *StuckShims) GetUnresponsive() []*UnresponsiveShim {
+	if x != nil {
+		return x.Unresponsive
+	}
+	return nil
+}
+
+func (x *StuckShims) GetActs() []*ShimAct {
+	if x != nil {
+		return x.Acts
+	}
+	return nil
+}
+
+type UnresponsiveShim struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Pod   *Pod                   `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
+	Pid   int32                  `protobuf:"varint,2,opt,name=pid,proto3" json:"pid,omitempty"`
+	Since *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=since,proto3" json:"since,omitempty"`
+	// Why it still runs, for people. Empty while the stop is being seen through.
+	Spared        string `protobuf:"bytes,4,opt,name=spared,proto3" json:"spared,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UnresponsiveShim) Reset() {
+	*x = UnresponsiveShim{}
+	mi := &file_criguard_v1_admin_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UnresponsiveShim) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UnresponsiveShim) ProtoMessage() {}
+
+func (x *UnresponsiveShim) ProtoReflect() protoreflect.Message {
+	mi := &file_criguard_v1_admin_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UnresponsiveShim.ProtoReflect.Descriptor instead.
+func (*UnresponsiveShim) Descriptor() ([]byte, []int) {
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *UnresponsiveShim) GetPod() *Pod {
+	if x != nil {
+		return x.Pod
+	}
+	return nil
+}
+
+func (x *UnresponsiveShim) GetPid() int32 {
+	if x != nil {
+		return x.Pid
+	}
+	return 0
+}
+
+func (x *UnresponsiveShim) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
+func (x *UnresponsiveShim) GetSpared() string {
+	if x != nil {
+		return x.Spared
+	}
+	return ""
+}
+
+type ShimAct struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Time  *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=time,proto3" json:"time,omitempty"`
+	// With MODE_AUDIT criguard did nothing, but would have.
+	Mode   Mode       `protobuf:"varint,2,opt,name=mode,proto3,enum=criguard.v1.Mode" json:"mode,omitempty"`
+	Action ShimAction `protobuf:"varint,3,opt,name=action,proto3,enum=criguard.v1.ShimAction" json:"action,omitempty"`
+	Pod    *Pod       `protobuf:"bytes,4,opt,name=pod,proto3" json:"pod,omitempty"`
+	// Unset for SHIM_ACTION_KILL_SHIM.
+	Container     *Container `protobuf:"bytes,5,opt,name=container,proto3" json:"container,omitempty"`
+	ShimPid       int32      `protobuf:"varint,6,opt,name=shim_pid,json=shimPid,proto3" json:"shim_pid,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ShimAct) Reset() {
+	*x = ShimAct{}
+	mi := &file_criguard_v1_admin_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ShimAct) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ShimAct) ProtoMessage() {}
+
+func (x *ShimAct) ProtoReflect() protoreflect.Message {
+	mi := &file_criguard_v1_admin_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ShimAct.ProtoReflect.Descriptor instead.
+func (*ShimAct) Descriptor() ([]byte, []int) {
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *ShimAct) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+func (x *ShimAct) GetMode() Mode {
+	if x != nil {
+		return x.Mode
+	}
+	return Mode_MODE_UNSPECIFIED
+}
+
+func (x *ShimAct) GetAction() ShimAction {
+	if x != nil {
+		return x.Action
+	}
+	return ShimAction_SHIM_ACTION_UNSPECIFIED
+}
+
+func (x *ShimAct) GetPod() *Pod {
+	if x != nil {
+		return x.Pod
+	}
+	return nil
+}
+
+func (x *ShimAct) GetContainer() *Container {
+	if x != nil {
+		return x.Container
+	}
+	return nil
+}
+
+func (x *ShimAct) GetShimPid() int32 {
+	if x != nil {
+		return x.ShimPid
+	}
+	return 0
+}
+
 // Eviction is the watch for a soft eviction that keeps kubelet from a hard one.
 type Eviction struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -475,7 +747,7 @@ type Eviction struct {
 
 func (x *Eviction) Reset() {
 	*x = Eviction{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[2]
+	mi := &file_criguard_v1_admin_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -487,7 +759,7 @@ func (x *Eviction) String() string {
 func (*Eviction) ProtoMessage() {}
 
 func (x *Eviction) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[2]
+	mi := &file_criguard_v1_admin_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -500,7 +772,7 @@ func (x *Eviction) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Eviction.ProtoReflect.Descriptor instead.
 func (*Eviction) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{2}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Eviction) GetMode() Mode {
@@ -556,7 +828,7 @@ type Cut struct {
 
 func (x *Cut) Reset() {
 	*x = Cut{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[3]
+	mi := &file_criguard_v1_admin_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -568,7 +840,7 @@ func (x *Cut) String() string {
 func (*Cut) ProtoMessage() {}
 
 func (x *Cut) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[3]
+	mi := &file_criguard_v1_admin_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -581,7 +853,7 @@ func (x *Cut) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Cut.ProtoReflect.Descriptor instead.
 func (*Cut) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{3}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Cut) GetTime() *timestamppb.Timestamp {
@@ -651,7 +923,7 @@ type Kills struct {
 
 func (x *Kills) Reset() {
 	*x = Kills{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[4]
+	mi := &file_criguard_v1_admin_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -663,7 +935,7 @@ func (x *Kills) String() string {
 func (*Kills) ProtoMessage() {}
 
 func (x *Kills) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[4]
+	mi := &file_criguard_v1_admin_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -676,7 +948,7 @@ func (x *Kills) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Kills.ProtoReflect.Descriptor instead.
 func (*Kills) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{4}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Kills) GetClean() bool {
@@ -720,7 +992,7 @@ type Survivor struct {
 
 func (x *Survivor) Reset() {
 	*x = Survivor{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[5]
+	mi := &file_criguard_v1_admin_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -732,7 +1004,7 @@ func (x *Survivor) String() string {
 func (*Survivor) ProtoMessage() {}
 
 func (x *Survivor) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[5]
+	mi := &file_criguard_v1_admin_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -745,7 +1017,7 @@ func (x *Survivor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Survivor.ProtoReflect.Descriptor instead.
 func (*Survivor) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{5}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Survivor) GetContainer() *Container {
@@ -789,7 +1061,7 @@ type Runtime struct {
 
 func (x *Runtime) Reset() {
 	*x = Runtime{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[6]
+	mi := &file_criguard_v1_admin_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -801,7 +1073,7 @@ func (x *Runtime) String() string {
 func (*Runtime) ProtoMessage() {}
 
 func (x *Runtime) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[6]
+	mi := &file_criguard_v1_admin_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -814,7 +1086,7 @@ func (x *Runtime) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Runtime.ProtoReflect.Descriptor instead.
 func (*Runtime) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{6}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Runtime) GetSocket() string {
@@ -864,7 +1136,7 @@ type Config struct {
 
 func (x *Config) Reset() {
 	*x = Config{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[7]
+	mi := &file_criguard_v1_admin_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -876,7 +1148,7 @@ func (x *Config) String() string {
 func (*Config) ProtoMessage() {}
 
 func (x *Config) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[7]
+	mi := &file_criguard_v1_admin_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -889,7 +1161,7 @@ func (x *Config) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Config.ProtoReflect.Descriptor instead.
 func (*Config) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{7}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Config) GetPath() string {
@@ -942,7 +1214,7 @@ type ListExecsRequest struct {
 
 func (x *ListExecsRequest) Reset() {
 	*x = ListExecsRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[8]
+	mi := &file_criguard_v1_admin_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -954,7 +1226,7 @@ func (x *ListExecsRequest) String() string {
 func (*ListExecsRequest) ProtoMessage() {}
 
 func (x *ListExecsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[8]
+	mi := &file_criguard_v1_admin_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -967,7 +1239,7 @@ func (x *ListExecsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListExecsRequest.ProtoReflect.Descriptor instead.
 func (*ListExecsRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{8}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{11}
 }
 
 type ListExecsResponse struct {
@@ -979,7 +1251,7 @@ type ListExecsResponse struct {
 
 func (x *ListExecsResponse) Reset() {
 	*x = ListExecsResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[9]
+	mi := &file_criguard_v1_admin_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -991,7 +1263,7 @@ func (x *ListExecsResponse) String() string {
 func (*ListExecsResponse) ProtoMessage() {}
 
 func (x *ListExecsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[9]
+	mi := &file_criguard_v1_admin_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1004,7 +1276,7 @@ func (x *ListExecsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListExecsResponse.ProtoReflect.Descriptor instead.
 func (*ListExecsResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{9}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ListExecsResponse) GetExecs() []*Exec {
@@ -1035,7 +1307,7 @@ type Exec struct {
 
 func (x *Exec) Reset() {
 	*x = Exec{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[10]
+	mi := &file_criguard_v1_admin_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1047,7 +1319,7 @@ func (x *Exec) String() string {
 func (*Exec) ProtoMessage() {}
 
 func (x *Exec) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[10]
+	mi := &file_criguard_v1_admin_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1060,7 +1332,7 @@ func (x *Exec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exec.ProtoReflect.Descriptor instead.
 func (*Exec) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{10}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Exec) GetContainer() *Container {
@@ -1134,7 +1406,7 @@ type ListTimeoutsRequest struct {
 
 func (x *ListTimeoutsRequest) Reset() {
 	*x = ListTimeoutsRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[11]
+	mi := &file_criguard_v1_admin_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1146,7 +1418,7 @@ func (x *ListTimeoutsRequest) String() string {
 func (*ListTimeoutsRequest) ProtoMessage() {}
 
 func (x *ListTimeoutsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[11]
+	mi := &file_criguard_v1_admin_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1159,7 +1431,7 @@ func (x *ListTimeoutsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTimeoutsRequest.ProtoReflect.Descriptor instead.
 func (*ListTimeoutsRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{11}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{14}
 }
 
 type ListTimeoutsResponse struct {
@@ -1171,7 +1443,7 @@ type ListTimeoutsResponse struct {
 
 func (x *ListTimeoutsResponse) Reset() {
 	*x = ListTimeoutsResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[12]
+	mi := &file_criguard_v1_admin_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1183,7 +1455,7 @@ func (x *ListTimeoutsResponse) String() string {
 func (*ListTimeoutsResponse) ProtoMessage() {}
 
 func (x *ListTimeoutsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[12]
+	mi := &file_criguard_v1_admin_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1196,7 +1468,7 @@ func (x *ListTimeoutsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTimeoutsResponse.ProtoReflect.Descriptor instead.
 func (*ListTimeoutsResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{12}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ListTimeoutsResponse) GetTimeouts() []*Timeout {
@@ -1214,7 +1486,7 @@ type WatchTimeoutsRequest struct {
 
 func (x *WatchTimeoutsRequest) Reset() {
 	*x = WatchTimeoutsRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[13]
+	mi := &file_criguard_v1_admin_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1226,7 +1498,7 @@ func (x *WatchTimeoutsRequest) String() string {
 func (*WatchTimeoutsRequest) ProtoMessage() {}
 
 func (x *WatchTimeoutsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[13]
+	mi := &file_criguard_v1_admin_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1239,7 +1511,7 @@ func (x *WatchTimeoutsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchTimeoutsRequest.ProtoReflect.Descriptor instead.
 func (*WatchTimeoutsRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{13}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{16}
 }
 
 type WatchTimeoutsResponse struct {
@@ -1251,7 +1523,7 @@ type WatchTimeoutsResponse struct {
 
 func (x *WatchTimeoutsResponse) Reset() {
 	*x = WatchTimeoutsResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[14]
+	mi := &file_criguard_v1_admin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1263,7 +1535,7 @@ func (x *WatchTimeoutsResponse) String() string {
 func (*WatchTimeoutsResponse) ProtoMessage() {}
 
 func (x *WatchTimeoutsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[14]
+	mi := &file_criguard_v1_admin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1276,7 +1548,7 @@ func (x *WatchTimeoutsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchTimeoutsResponse.ProtoReflect.Descriptor instead.
 func (*WatchTimeoutsResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{14}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *WatchTimeoutsResponse) GetTimeout() *Timeout {
@@ -1304,7 +1576,7 @@ type Timeout struct {
 
 func (x *Timeout) Reset() {
 	*x = Timeout{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[15]
+	mi := &file_criguard_v1_admin_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1316,7 +1588,7 @@ func (x *Timeout) String() string {
 func (*Timeout) ProtoMessage() {}
 
 func (x *Timeout) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[15]
+	mi := &file_criguard_v1_admin_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1329,7 +1601,7 @@ func (x *Timeout) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Timeout.ProtoReflect.Descriptor instead.
 func (*Timeout) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{15}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Timeout) GetSequence() uint64 {
@@ -1382,7 +1654,7 @@ type ListProbesRequest struct {
 
 func (x *ListProbesRequest) Reset() {
 	*x = ListProbesRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[16]
+	mi := &file_criguard_v1_admin_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1394,7 +1666,7 @@ func (x *ListProbesRequest) String() string {
 func (*ListProbesRequest) ProtoMessage() {}
 
 func (x *ListProbesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[16]
+	mi := &file_criguard_v1_admin_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1407,7 +1679,7 @@ func (x *ListProbesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListProbesRequest.ProtoReflect.Descriptor instead.
 func (*ListProbesRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{16}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{19}
 }
 
 type ListProbesResponse struct {
@@ -1419,7 +1691,7 @@ type ListProbesResponse struct {
 
 func (x *ListProbesResponse) Reset() {
 	*x = ListProbesResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[17]
+	mi := &file_criguard_v1_admin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1431,7 +1703,7 @@ func (x *ListProbesResponse) String() string {
 func (*ListProbesResponse) ProtoMessage() {}
 
 func (x *ListProbesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[17]
+	mi := &file_criguard_v1_admin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1444,7 +1716,7 @@ func (x *ListProbesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListProbesResponse.ProtoReflect.Descriptor instead.
 func (*ListProbesResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{17}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ListProbesResponse) GetProbes() []*Probe {
@@ -1490,7 +1762,7 @@ type Probe struct {
 
 func (x *Probe) Reset() {
 	*x = Probe{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[18]
+	mi := &file_criguard_v1_admin_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1502,7 +1774,7 @@ func (x *Probe) String() string {
 func (*Probe) ProtoMessage() {}
 
 func (x *Probe) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[18]
+	mi := &file_criguard_v1_admin_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1515,7 +1787,7 @@ func (x *Probe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Probe.ProtoReflect.Descriptor instead.
 func (*Probe) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{18}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Probe) GetContainer() *Container {
@@ -1641,7 +1913,7 @@ type Span struct {
 
 func (x *Span) Reset() {
 	*x = Span{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[19]
+	mi := &file_criguard_v1_admin_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1653,7 +1925,7 @@ func (x *Span) String() string {
 func (*Span) ProtoMessage() {}
 
 func (x *Span) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[19]
+	mi := &file_criguard_v1_admin_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1666,7 +1938,7 @@ func (x *Span) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Span.ProtoReflect.Descriptor instead.
 func (*Span) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{19}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Span) GetLength() *durationpb.Duration {
@@ -1691,7 +1963,7 @@ type GetUsageRequest struct {
 
 func (x *GetUsageRequest) Reset() {
 	*x = GetUsageRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[20]
+	mi := &file_criguard_v1_admin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1703,7 +1975,7 @@ func (x *GetUsageRequest) String() string {
 func (*GetUsageRequest) ProtoMessage() {}
 
 func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[20]
+	mi := &file_criguard_v1_admin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1716,7 +1988,7 @@ func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
 func (*GetUsageRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{20}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{23}
 }
 
 type GetUsageResponse struct {
@@ -1735,7 +2007,7 @@ type GetUsageResponse struct {
 
 func (x *GetUsageResponse) Reset() {
 	*x = GetUsageResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[21]
+	mi := &file_criguard_v1_admin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1747,7 +2019,7 @@ func (x *GetUsageResponse) String() string {
 func (*GetUsageResponse) ProtoMessage() {}
 
 func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[21]
+	mi := &file_criguard_v1_admin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1760,7 +2032,7 @@ func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
 func (*GetUsageResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{21}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *GetUsageResponse) GetKubelet() *Kubelet {
@@ -1801,7 +2073,7 @@ type ExplainConfigRequest struct {
 
 func (x *ExplainConfigRequest) Reset() {
 	*x = ExplainConfigRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[22]
+	mi := &file_criguard_v1_admin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1813,7 +2085,7 @@ func (x *ExplainConfigRequest) String() string {
 func (*ExplainConfigRequest) ProtoMessage() {}
 
 func (x *ExplainConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[22]
+	mi := &file_criguard_v1_admin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1826,7 +2098,7 @@ func (x *ExplainConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainConfigRequest.ProtoReflect.Descriptor instead.
 func (*ExplainConfigRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{22}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ExplainConfigRequest) GetContainer() string {
@@ -1849,7 +2121,7 @@ type ExplainConfigResponse struct {
 
 func (x *ExplainConfigResponse) Reset() {
 	*x = ExplainConfigResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[23]
+	mi := &file_criguard_v1_admin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1861,7 +2133,7 @@ func (x *ExplainConfigResponse) String() string {
 func (*ExplainConfigResponse) ProtoMessage() {}
 
 func (x *ExplainConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[23]
+	mi := &file_criguard_v1_admin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1874,7 +2146,7 @@ func (x *ExplainConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainConfigResponse.ProtoReflect.Descriptor instead.
 func (*ExplainConfigResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{23}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ExplainConfigResponse) GetContainer() *Container {
@@ -1918,7 +2190,7 @@ type Setting struct {
 
 func (x *Setting) Reset() {
 	*x = Setting{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[24]
+	mi := &file_criguard_v1_admin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1930,7 +2202,7 @@ func (x *Setting) String() string {
 func (*Setting) ProtoMessage() {}
 
 func (x *Setting) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[24]
+	mi := &file_criguard_v1_admin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1943,7 +2215,7 @@ func (x *Setting) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Setting.ProtoReflect.Descriptor instead.
 func (*Setting) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{24}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *Setting) GetKey() string {
@@ -1976,7 +2248,7 @@ type SetBypassRequest struct {
 
 func (x *SetBypassRequest) Reset() {
 	*x = SetBypassRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[25]
+	mi := &file_criguard_v1_admin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1988,7 +2260,7 @@ func (x *SetBypassRequest) String() string {
 func (*SetBypassRequest) ProtoMessage() {}
 
 func (x *SetBypassRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[25]
+	mi := &file_criguard_v1_admin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2001,7 +2273,7 @@ func (x *SetBypassRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetBypassRequest.ProtoReflect.Descriptor instead.
 func (*SetBypassRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{25}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *SetBypassRequest) GetOn() bool {
@@ -2020,7 +2292,7 @@ type SetBypassResponse struct {
 
 func (x *SetBypassResponse) Reset() {
 	*x = SetBypassResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[26]
+	mi := &file_criguard_v1_admin_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2032,7 +2304,7 @@ func (x *SetBypassResponse) String() string {
 func (*SetBypassResponse) ProtoMessage() {}
 
 func (x *SetBypassResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[26]
+	mi := &file_criguard_v1_admin_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2045,7 +2317,7 @@ func (x *SetBypassResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetBypassResponse.ProtoReflect.Descriptor instead.
 func (*SetBypassResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{26}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *SetBypassResponse) GetState() State {
@@ -2060,7 +2332,7 @@ var File_criguard_v1_admin_proto protoreflect.FileDescriptor
 const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"\x17criguard/v1/admin.proto\x12\vcriguard.v1\x1a\x18criguard/v1/health.proto\x1a\x19criguard/v1/timeout.proto\x1a\x17criguard/v1/usage.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
-	"\x10GetStatusRequest\"\xdb\a\n" +
+	"\x10GetStatusRequest\"\x95\b\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x124\n" +
 	"\astarted\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\astarted\x12\x16\n" +
@@ -2086,7 +2358,25 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\x19kubelet_discards_timeouts\x18\x15 \x01(\bR\x17kubeletDiscardsTimeouts\x120\n" +
 	"\n" +
 	"long_hooks\x18\x16 \x03(\v2\x11.criguard.v1.ExecR\tlongHooks\x12#\n" +
-	"\rhung_statuses\x18\x17 \x03(\tR\fhungStatuses\"\xd7\x01\n" +
+	"\rhung_statuses\x18\x17 \x03(\tR\fhungStatuses\x128\n" +
+	"\vstuck_shims\x18\x18 \x01(\v2\x17.criguard.v1.StuckShimsR\n" +
+	"stuckShims\"y\n" +
+	"\n" +
+	"StuckShims\x12A\n" +
+	"\funresponsive\x18\x01 \x03(\v2\x1d.criguard.v1.UnresponsiveShimR\funresponsive\x12(\n" +
+	"\x04acts\x18\x02 \x03(\v2\x14.criguard.v1.ShimActR\x04acts\"\x92\x01\n" +
+	"\x10UnresponsiveShim\x12\"\n" +
+	"\x03pod\x18\x01 \x01(\v2\x10.criguard.v1.PodR\x03pod\x12\x10\n" +
+	"\x03pid\x18\x02 \x01(\x05R\x03pid\x120\n" +
+	"\x05since\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12\x16\n" +
+	"\x06spared\x18\x04 \x01(\tR\x06spared\"\x86\x02\n" +
+	"\aShimAct\x12.\n" +
+	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12%\n" +
+	"\x04mode\x18\x02 \x01(\x0e2\x11.criguard.v1.ModeR\x04mode\x12/\n" +
+	"\x06action\x18\x03 \x01(\x0e2\x17.criguard.v1.ShimActionR\x06action\x12\"\n" +
+	"\x03pod\x18\x04 \x01(\v2\x10.criguard.v1.PodR\x03pod\x124\n" +
+	"\tcontainer\x18\x05 \x01(\v2\x16.criguard.v1.ContainerR\tcontainer\x12\x19\n" +
+	"\bshim_pid\x18\x06 \x01(\x05R\ashimPid\"\xd7\x01\n" +
 	"\bEviction\x12%\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x11.criguard.v1.ModeR\x04mode\x127\n" +
 	"\tlast_pass\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\blastPass\x12&\n" +
@@ -2200,7 +2490,13 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\x10SetBypassRequest\x12\x0e\n" +
 	"\x02on\x18\x01 \x01(\bR\x02on\"=\n" +
 	"\x11SetBypassResponse\x12(\n" +
-	"\x05state\x18\x01 \x01(\x0e2\x12.criguard.v1.StateR\x05state*Z\n" +
+	"\x05state\x18\x01 \x01(\x0e2\x12.criguard.v1.StateR\x05state*|\n" +
+	"\n" +
+	"ShimAction\x12\x1b\n" +
+	"\x17SHIM_ACTION_UNSPECIFIED\x10\x00\x12\x16\n" +
+	"\x12SHIM_ACTION_SIGNAL\x10\x01\x12\x1e\n" +
+	"\x1aSHIM_ACTION_KILL_CONTAINER\x10\x02\x12\x19\n" +
+	"\x15SHIM_ACTION_KILL_SHIM\x10\x03*Z\n" +
 	"\x05State\x12\x15\n" +
 	"\x11STATE_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fSTATE_ACTIVE\x10\x01\x12\x12\n" +
@@ -2240,140 +2536,154 @@ func file_criguard_v1_admin_proto_rawDescGZIP() []byte {
 	return file_criguard_v1_admin_proto_rawDescData
 }
 
-var file_criguard_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_criguard_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
+var file_criguard_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
+var file_criguard_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
 var file_criguard_v1_admin_proto_goTypes = []any{
-	(State)(0),                    // 0: criguard.v1.State
-	(Mode)(0),                     // 1: criguard.v1.Mode
-	(ExecKind)(0),                 // 2: criguard.v1.ExecKind
-	(*GetStatusRequest)(nil),      // 3: criguard.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),     // 4: criguard.v1.GetStatusResponse
-	(*Eviction)(nil),              // 5: criguard.v1.Eviction
-	(*Cut)(nil),                   // 6: criguard.v1.Cut
-	(*Kills)(nil),                 // 7: criguard.v1.Kills
-	(*Survivor)(nil),              // 8: criguard.v1.Survivor
-	(*Runtime)(nil),               // 9: criguard.v1.Runtime
-	(*Config)(nil),                // 10: criguard.v1.Config
-	(*ListExecsRequest)(nil),      // 11: criguard.v1.ListExecsRequest
-	(*ListExecsResponse)(nil),     // 12: criguard.v1.ListExecsResponse
-	(*Exec)(nil),                  // 13: criguard.v1.Exec
-	(*ListTimeoutsRequest)(nil),   // 14: criguard.v1.ListTimeoutsRequest
-	(*ListTimeoutsResponse)(nil),  // 15: criguard.v1.ListTimeoutsResponse
-	(*WatchTimeoutsRequest)(nil),  // 16: criguard.v1.WatchTimeoutsRequest
-	(*WatchTimeoutsResponse)(nil), // 17: criguard.v1.WatchTimeoutsResponse
-	(*Timeout)(nil),               // 18: criguard.v1.Timeout
-	(*ListProbesRequest)(nil),     // 19: criguard.v1.ListProbesRequest
-	(*ListProbesResponse)(nil),    // 20: criguard.v1.ListProbesResponse
-	(*Probe)(nil),                 // 21: criguard.v1.Probe
-	(*Span)(nil),                  // 22: criguard.v1.Span
-	(*GetUsageRequest)(nil),       // 23: criguard.v1.GetUsageRequest
-	(*GetUsageResponse)(nil),      // 24: criguard.v1.GetUsageResponse
-	(*ExplainConfigRequest)(nil),  // 25: criguard.v1.ExplainConfigRequest
-	(*ExplainConfigResponse)(nil), // 26: criguard.v1.ExplainConfigResponse
-	(*Setting)(nil),               // 27: criguard.v1.Setting
-	(*SetBypassRequest)(nil),      // 28: criguard.v1.SetBypassRequest
-	(*SetBypassResponse)(nil),     // 29: criguard.v1.SetBypassResponse
-	nil,                           // 30: criguard.v1.Kills.ZombiesEntry
-	(*timestamppb.Timestamp)(nil), // 31: google.protobuf.Timestamp
-	(*Stats)(nil),                 // 32: criguard.v1.Stats
-	(*Kubelet)(nil),               // 33: criguard.v1.Kubelet
-	(*Lease)(nil),                 // 34: criguard.v1.Lease
-	(*ShortCircuit)(nil),          // 35: criguard.v1.ShortCircuit
-	(*Check)(nil),                 // 36: criguard.v1.Check
-	(*Caller)(nil),                // 37: criguard.v1.Caller
-	(*Pod)(nil),                   // 38: criguard.v1.Pod
-	(*durationpb.Duration)(nil),   // 39: google.protobuf.Duration
-	(*Container)(nil),             // 40: criguard.v1.Container
-	(*Process)(nil),               // 41: criguard.v1.Process
-	(DelayCause)(0),               // 42: criguard.v1.DelayCause
-	(*ExecTimeout)(nil),           // 43: criguard.v1.ExecTimeout
-	(*Signal)(nil),                // 44: criguard.v1.Signal
-	(*PodUsage)(nil),              // 45: criguard.v1.PodUsage
+	(ShimAction)(0),               // 0: criguard.v1.ShimAction
+	(State)(0),                    // 1: criguard.v1.State
+	(Mode)(0),                     // 2: criguard.v1.Mode
+	(ExecKind)(0),                 // 3: criguard.v1.ExecKind
+	(*GetStatusRequest)(nil),      // 4: criguard.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),     // 5: criguard.v1.GetStatusResponse
+	(*StuckShims)(nil),            // 6: criguard.v1.StuckShims
+	(*UnresponsiveShim)(nil),      // 7: criguard.v1.UnresponsiveShim
+	(*ShimAct)(nil),               // 8: criguard.v1.ShimAct
+	(*Eviction)(nil),              // 9: criguard.v1.Eviction
+	(*Cut)(nil),                   // 10: criguard.v1.Cut
+	(*Kills)(nil),                 // 11: criguard.v1.Kills
+	(*Survivor)(nil),              // 12: criguard.v1.Survivor
+	(*Runtime)(nil),               // 13: criguard.v1.Runtime
+	(*Config)(nil),                // 14: criguard.v1.Config
+	(*ListExecsRequest)(nil),      // 15: criguard.v1.ListExecsRequest
+	(*ListExecsResponse)(nil),     // 16: criguard.v1.ListExecsResponse
+	(*Exec)(nil),                  // 17: criguard.v1.Exec
+	(*ListTimeoutsRequest)(nil),   // 18: criguard.v1.ListTimeoutsRequest
+	(*ListTimeoutsResponse)(nil),  // 19: criguard.v1.ListTimeoutsResponse
+	(*WatchTimeoutsRequest)(nil),  // 20: criguard.v1.WatchTimeoutsRequest
+	(*WatchTimeoutsResponse)(nil), // 21: criguard.v1.WatchTimeoutsResponse
+	(*Timeout)(nil),               // 22: criguard.v1.Timeout
+	(*ListProbesRequest)(nil),     // 23: criguard.v1.ListProbesRequest
+	(*ListProbesResponse)(nil),    // 24: criguard.v1.ListProbesResponse
+	(*Probe)(nil),                 // 25: criguard.v1.Probe
+	(*Span)(nil),                  // 26: criguard.v1.Span
+	(*GetUsageRequest)(nil),       // 27: criguard.v1.GetUsageRequest
+	(*GetUsageResponse)(nil),      // 28: criguard.v1.GetUsageResponse
+	(*ExplainConfigRequest)(nil),  // 29: criguard.v1.ExplainConfigRequest
+	(*ExplainConfigResponse)(nil), // 30: criguard.v1.ExplainConfigResponse
+	(*Setting)(nil),               // 31: criguard.v1.Setting
+	(*SetBypassRequest)(nil),      // 32: criguard.v1.SetBypassRequest
+	(*SetBypassResponse)(nil),     // 33: criguard.v1.SetBypassResponse
+	nil,                           // 34: criguard.v1.Kills.ZombiesEntry
+	(*timestamppb.Timestamp)(nil), // 35: google.protobuf.Timestamp
+	(*Stats)(nil),                 // 36: criguard.v1.Stats
+	(*Kubelet)(nil),               // 37: criguard.v1.Kubelet
+	(*Lease)(nil),                 // 38: criguard.v1.Lease
+	(*ShortCircuit)(nil),          // 39: criguard.v1.ShortCircuit
+	(*Check)(nil),                 // 40: criguard.v1.Check
+	(*Caller)(nil),                // 41: criguard.v1.Caller
+	(*Pod)(nil),                   // 42: criguard.v1.Pod
+	(*Container)(nil),             // 43: criguard.v1.Container
+	(*durationpb.Duration)(nil),   // 44: google.protobuf.Duration
+	(*Process)(nil),               // 45: criguard.v1.Process
+	(DelayCause)(0),               // 46: criguard.v1.DelayCause
+	(*ExecTimeout)(nil),           // 47: criguard.v1.ExecTimeout
+	(*Signal)(nil),                // 48: criguard.v1.Signal
+	(*PodUsage)(nil),              // 49: criguard.v1.PodUsage
 }
 var file_criguard_v1_admin_proto_depIdxs = []int32{
-	31, // 0: criguard.v1.GetStatusResponse.started:type_name -> google.protobuf.Timestamp
-	0,  // 1: criguard.v1.GetStatusResponse.state:type_name -> criguard.v1.State
-	9,  // 2: criguard.v1.GetStatusResponse.runtime:type_name -> criguard.v1.Runtime
-	10, // 3: criguard.v1.GetStatusResponse.config:type_name -> criguard.v1.Config
-	7,  // 4: criguard.v1.GetStatusResponse.kills:type_name -> criguard.v1.Kills
-	32, // 5: criguard.v1.GetStatusResponse.stats:type_name -> criguard.v1.Stats
-	33, // 6: criguard.v1.GetStatusResponse.kubelet:type_name -> criguard.v1.Kubelet
-	5,  // 7: criguard.v1.GetStatusResponse.eviction:type_name -> criguard.v1.Eviction
-	34, // 8: criguard.v1.GetStatusResponse.lease:type_name -> criguard.v1.Lease
-	35, // 9: criguard.v1.GetStatusResponse.short_circuit:type_name -> criguard.v1.ShortCircuit
-	36, // 10: criguard.v1.GetStatusResponse.checks:type_name -> criguard.v1.Check
-	37, // 11: criguard.v1.GetStatusResponse.callers:type_name -> criguard.v1.Caller
-	13, // 12: criguard.v1.GetStatusResponse.delayed:type_name -> criguard.v1.Exec
-	13, // 13: criguard.v1.GetStatusResponse.long_hooks:type_name -> criguard.v1.Exec
-	1,  // 14: criguard.v1.Eviction.mode:type_name -> criguard.v1.Mode
-	31, // 15: criguard.v1.Eviction.last_pass:type_name -> google.protobuf.Timestamp
-	6,  // 16: criguard.v1.Eviction.cuts:type_name -> criguard.v1.Cut
-	31, // 17: criguard.v1.Cut.time:type_name -> google.protobuf.Timestamp
-	1,  // 18: criguard.v1.Cut.mode:type_name -> criguard.v1.Mode
-	38, // 19: criguard.v1.Cut.pod:type_name -> criguard.v1.Pod
-	39, // 20: criguard.v1.Cut.grace_left:type_name -> google.protobuf.Duration
-	30, // 21: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
-	8,  // 22: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
-	40, // 23: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
-	38, // 24: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
-	41, // 25: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
-	31, // 26: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
-	31, // 27: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
-	1,  // 28: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
-	13, // 29: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
-	40, // 30: criguard.v1.Exec.container:type_name -> criguard.v1.Container
-	38, // 31: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
-	2,  // 32: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
-	1,  // 33: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
-	39, // 34: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
-	39, // 35: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
-	42, // 36: criguard.v1.Exec.delayed_by:type_name -> criguard.v1.DelayCause
-	18, // 37: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
-	18, // 38: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
-	31, // 39: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
-	1,  // 40: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
-	2,  // 41: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
-	43, // 42: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
-	21, // 43: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
-	40, // 44: criguard.v1.Probe.container:type_name -> criguard.v1.Container
-	38, // 45: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
-	1,  // 46: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
-	39, // 47: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
-	39, // 48: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
-	22, // 49: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
-	22, // 50: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
-	22, // 51: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
-	22, // 52: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
-	39, // 53: criguard.v1.Span.length:type_name -> google.protobuf.Duration
-	33, // 54: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
-	44, // 55: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
-	45, // 56: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
-	40, // 57: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
-	38, // 58: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
-	0,  // 59: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
-	27, // 60: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
-	0,  // 61: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
-	3,  // 62: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
-	11, // 63: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
-	14, // 64: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
-	16, // 65: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
-	19, // 66: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
-	23, // 67: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
-	25, // 68: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
-	28, // 69: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
-	4,  // 70: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
-	12, // 71: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
-	15, // 72: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
-	17, // 73: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
-	20, // 74: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
-	24, // 75: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
-	26, // 76: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
-	29, // 77: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
-	70, // [70:78] is the sub-list for method output_type
-	62, // [62:70] is the sub-list for method input_type
-	62, // [62:62] is the sub-list for extension type_name
-	62, // [62:62] is the sub-list for extension extendee
-	0,  // [0:62] is the sub-list for field type_name
+	35, // 0: criguard.v1.GetStatusResponse.started:type_name -> google.protobuf.Timestamp
+	1,  // 1: criguard.v1.GetStatusResponse.state:type_name -> criguard.v1.State
+	13, // 2: criguard.v1.GetStatusResponse.runtime:type_name -> criguard.v1.Runtime
+	14, // 3: criguard.v1.GetStatusResponse.config:type_name -> criguard.v1.Config
+	11, // 4: criguard.v1.GetStatusResponse.kills:type_name -> criguard.v1.Kills
+	36, // 5: criguard.v1.GetStatusResponse.stats:type_name -> criguard.v1.Stats
+	37, // 6: criguard.v1.GetStatusResponse.kubelet:type_name -> criguard.v1.Kubelet
+	9,  // 7: criguard.v1.GetStatusResponse.eviction:type_name -> criguard.v1.Eviction
+	38, // 8: criguard.v1.GetStatusResponse.lease:type_name -> criguard.v1.Lease
+	39, // 9: criguard.v1.GetStatusResponse.short_circuit:type_name -> criguard.v1.ShortCircuit
+	40, // 10: criguard.v1.GetStatusResponse.checks:type_name -> criguard.v1.Check
+	41, // 11: criguard.v1.GetStatusResponse.callers:type_name -> criguard.v1.Caller
+	17, // 12: criguard.v1.GetStatusResponse.delayed:type_name -> criguard.v1.Exec
+	17, // 13: criguard.v1.GetStatusResponse.long_hooks:type_name -> criguard.v1.Exec
+	6,  // 14: criguard.v1.GetStatusResponse.stuck_shims:type_name -> criguard.v1.StuckShims
+	7,  // 15: criguard.v1.StuckShims.unresponsive:type_name -> criguard.v1.UnresponsiveShim
+	8,  // 16: criguard.v1.StuckShims.acts:type_name -> criguard.v1.ShimAct
+	42, // 17: criguard.v1.UnresponsiveShim.pod:type_name -> criguard.v1.Pod
+	35, // 18: criguard.v1.UnresponsiveShim.since:type_name -> google.protobuf.Timestamp
+	35, // 19: criguard.v1.ShimAct.time:type_name -> google.protobuf.Timestamp
+	2,  // 20: criguard.v1.ShimAct.mode:type_name -> criguard.v1.Mode
+	0,  // 21: criguard.v1.ShimAct.action:type_name -> criguard.v1.ShimAction
+	42, // 22: criguard.v1.ShimAct.pod:type_name -> criguard.v1.Pod
+	43, // 23: criguard.v1.ShimAct.container:type_name -> criguard.v1.Container
+	2,  // 24: criguard.v1.Eviction.mode:type_name -> criguard.v1.Mode
+	35, // 25: criguard.v1.Eviction.last_pass:type_name -> google.protobuf.Timestamp
+	10, // 26: criguard.v1.Eviction.cuts:type_name -> criguard.v1.Cut
+	35, // 27: criguard.v1.Cut.time:type_name -> google.protobuf.Timestamp
+	2,  // 28: criguard.v1.Cut.mode:type_name -> criguard.v1.Mode
+	42, // 29: criguard.v1.Cut.pod:type_name -> criguard.v1.Pod
+	44, // 30: criguard.v1.Cut.grace_left:type_name -> google.protobuf.Duration
+	34, // 31: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
+	12, // 32: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
+	43, // 33: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
+	42, // 34: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
+	45, // 35: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
+	35, // 36: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
+	35, // 37: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
+	2,  // 38: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
+	17, // 39: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
+	43, // 40: criguard.v1.Exec.container:type_name -> criguard.v1.Container
+	42, // 41: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
+	3,  // 42: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
+	2,  // 43: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
+	44, // 44: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
+	44, // 45: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
+	46, // 46: criguard.v1.Exec.delayed_by:type_name -> criguard.v1.DelayCause
+	22, // 47: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
+	22, // 48: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
+	35, // 49: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
+	2,  // 50: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
+	3,  // 51: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
+	47, // 52: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
+	25, // 53: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
+	43, // 54: criguard.v1.Probe.container:type_name -> criguard.v1.Container
+	42, // 55: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
+	2,  // 56: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
+	44, // 57: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
+	44, // 58: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
+	26, // 59: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
+	26, // 60: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
+	26, // 61: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
+	26, // 62: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
+	44, // 63: criguard.v1.Span.length:type_name -> google.protobuf.Duration
+	37, // 64: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
+	48, // 65: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
+	49, // 66: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
+	43, // 67: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
+	42, // 68: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
+	1,  // 69: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
+	31, // 70: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
+	1,  // 71: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
+	4,  // 72: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
+	15, // 73: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
+	18, // 74: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
+	20, // 75: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
+	23, // 76: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
+	27, // 77: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
+	29, // 78: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
+	32, // 79: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
+	5,  // 80: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
+	16, // 81: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
+	19, // 82: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
+	21, // 83: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
+	24, // 84: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
+	28, // 85: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
+	30, // 86: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
+	33, // 87: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
+	80, // [80:88] is the sub-list for method output_type
+	72, // [72:80] is the sub-list for method input_type
+	72, // [72:72] is the sub-list for extension type_name
+	72, // [72:72] is the sub-list for extension extendee
+	0,  // [0:72] is the sub-list for field type_name
 }
 
 func init() { file_criguard_v1_admin_proto_init() }
@@ -2389,8 +2699,8 @@ func file_criguard_v1_admin_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_criguard_v1_admin_proto_rawDesc), len(file_criguard_v1_admin_proto_rawDesc)),
-			NumEnums:      3,
-			NumMessages:   28,
+			NumEnums:      4,
+			NumMessages:   31,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

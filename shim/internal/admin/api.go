@@ -44,6 +44,7 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		ShortCircuit:  describeCircuit(a.Execs.Circuit()),
 		Checks:        describeAll(a.Health.Checks(), describeCheck),
 		Eviction:      describeEviction(a.Stops.Status()),
+		StuckShims:    describeStuckShims(a.Shims.Status()),
 		HungStatuses:  a.Relist.Status().Hung,
 		Pid:           int32(os.Getpid()),
 	}

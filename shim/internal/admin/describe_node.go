@@ -13,6 +13,7 @@ import (
 	"github.com/criguard/criguard/shim/internal/eviction"
 	"github.com/criguard/criguard/shim/internal/health"
 	"github.com/criguard/criguard/shim/internal/stats"
+	"github.com/criguard/criguard/shim/internal/stuckshim"
 )
 
 // This file turns what the handlers report about the node into the API's messages.
@@ -72,6 +73,29 @@ func describePreemption(p eviction.Preemption) *criguardv1.Cut {
 	return &criguardv1.Cut{
 		Time: timestamppb.New(p.Time), Mode: DescribeMode(p.Mode), Pod: describePod(p.Pod),
 		Signal: p.Signal, Available: p.Available, Threshold: p.Threshold, GraceLeft: durationpb.New(p.GraceLeft),
+	}
+}
+
+var shimActions = map[stuckshim.Action]criguardv1.ShimAction{
+	stuckshim.Signal:        criguardv1.ShimAction_SHIM_ACTION_SIGNAL,
+	stuckshim.KillContainer: criguardv1.ShimAction_SHIM_ACTION_KILL_CONTAINER,
+	stuckshim.KillShim:      criguardv1.ShimAction_SHIM_ACTION_KILL_SHIM,
+}
+
+func describeStuckShims(s stuckshim.Status) *criguardv1.StuckShims {
+	return &criguardv1.StuckShims{
+		Unresponsive: describeAll(s.Unresponsive, func(u stuckshim.Unresponsive) *criguardv1.UnresponsiveShim {
+			return &criguardv1.UnresponsiveShim{Pod: describePod(u.Pod), Pid: int32(u.PID), Since: timestamppb.New(u.Since), Spared: strings.ToValidUTF8(u.Spared, "?")}
+		}),
+		Acts: describeAll(s.Latest, func(a stuckshim.Act) *criguardv1.ShimAct {
+			described := &criguardv1.ShimAct{
+				Time: timestamppb.New(a.Time), Mode: DescribeMode(a.Mode), Action: shimActions[a.Action], Pod: describePod(a.Pod), ShimPid: int32(a.ShimPID),
+			}
+			if c := a.Container; c != nil {
+				described.Container = &criguardv1.Container{Id: c.ID, Name: c.Name}
+			}
+			return described
+		}),
 	}
 }
 

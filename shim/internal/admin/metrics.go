@@ -11,6 +11,7 @@ import (
 	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/shim/internal/health"
 	"github.com/criguard/criguard/shim/internal/probestats"
+	"github.com/criguard/criguard/shim/internal/stuckshim"
 	"github.com/criguard/criguard/timeouts"
 )
 
@@ -19,23 +20,25 @@ func describe(name, help string, labels ...string) *prometheus.Desc {
 }
 
 var (
-	buildInfo      = describe("build_info", "Always 1.", "version")
-	state          = describe("state", "1 for the state that criguard is in. In any but active it only forwards calls.", "state")
-	configValid    = describe("config_valid", "Whether the latest reading of the configuration file succeeded.")
-	problems       = describe("problems", "Parts of criguard that do not work; criguard status lists them.")
-	runtimeUp      = describe("runtime_connected", "Whether criguard has a connection to the runtime.")
-	inFlight       = describe("execs_in_flight", "ExecSync calls that are being enforced or audited.")
-	nodeTotal      = describe("timeouts_total", "Execs that timed out, or in audit mode would have.", "mode", "reason")
-	zombies        = describe("zombies_total", "Killed processes that were left for a container's PID 1 to reap.", "cause")
-	delaysTotal    = describe("probe_delays_total", "Calls that were delayed, as the probe's runs leave what cannot be removed.", "cause")
-	survivors      = describe("unkillable_processes", "Processes that have outlived SIGKILL and are still there.")
-	healthProblem  = describe("health_problem", "Whether a check of criguard health finds a problem. Absent while it cannot tell.", "check")
-	timingOut      = describe("containers_timing_out", "Containers with a probe that is timing out.")
-	probed         = describe("containers_probed", "Running containers seen with an exec probe.")
-	heldTotal      = describe("held_timeouts_total", "Timeouts that were held back from kubelet.")
-	panicsTotal    = describe("panics_total", "Panics that criguard has recovered from.")
-	failedStatuses = describe("status_calls_failed_total", "ContainerStatus and PodSandboxStatus calls that criguard failed, as they hung while others did not.")
-	droppedLines   = describe("log_lines_dropped_total", "Log lines that were dropped, as the log's reader did not keep up.")
+	buildInfo         = describe("build_info", "Always 1.", "version")
+	state             = describe("state", "1 for the state that criguard is in. In any but active it only forwards calls.", "state")
+	configValid       = describe("config_valid", "Whether the latest reading of the configuration file succeeded.")
+	problems          = describe("problems", "Parts of criguard that do not work; criguard status lists them.")
+	runtimeUp         = describe("runtime_connected", "Whether criguard has a connection to the runtime.")
+	inFlight          = describe("execs_in_flight", "ExecSync calls that are being enforced or audited.")
+	nodeTotal         = describe("timeouts_total", "Execs that timed out, or in audit mode would have.", "mode", "reason")
+	zombies           = describe("zombies_total", "Killed processes that were left for a container's PID 1 to reap.", "cause")
+	delaysTotal       = describe("probe_delays_total", "Calls that were delayed, as the probe's runs leave what cannot be removed.", "cause")
+	survivors         = describe("unkillable_processes", "Processes that have outlived SIGKILL and are still there.")
+	healthProblem     = describe("health_problem", "Whether a check of criguard health finds a problem. Absent while it cannot tell.", "check")
+	timingOut         = describe("containers_timing_out", "Containers with a probe that is timing out.")
+	probed            = describe("containers_probed", "Running containers seen with an exec probe.")
+	heldTotal         = describe("held_timeouts_total", "Timeouts that were held back from kubelet.")
+	panicsTotal       = describe("panics_total", "Panics that criguard has recovered from.")
+	failedStatuses    = describe("status_calls_failed_total", "ContainerStatus and PodSandboxStatus calls that criguard failed, as they hung while others did not.")
+	shimActs          = describe("stuck_shim_actions_total", "What criguard did to see a stop through behind an unresponsive shim, or in audit mode would have.", "mode", "action")
+	unresponsiveShims = describe("unresponsive_shims", "Shims that have been silent since a stop was asked of them.")
+	droppedLines      = describe("log_lines_dropped_total", "Log lines that were dropped, as the log's reader did not keep up.")
 
 	execsTotal    = describe("container_execs_total", "ExecSync calls.", "namespace", "container", "mode")
 	timeoutsTotal = describe("container_timeouts_total", "Execs that timed out, or in audit mode would have.", "namespace", "container", "mode")
@@ -96,6 +99,14 @@ func (c collector) collectHealth(e emitter) {
 	e.counter(heldTotal, circuit.Held)
 	e.counter(failedStatuses, c.Relist.Status().Failed)
 	e.counter(panicsTotal, rescue.Count())
+
+	shims := c.Shims.Status()
+	e.gauge(unresponsiveShims, float64(len(shims.Unresponsive)))
+	for _, mode := range []config.Mode{config.Enforce, config.Audit} {
+		for action := range shimActions {
+			e.counter(shimActs, shims.Counts[stuckshim.Kind{Mode: mode, Action: action}], string(mode), string(action))
+		}
+	}
 }
 
 func (c collector) collect(e emitter) {

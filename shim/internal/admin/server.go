@@ -24,6 +24,7 @@ import (
 	"github.com/criguard/criguard/shim/internal/relist"
 	"github.com/criguard/criguard/shim/internal/socket"
 	"github.com/criguard/criguard/shim/internal/stats"
+	"github.com/criguard/criguard/shim/internal/stuckshim"
 )
 
 const (
@@ -67,6 +68,7 @@ type Options struct {
 	Signals  *stats.Signals
 	Stops    *eviction.Handler
 	Health   *health.Handler
+	Shims    *stuckshim.Handler
 	Relist   *relist.Guard
 	Problems *Problems
 	// DroppedLogLines returns how many lines the log has lost. Nil stands for a log that loses none.

@@ -38,6 +38,8 @@ type Options struct {
 	Signals func() []evictionsignal.Reading
 	// UsedByPod returns how much of a signal's resource each pod uses, by UID.
 	UsedByPod func(ctx context.Context, signal string) map[string]uint64
+	// Shorten lowers the grace period of a container's stop, where criguard sees that through itself.
+	Shorten func(containerID string, grace time.Duration)
 	// Problem is told why kubelet's passes cannot be seen, or nil.
 	Problem func(error)
 	Log     *zap.Logger

@@ -63,9 +63,11 @@ func responsive(lease LeaseStatus) (Result, string) {
 // stuck waits as long as the lease lasts.
 func (h *Handler) stuck(lease LeaseStatus) (Result, string) {
 	timeout := lease.Terms.LeaseDuration
-	switch containers := h.opts.Unstarted(timeout); {
+	switch containers, pods := h.opts.Unstarted(timeout), h.opts.StuckStops(); {
 	case lease.Lapsed:
 		return Unknown, "the whole runtime is unresponsive"
+	case len(pods) > 0:
+		return Problem, fmt.Sprintf("a stuck shim keeps %s from stopping (1 of %d)", pods[0], len(pods))
 	case len(containers) > 0:
 		return Problem, fmt.Sprintf("no exec starts in %s (1 of %d)", containers[0], len(containers))
 	case h.opts.StatsStalled() >= timeout:

@@ -36,6 +36,8 @@ type Options struct {
 	StatsStalled func() time.Duration
 	// Unstarted names the containers in which no exec has started for that long.
 	Unstarted func(time.Duration) []string
+	// StuckStops names the pods that cannot finish a stop, as their shim is unresponsive.
+	StuckStops func() []string
 	// Unkillable returns how many processes have outlived SIGKILL, and names the oldest.
 	Unkillable func() (n int, oldest string)
 	Circuit    func() breaker.Status

@@ -13,7 +13,6 @@ import (
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/test/e2e/internal/suite"
 	"github.com/criguard/criguard/test/kube"
-	"github.com/criguard/criguard/test/node"
 )
 
 // blockOnHook leaves kubelet waiting for a hook, with the disk just past its hard threshold.
@@ -104,9 +103,7 @@ func preemptsASidecarToo(t *testing.T, control *kube.Cluster) {
 	n := press(t, control, enforce, diskThresholds)
 	nap := corev1.Container{Lifecycle: &corev1.Lifecycle{PreStop: &corev1.LifecycleHandler{Sleep: &corev1.SleepAction{Seconds: 5}}}}
 	n.start(t, nap, 10, 1, "exit")
-	n.sidecars = []corev1.Container{{
-		Name: "sidecar", Image: node.Image, Command: []string{"sleep", "2147483647"}, RestartPolicy: new(corev1.ContainerRestartPolicyAlways),
-	}}
+	n.sidecars = sidecarOnly()
 	slow := n.start(t, nap, sevenHours, 30, markStop)
 	status, err := n.Pod(t.Context(), slow.name)
 	suite.Must(t, err)

@@ -13,7 +13,7 @@ import (
 	"github.com/criguard/criguard/runtime/index"
 )
 
-const fixShims = "Send a stopped shim or conmon SIGCONT. For one that runs, look for a hung mount or a process in state D, and drain the node if it stays."
+const fixShims = "Send a stopped shim or conmon SIGCONT. For one that runs, look for a hung mount or a process in state D. With criguard in mode enforce, deleting the pod gets rid of its shim."
 
 func checkShims(ctx context.Context, w *workloads) []Finding {
 	// All at once, so that a stuck one takes none of the others' time.

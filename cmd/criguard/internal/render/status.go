@@ -65,6 +65,7 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 	for _, id := range s.GetHungStatuses() {
 		t.row("STATUS CALL HANGS:", fmt.Sprintf("for container or pod %.13s; such calls fail at once, so that other pods go on", id))
 	}
+	stuckShims(t, s.GetStuckShims())
 	t.row("Stats calls:", stats(s.GetStats()))
 	t.row("Kubelet:", kubelet(s.GetKubelet()))
 	eviction(t, s.GetEviction())

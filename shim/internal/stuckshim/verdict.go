@@ -1,0 +1,96 @@
+package stuckshim
+
+import (
+	"time"
+
+	"github.com/criguard/criguard/shim/config"
+)
+
+// Silence is time in which the shim could have answered a ping, and did not.
+const (
+	// unresponsiveAfter is the silence, during one stop, after which criguard does the shim's part in it.
+	unresponsiveAfter = 8 * time.Second
+	// minSilence is the least for which a shim is killed, however short the grace periods.
+	minSilence = 25 * time.Second
+)
+
+// progress is how far one stop has come.
+type progress struct {
+	// silence is that since the stop arrived or the shim last answered. sawSilence stays set after an answer.
+	silence    time.Duration
+	sawSilence bool
+	// graceFrom is zero until the container is known to have had its stop signal, from whomever.
+	graceFrom time.Time
+	// takenOver is set once criguard has acted, and done once the container has no processes to wait for.
+	takenOver, done bool
+}
+
+// step is what a stop calls for now.
+type step int
+
+const (
+	wait step = iota
+	sendSignal
+	killContainer
+	// markDone needs no act: there is nothing to signal.
+	markDone
+)
+
+// next returns the step for a container whose first process has exited or not.
+func (p progress) next(now time.Time, grace time.Duration, exited bool) step {
+	switch {
+	case p.done || !p.takenOver && p.silence < unresponsiveAfter:
+		return wait
+	case exited:
+		return markDone
+	case p.graceFrom.IsZero() && grace > 0:
+		return sendSignal
+	case now.Sub(p.graceFrom) >= grace:
+		return killContainer
+	default:
+		return wait
+	}
+}
+
+// member is a container that the runtime lists as running in the pod.
+type member struct {
+	name string
+	mode config.Mode
+	// stopped is set if a stop in that mode has been seen through, and grace is that stop's.
+	stopped bool
+	grace   time.Duration
+}
+
+// verdict is what becomes of a silent shim once every stop in flight is done.
+type verdict int
+
+const (
+	// tooEarly means that it has not been silent for long enough.
+	tooEarly verdict = iota
+	// spare means that its end would kill a container that nobody has asked to stop.
+	spare
+	// killShim and auditShim mean that it is killed, or would be in mode enforce.
+	killShim
+	auditShim
+)
+
+// judge returns the verdict, and the container that the shim is spared for. mode is the weakest among the stops.
+func judge(members []member, mode config.Mode, silence time.Duration) (verdict, string) {
+	longest := minSilence
+	for _, m := range members {
+		if !m.stopped {
+			return spare, m.name
+		}
+		if longest = max(longest, m.grace); m.mode != config.Enforce {
+			mode = m.mode
+		}
+	}
+	switch {
+	case silence < longest:
+		return tooEarly, ""
+	case mode == config.Enforce:
+		return killShim, ""
+	default:
+		return auditShim, ""
+	}
+}

@@ -1,0 +1,242 @@
+//go:build e2e
+
+package kubelet_test
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criguard/criguard/test/e2e/internal/suite"
+	"github.com/criguard/criguard/test/node"
+)
+
+func needLongOnContainerd(t *testing.T) {
+	t.Helper()
+	if !suite.Long() {
+		t.Skip("make test-long runs it")
+	}
+	if !suite.OnContainerd() {
+		t.Skip("CRI-O has no shim to get stuck")
+	}
+}
+
+func sidecarOnly() []corev1.Container {
+	return []corev1.Container{{
+		Name: "sidecar", Image: node.Image, Command: []string{"sleep", "2147483647"}, RestartPolicy: new(corev1.ContainerRestartPolicyAlways),
+	}}
+}
+
+func TestAPodWithAStuckShimCanGo(t *testing.T) {
+	needLongOnContainerd(t)
+	guard := suite.Operate(t, "exec: {startAllowance: 2s}\nrules: [{match: {container: audited}, exec: {mode: audit}}]")
+	c := startKubelet(t, startCluster(t), guard.Client)
+	c.forceDelete = true
+	liveness := corev1.Container{LivenessProbe: probe(1, "true")}
+	hook := &corev1.Lifecycle{PreStop: &corev1.LifecycleHandler{Exec: &corev1.ExecAction{Command: []string{"sleep", "300"}}}}
+	bystander := c.doom(t, liveness, 1)
+	plain, hooked, restarted := c.doom(t, corev1.Container{}, 30), c.doom(t, corev1.Container{Lifecycle: hook}, 10), c.doom(t, liveness, 5)
+	audited, crashed := c.doom(t, corev1.Container{Name: "audited"}, 5), c.doom(t, corev1.Container{}, 5)
+	idle := c.doom(t, corev1.Container{Command: []string{"sh", "-c", ": >/shared/alive; until [ -e /shared/exit ]; do /bin/sleep 0.2; done"}}, 5)
+	c.sidecars = sidecarOnly()
+	withSidecar, spared := c.doom(t, corev1.Container{}, 20), c.doom(t, liveness, 5)
+
+	suite.Together(t, map[string]func(*testing.T){
+		"deleted": func(t *testing.T) {
+			plain.wantGone(t, plain.stickAndDelete(t))
+			plain.wantWholeGrace(t)
+			plain.wantActs(t, guard, allThreeActs)
+		},
+		"deleted, with a preStop hook": func(t *testing.T) { hooked.wantGone(t, hooked.stickAndDelete(t)) },
+		"deleted, with a sidecar": func(t *testing.T) {
+			withSidecar.wantGone(t, withSidecar.stickAndDelete(t))
+			withSidecar.wantWholeGrace(t)
+		},
+		"deleted after a crash that the shim missed": func(t *testing.T) {
+			crashed.stick(t)
+			suite.Must(t, syscall.Kill(node.Processes(crashed.id)[0].PID, syscall.SIGKILL))
+			crashed.wantGone(t, crashed.stickAndDelete(t))
+			crashed.wantActs(t, guard, "enforce:kill_shim")
+		},
+		"deleted while no container runs": func(t *testing.T) {
+			idle.touch(t, "exit")
+			idle.await(t, "in its back-off", func(s corev1.ContainerStatus) bool { return s.RestartCount > 0 && s.State.Running == nil })
+			idle.wantGone(t, idle.stickAndDelete(t))
+			idle.wantActs(t, guard, "enforce:kill_shim")
+		},
+		"restarted": func(t *testing.T) {
+			restarted.stick(t)
+			restarted.awaitEvent(t, "Killing", "liveness")
+			restarted.within(t, time.Now(), "restarted", func() error {
+				p, err := restarted.Pod(t.Context(), restarted.name)
+				if err == nil && (p.Status.ContainerStatuses[0].RestartCount == 0 || !running(p.Status.ContainerStatuses[0])) {
+					return errors.New("the container has not been restarted")
+				}
+				return err
+			})
+			restarted.wantActs(t, guard, allThreeActs)
+		},
+		"restarted beside a container that runs on": func(t *testing.T) { sparesASidecar(t, spared, guard) },
+		"audit": func(t *testing.T) {
+			audited.stickAndDelete(t)
+			time.Sleep(audited.grace + goneWithin)
+			audited.wantUntouched(t)
+			audited.wantActs(t, guard, "audit:signal audit:kill_container audit:kill_shim")
+			suite.WantText(t, guard.Run(t, "status"), "would have killed the shim", "UNRESPONSIVE SHIM", "mode audit")
+		},
+	})
+	bystander.wantUntouched(t)
+	suite.Eventually(t, 2*time.Minute, func() error {
+		if time.Sleep(time.Second); len(leftovers(plain.traces...)) > 0 {
+			return fmt.Errorf("kubelet's garbage collection has left %q", leftovers(plain.traces...))
+		}
+		return nil
+	})
+	t.Logf("\n%s", guard.Run(t, "status"))
+}
+
+func sparesASidecar(t *testing.T, d *doomed, guard *suite.Operated) {
+	t.Helper()
+	p, err := d.Pod(t.Context(), d.name)
+	suite.Must(t, err)
+	d.stick(t)
+	d.awaitEvent(t, "Killing", "liveness")
+	time.Sleep(d.grace + goneWithin)
+	d.wantWholeGrace(t)
+	d.wantActs(t, guard, "enforce:signal enforce:kill_container")
+	if !d.shimRuns() || len(node.Processes(containerID(p.Status.InitContainerStatuses[0]))) == 0 {
+		t.Error("the shim or the sidecar has gone")
+	}
+	suite.WantText(t, guard.Run(t, "status"), "would kill container sidecar, which is not being stopped")
+	guard.AwaitHealth(t, "stuck", 1, "from stopping")
+	d.wantGone(t, d.stickAndDelete(t))
+}
+
+func TestAPodWithAStuckShimStaysWithoutCriguard(t *testing.T) {
+	needLongOnContainerd(t)
+	c := startKubelet(t, startCluster(t), suite.Node.Direct)
+	c.forceDelete = true
+	d := c.doom(t, corev1.Container{}, 5)
+	d.stickAndDelete(t)
+	time.Sleep(2 * (d.grace + goneWithin))
+	d.wantUntouched(t)
+}
+
+func TestAStuckPodThatFillsTheDiskIsEvicted(t *testing.T) {
+	needLongOnContainerd(t)
+	guard := suite.Operate(t, "")
+	// The node's /var/lib is in memory, and holds the images and the writable layers.
+	var images syscall.Statfs_t
+	suite.Must(t, syscall.Statfs("/var/lib", &images))
+	_, flags := smallDisk(t, fmt.Sprintf(`"evictionHard": {"imagefs.available": "%d"}`, int64(images.Bavail)*images.Bsize-200<<20))
+	c := startKubelet(t, startCluster(t), guard.Client, flags...)
+	c.forceDelete = true
+	var innocent []*doomed
+	for range 3 {
+		innocent = append(innocent, c.doom(t, corev1.Container{}, 1))
+		innocent[len(innocent)-1].write(t, 3)
+	}
+	hog := c.doom(t, corev1.Container{}, 1)
+	c.wantLayer(t, innocent[2].pod)
+	hog.stick(t)
+	hog.write(t, 320)
+	hog.awaitEvent(t, "Evicted", "ephemeral-storage")
+	hog.within(t, time.Now(), "evicted", func() error {
+		p, err := hog.Pod(t.Context(), hog.name)
+		if err == nil && (p.Status.Phase != corev1.PodFailed || hog.shimRuns()) {
+			return errors.New("the pod has not ended")
+		}
+		return err
+	})
+	time.Sleep(25 * time.Second)
+	for _, d := range innocent {
+		d.wantUntouched(t)
+	}
+}
+
+// write adds a file of that size to the container's writable layer.
+func (d *doomed) write(t *testing.T, megabytes int) {
+	t.Helper()
+	suite.Must(t, os.WriteFile(fmt.Sprintf("/proc/%d/root/fill-%d", node.Processes(d.id)[0].PID, megabytes), make([]byte, megabytes<<20), 0o600))
+}
+
+// A shim that is stopped but for a moment in every 15 s, and one that has next to no CPU, both answer in the end.
+func TestASlowShimIsNeverKilled(t *testing.T) {
+	needLongOnContainerd(t)
+	guard := suite.Operate(t, "")
+	slow := func(slowDown func(t *testing.T, shim int)) func(*testing.T) {
+		return func(t *testing.T) {
+			t.Helper()
+			c := suite.Pod(t, node.PodOptions{})
+			shim, err := c.Monitor()
+			suite.Must(t, err)
+			slowDown(t, shim)
+			var slowest time.Duration
+			for end := time.Now().Add(time.Minute); time.Now().Before(end); time.Sleep(time.Second) {
+				sent := time.Now()
+				_, err = guard.StopContainer(suite.Context(t, time.Until(end)), &runtimeapi.StopContainerRequest{ContainerId: c.ID, Timeout: 2})
+				if slowest = max(slowest, time.Since(sent)); err == nil {
+					break
+				}
+			}
+			t.Logf("the slowest stop took %s, and the last gave %v", slowest.Round(time.Second), err)
+			if program, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", shim)); !strings.Contains(program, "containerd-shim") || slowest < 10*time.Second {
+				t.Error("want a shim that is slow, and alive")
+			}
+		}
+	}
+	suite.Together(t, map[string]func(*testing.T){"starved": slow(starve), "stopped most of the time": slow(stutter)})
+	guard.WantMetrics(t, map[string]float64{`criguard_stuck_shim_actions_total{action="kill_shim",mode="enforce"}`: 0})
+	t.Logf("\n%s", guard.Run(t, "status"))
+}
+
+func stutter(t *testing.T, pid int) {
+	t.Helper()
+	shim, err := os.FindProcess(pid)
+	suite.Must(t, errors.Join(err, shim.Signal(syscall.SIGSTOP)))
+	done := make(chan struct{})
+	t.Cleanup(func() { <-done })
+	go func() {
+		defer close(done)
+		for t.Context().Err() == nil {
+			_ = shim.Signal(syscall.SIGSTOP)
+			select {
+			case <-t.Context().Done():
+			case <-time.After(15 * time.Second):
+			}
+			_ = shim.Signal(syscall.SIGCONT)
+			time.Sleep(20 * time.Millisecond)
+		}
+	}()
+}
+
+// starve leaves a process a share of a thousandth of a CPU, in a cgroup of the node's own.
+func starve(t *testing.T, pid int) {
+	t.Helper()
+	top, limits := "/sys/fs/cgroup/cpu", [][2]string{{"cpu.cfs_period_us", "1000000"}, {"cpu.cfs_quota_us", "1000"}}
+	if _, err := os.Stat(top); err != nil {
+		top, limits = "/sys/fs/cgroup", [][2]string{{"cpu.max", "1000 1000000"}}
+	}
+	group := fmt.Sprint(top, "/starved-", pid)
+	suite.Must(t, os.Mkdir(group, 0o755))
+	write := func(file, text string) error { return os.WriteFile(group+"/"+file, []byte(text), 0) }
+	rival, err := node.Start("/bin/sh", "-c", "while :; do :; done")
+	suite.Must(t, err)
+	t.Cleanup(func() {
+		// The limit goes first, as even dying takes CPU time.
+		if err := write("cpu.cfs_quota_us", "-1"); err != nil {
+			suite.Must(t, write("cpu.max", "max"))
+		}
+		rival.Stop(syscall.SIGKILL)
+	})
+	for _, limit := range append(limits, [2]string{"cgroup.procs", fmt.Sprint(rival.PID())}, [2]string{"cgroup.procs", fmt.Sprint(pid)}) {
+		suite.Must(t, write(limit[0], limit[1]))
+	}
+}
