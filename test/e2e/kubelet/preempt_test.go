@@ -215,6 +215,7 @@ func TestEvictionPreemption(t *testing.T) {
 	}{
 		{"a slow hook", preemptsASlowHook, false},
 		{"passes that list images", preemptsWhenPassesListImages, true},
+		{"a stuck shim", preemptsBehindAStuckShim, true},
 		{"directly", leftAlone("", ""), true},
 		{"audit", leftAlone("# the defaults", "would preempt"), true},
 		{"exempt", leftAlone("eviction: {mode: enforce, exempt: [{namespace: default}]}", "exempt"), true},

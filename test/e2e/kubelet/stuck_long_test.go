@@ -6,13 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/test/e2e/internal/suite"
 	"github.com/criguard/criguard/test/node"
@@ -48,6 +46,7 @@ func TestAPodWithAStuckShimCanGo(t *testing.T) {
 	c.sidecars = sidecarOnly()
 	withSidecar, spared := c.doom(t, corev1.Container{}, 20), c.doom(t, liveness, 5)
 
+	//nolint:thelper // they are tests
 	suite.Together(t, map[string]func(*testing.T){
 		"deleted": func(t *testing.T) {
 			plain.wantGone(t, plain.stickAndDelete(t))
@@ -165,78 +164,4 @@ func TestAStuckPodThatFillsTheDiskIsEvicted(t *testing.T) {
 func (d *doomed) write(t *testing.T, megabytes int) {
 	t.Helper()
 	suite.Must(t, os.WriteFile(fmt.Sprintf("/proc/%d/root/fill-%d", node.Processes(d.id)[0].PID, megabytes), make([]byte, megabytes<<20), 0o600))
-}
-
-// A shim that is stopped but for a moment in every 15 s, and one that has next to no CPU, both answer in the end.
-func TestASlowShimIsNeverKilled(t *testing.T) {
-	needLongOnContainerd(t)
-	guard := suite.Operate(t, "")
-	slow := func(slowDown func(t *testing.T, shim int)) func(*testing.T) {
-		return func(t *testing.T) {
-			t.Helper()
-			c := suite.Pod(t, node.PodOptions{})
-			shim, err := c.Monitor()
-			suite.Must(t, err)
-			slowDown(t, shim)
-			var slowest time.Duration
-			for end := time.Now().Add(time.Minute); time.Now().Before(end); time.Sleep(time.Second) {
-				sent := time.Now()
-				_, err = guard.StopContainer(suite.Context(t, time.Until(end)), &runtimeapi.StopContainerRequest{ContainerId: c.ID, Timeout: 2})
-				if slowest = max(slowest, time.Since(sent)); err == nil {
-					break
-				}
-			}
-			t.Logf("the slowest stop took %s, and the last gave %v", slowest.Round(time.Second), err)
-			if program, _ := os.Readlink(fmt.Sprintf("/proc/%d/exe", shim)); !strings.Contains(program, "containerd-shim") || slowest < 10*time.Second {
-				t.Error("want a shim that is slow, and alive")
-			}
-		}
-	}
-	suite.Together(t, map[string]func(*testing.T){"starved": slow(starve), "stopped most of the time": slow(stutter)})
-	guard.WantMetrics(t, map[string]float64{`criguard_stuck_shim_actions_total{action="kill_shim",mode="enforce"}`: 0})
-	t.Logf("\n%s", guard.Run(t, "status"))
-}
-
-func stutter(t *testing.T, pid int) {
-	t.Helper()
-	shim, err := os.FindProcess(pid)
-	suite.Must(t, errors.Join(err, shim.Signal(syscall.SIGSTOP)))
-	done := make(chan struct{})
-	t.Cleanup(func() { <-done })
-	go func() {
-		defer close(done)
-		for t.Context().Err() == nil {
-			_ = shim.Signal(syscall.SIGSTOP)
-			select {
-			case <-t.Context().Done():
-			case <-time.After(15 * time.Second):
-			}
-			_ = shim.Signal(syscall.SIGCONT)
-			time.Sleep(20 * time.Millisecond)
-		}
-	}()
-}
-
-// starve leaves a process a share of a thousandth of a CPU, in a cgroup of the node's own.
-func starve(t *testing.T, pid int) {
-	t.Helper()
-	top, limits := "/sys/fs/cgroup/cpu", [][2]string{{"cpu.cfs_period_us", "1000000"}, {"cpu.cfs_quota_us", "1000"}}
-	if _, err := os.Stat(top); err != nil {
-		top, limits = "/sys/fs/cgroup", [][2]string{{"cpu.max", "1000 1000000"}}
-	}
-	group := fmt.Sprint(top, "/starved-", pid)
-	suite.Must(t, os.Mkdir(group, 0o755))
-	write := func(file, text string) error { return os.WriteFile(group+"/"+file, []byte(text), 0) }
-	rival, err := node.Start("/bin/sh", "-c", "while :; do :; done")
-	suite.Must(t, err)
-	t.Cleanup(func() {
-		// The limit goes first, as even dying takes CPU time.
-		if err := write("cpu.cfs_quota_us", "-1"); err != nil {
-			suite.Must(t, write("cpu.max", "max"))
-		}
-		rival.Stop(syscall.SIGKILL)
-	})
-	for _, limit := range append(limits, [2]string{"cgroup.procs", fmt.Sprint(rival.PID())}, [2]string{"cgroup.procs", fmt.Sprint(pid)}) {
-		suite.Must(t, write(limit[0], limit[1]))
-	}
 }

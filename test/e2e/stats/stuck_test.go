@@ -3,91 +3,23 @@
 package stats_test
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"net"
 	"os"
-	"path/filepath"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/metadata"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/types/known/emptypb"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/test/e2e/internal/suite"
 	"github.com/criguard/criguard/test/node"
 )
-
-// tap stands between criguard and the real runtime, and counts the stats calls.
-type tap struct {
-	socket     string
-	sent, open atomic.Int64
-	// broken makes the list calls fail, as one container's bad metrics do.
-	broken atomic.Bool
-	// hung is a pod whose status never comes, or nil.
-	hung atomic.Pointer[node.Container]
-	// omitted is a container that the lists leave out, with its pod, or nil.
-	omitted atomic.Pointer[node.Container]
-}
-
-func startTap(t *testing.T) *tap {
-	t.Helper()
-	p := &tap{socket: filepath.Join(t.TempDir(), "cri.sock")}
-	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", p.socket)
-	suite.Must(t, err)
-	server := grpc.NewServer(grpc.UnknownServiceHandler(func(_ any, caller grpc.ServerStream) error { return p.pass(caller) }))
-	go func() { _ = server.Serve(listener) }()
-	t.Cleanup(server.Stop)
-	return p
-}
-
-// pass keeps every field, as those of an Empty are all unknown.
-func (p *tap) pass(caller grpc.ServerStream) error {
-	method, _ := grpc.MethodFromServerStream(caller)
-	var message emptypb.Empty
-	if err := caller.RecvMsg(&message); err != nil {
-		return err
-	}
-	if c := p.hung.Load(); c != nil && strings.HasSuffix(method, "/PodSandboxStatus") && bytes.Contains(message.ProtoReflect().GetUnknown(), []byte(c.PodID)) {
-		<-caller.Context().Done()
-	}
-	if strings.HasSuffix(method, "Stats") {
-		p.sent.Add(1)
-		p.open.Add(1)
-		defer p.open.Add(-1)
-		if p.broken.Load() && strings.Contains(method, "/List") {
-			return status.Error(codes.Unknown, "failed to decode container metrics")
-		}
-	}
-	if c := p.omitted.Load(); c != nil && strings.HasSuffix(method, "Stats") {
-		return withoutContainer(caller, method, c)
-	}
-	md, _ := metadata.FromIncomingContext(caller.Context())
-	runtime, err := suite.Node.Direct.Conn.NewStream(metadata.NewOutgoingContext(caller.Context(), md), &grpc.StreamDesc{ServerStreams: true}, method)
-	if err == nil {
-		err = runtime.SendMsg(&message)
-	}
-	for err == nil {
-		if err = runtime.RecvMsg(&message); err == nil {
-			err = caller.SendMsg(&message)
-		}
-	}
-	if errors.Is(err, io.EOF) {
-		return nil
-	}
-	return err
-}
 
 func budget() string {
 	return fmt.Sprintf("stats: {budget: %s}", node.Scale(700*time.Millisecond))
@@ -222,19 +154,19 @@ func statusHangs(guard *suite.Operated, hung, other *node.Container) func(*testi
 }
 
 func TestCallsDoNotPileUp(t *testing.T) {
-	pods, tap := fivePods(t), startTap(t)
-	guard := suite.Operate(t, budget(), "--runtime-endpoint", tap.socket)
+	pods, tap := fivePods(t), suite.StartTap(t)
+	guard := suite.Operate(t, budget(), "--runtime-endpoint", tap.Socket)
 	resume := stopShim(t, pods[0])
 	wantWhole(t, guard.Client, "the first", listContainers(nil), pods...)
 	// The two share their wait.
-	tap.hung.Store(pods[1])
+	tap.Hung.Store(&pods[1].PodID)
 	suite.Together(t, map[string]func(*testing.T){
 		"stats":               func(t *testing.T) { hammer(t, guard.Client, 8*time.Second, pods) }, //nolint:thelper // it is a test
 		"a status that hangs": statusHangs(guard, pods[1], pods[2]),
 	})
 	// The first call, and one each about the container and its pod.
-	t.Logf("%d calls answered; %d sent to the runtime, of which %d are open", guard.Status(t).GetStats().GetAnsweredByCgroups(), tap.sent.Load(), tap.open.Load())
-	if tap.open.Load() > 3 || tap.sent.Load() < 1+2*4 || tap.sent.Load() > 25 {
+	t.Logf("%d calls answered; %d sent to the runtime, of which %d are open", guard.Status(t).GetStats().GetAnsweredByCgroups(), tap.Sent.Load(), tap.Open.Load())
+	if tap.Open.Load() > 3 || tap.Sent.Load() < 1+2*4 || tap.Sent.Load() > 25 {
 		t.Error("want at most three calls open, and each healthy container refreshed a few times")
 	}
 	suite.WantText(t, guard.Run(t, "status"), "THE RUNTIME GIVES NONE")
@@ -243,7 +175,7 @@ func TestCallsDoNotPileUp(t *testing.T) {
 	resume()
 	suite.Eventually(t, waitTimeout, func() error {
 		wantWhole(t, guard.Client, "after", listContainers(nil), pods...)
-		if s := guard.Status(t).GetStats(); s.GetStalled() || s.GetAnsweredByRuntime() == 0 || tap.open.Load() > 0 {
+		if s := guard.Status(t).GetStats(); s.GetStalled() || s.GetAnsweredByRuntime() == 0 || tap.Open.Load() > 0 {
 			return fmt.Errorf("the runtime should answer again: %v", s)
 		}
 		return nil
@@ -251,20 +183,20 @@ func TestCallsDoNotPileUp(t *testing.T) {
 }
 
 func TestNoBudgetAsksOnceInTenSeconds(t *testing.T) {
-	pods, tap := fivePods(t)[:2], startTap(t)
-	guard := suite.Operate(t, noBudget, "--runtime-endpoint", tap.socket)
+	pods, tap := fivePods(t)[:2], suite.StartTap(t)
+	guard := suite.Operate(t, noBudget, "--runtime-endpoint", tap.Socket)
 	start := time.Now()
 	wantWhole(t, guard.Client, "the first", listContainers(nil), pods...)
 	hammer(t, guard.Client, time.Duration(suite.Count(2, 25))*time.Second, pods)
-	if sent, most := tap.sent.Load(), 1+int64(time.Since(start)/(10*time.Second)); sent != most {
+	if sent, most := tap.Sent.Load(), 1+int64(time.Since(start)/(10*time.Second)); sent != most {
 		t.Errorf("the runtime was asked %d times in %s", sent, time.Since(start))
 	}
 }
 
 func TestRuntimeFailsForTheNode(t *testing.T) {
-	pods, tap := fivePods(t), startTap(t)
-	tap.broken.Store(true)
-	guard := suite.Operate(t, "", "--runtime-endpoint", tap.socket)
+	pods, tap := fivePods(t), suite.StartTap(t)
+	tap.Broken.Store(true)
+	guard := suite.Operate(t, "", "--runtime-endpoint", tap.Socket)
 	wantLayers(t, "containers", wantWhole(t, guard.Client, "containers", listContainers(nil), pods...), pods)
 	wantWhole(t, guard.Client, "pods", listPods(nil), pods...)
 
