@@ -112,9 +112,8 @@ func (c *cluster) wantLayer(t *testing.T, p *pod) {
 }
 
 // fillDiskBesideAStuckShim returns how long kubelet took to evict the pod that
-// filled the disk, or zero if it had not after wait. It calls meanwhile once the shim
-// is stuck, so that a test of something else can share the wait.
-func (c *cluster) fillDiskBesideAStuckShim(t *testing.T, wait time.Duration, meanwhile func()) time.Duration {
+// filled the disk, or zero if it had not after wait.
+func (c *cluster) fillDiskBesideAStuckShim(t *testing.T, wait time.Duration) time.Duration {
 	t.Helper()
 	bystander := c.run(t, corev1.Container{}, 1)
 	filler := c.run(t, corev1.Container{
@@ -128,7 +127,6 @@ func (c *cluster) fillDiskBesideAStuckShim(t *testing.T, wait time.Duration, mea
 	suite.Must(t, syscall.Kill(first.Parent, syscall.SIGSTOP))
 	resume := func() { _ = syscall.Kill(first.Parent, syscall.SIGCONT) }
 	defer resume()
-	meanwhile()
 
 	if c.via != suite.Node.Direct {
 		c.wantLayer(t, filler)
@@ -178,18 +176,11 @@ func testEviction(t *testing.T, control *kube.Cluster) {
 		return
 	}
 
-	var deleted time.Time
-	d := c.doom(t, corev1.Container{}, 5)
-	if took := c.fillDiskBesideAStuckShim(t, 20*time.Second, func() { deleted = d.stickAndDelete(t) }); took == 0 {
+	if took := c.fillDiskBesideAStuckShim(t, 20*time.Second); took == 0 {
 		t.Error("no pod was evicted")
 	} else {
 		t.Logf("evicted %s after the disk filled", took.Round(100*time.Millisecond))
 	}
-	d.wantGone(t, deleted)
-	d.wantWholeGrace(t)
-	d.wantActs(t, guard, allThreeActs)
-	guard.WantMetrics(t, map[string]float64{`criguard_stuck_shim_actions_total{action="kill_shim",mode="enforce"}`: 1})
-	suite.WantText(t, guard.Run(t, "status")+guard.Log(), "killed the shim (pid", "killed the unresponsive shim")
 }
 
 func testNoEviction(t *testing.T, control *kube.Cluster) {
@@ -199,7 +190,7 @@ func testNoEviction(t *testing.T, control *kube.Cluster) {
 	}
 	_, flags := smallDisk(t, halfTheDisk)
 	c := startKubelet(t, control, suite.Node.Direct, flags...)
-	if took := c.fillDiskBesideAStuckShim(t, 22*time.Second, func() {}); took != 0 {
+	if took := c.fillDiskBesideAStuckShim(t, 22*time.Second); took != 0 {
 		t.Errorf("kubelet evicted after %s without criguard too", took)
 	}
 }

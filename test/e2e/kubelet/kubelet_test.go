@@ -46,12 +46,14 @@ func startCluster(t *testing.T) *kube.Cluster {
 func TestKubelet(t *testing.T) {
 	control := startCluster(t)
 	t.Run("through criguard", func(t *testing.T) {
-		c := startKubelet(t, control, suite.Guard(t).Client)
+		guard := suite.Operate(t, "")
+		c := startKubelet(t, control, guard.Client)
 		suite.Together(t, map[string]func(*testing.T){
 			"liveness, plain": c.hungLiveness("sleep 300", "sleep", "300"),
 			"liveness, shell": c.hungLiveness(hungChild, "sh", "-c", hungScript),
 			"readiness":       c.hungReadiness,
 			"start-up":        c.hungStartup,
+			"a stuck shim": c.deletedPastAStuckShim(guard),
 		})
 		c.everydayUse(t)
 	})

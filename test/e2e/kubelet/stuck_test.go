@@ -158,3 +158,20 @@ func (d *doomed) wantActs(t *testing.T, guard *suite.Operated, want string) {
 }
 
 const allThreeActs = "enforce:signal enforce:kill_container enforce:kill_shim"
+
+// deletedPastAStuckShim returns the one such test that is short enough for every run.
+func (c *cluster) deletedPastAStuckShim(guard *suite.Operated) func(*testing.T) {
+	return func(t *testing.T) {
+		t.Helper()
+		d := c.doom(t, corev1.Container{}, 5)
+		// CRI-O needs no help with a conmon that is stuck.
+		if d.wantGone(t, d.stickAndDelete(t)); !suite.OnContainerd() {
+			d.wantActs(t, guard, "")
+			return
+		}
+		d.wantWholeGrace(t)
+		d.wantActs(t, guard, allThreeActs)
+		guard.WantMetrics(t, map[string]float64{`criguard_stuck_shim_actions_total{action="kill_shim",mode="enforce"}`: 1})
+		suite.WantText(t, guard.Run(t, "status")+guard.Log(), "killed the shim (pid", "killed the unresponsive shim")
+	}
+}
