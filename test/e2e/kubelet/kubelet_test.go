@@ -53,7 +53,7 @@ func TestKubelet(t *testing.T) {
 			"liveness, shell": c.hungLiveness(hungChild, "sh", "-c", hungScript),
 			"readiness":       c.hungReadiness,
 			"start-up":        c.hungStartup,
-			"a stuck shim": c.deletedPastAStuckShim(guard),
+			"a stuck shim":    c.deletedPastAStuckShim(guard),
 		})
 		c.everydayUse(t)
 	})
