@@ -7,9 +7,11 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/criguard/criguard/runtime/cri"
 )
 
-// DefaultRootDir is kubelet's folder unless a flag says otherwise.
+// DefaultRootDir is kubelet's directory unless a flag says otherwise.
 const DefaultRootDir = "/var/lib/kubelet"
 
 // Settings are the part of kubelet's that criguard needs.
@@ -23,6 +25,8 @@ type Settings struct {
 
 	RootDir         string
 	RuntimeEndpoint string
+	// ImageEndpoint is empty if the image calls go to RuntimeEndpoint too.
+	ImageEndpoint string
 	// FeatureGates holds only those that are set.
 	FeatureGates map[string]bool
 
@@ -31,7 +35,7 @@ type Settings struct {
 
 	// Hard and Soft are the eviction thresholds by signal, those that kubelet derives included.
 	Hard, Soft map[string]Threshold
-	// MaxPodGrace bounds the grace period of a soft eviction. If it is negative, the pod's own holds.
+	// MaxPodGrace bounds the grace period of a soft eviction. It is never negative.
 	MaxPodGrace time.Duration
 
 	LeaseDuration, StatusFrequency time.Duration
@@ -43,6 +47,23 @@ func (s *Settings) Enabled(gate string, since int) bool {
 		return on
 	}
 	return s.Minor >= since
+}
+
+// ProbeGate is on by default, and cannot be turned off from probeGateLocked.
+const (
+	ProbeGate       = "ExecProbeTimeout"
+	probeGateLocked = 35
+)
+
+// DiscardsTimeouts reports whether a probe that ends in DeadlineExceeded is ignored, and does not count as failed.
+func (s *Settings) DiscardsTimeouts() bool {
+	return s.Minor < probeGateLocked && !s.Enabled(ProbeGate, 0)
+}
+
+// ImagesBypass reports whether imageServiceEndpoint is set, and is not the given socket.
+func (s *Settings) ImagesBypass(socket string) bool {
+	path, _ := cri.SocketPath(s.ImageEndpoint)
+	return s.ImageEndpoint != "" && !cri.SameSocket(path, socket)
 }
 
 // config is a KubeletConfiguration. Decoding one document over another merges
@@ -58,6 +79,7 @@ type config struct {
 	CgroupDriver            *string            `json:"cgroupDriver"`
 	CgroupRoot              *string            `json:"cgroupRoot"`
 	RuntimeEndpoint         *string            `json:"containerRuntimeEndpoint"`
+	ImageEndpoint           *string            `json:"imageServiceEndpoint"`
 	LeaseDurationSeconds    *int32             `json:"nodeLeaseDurationSeconds"`
 	StatusUpdateFrequency   *string            `json:"nodeStatusUpdateFrequency"`
 }
@@ -82,11 +104,16 @@ func (c *config) addDefaultThresholds() {
 func (c *config) settings() (*Settings, error) {
 	s := &Settings{
 		RuntimeEndpoint: cmp.Or(value(c.RuntimeEndpoint), "unix:///run/containerd/containerd.sock"),
+		ImageEndpoint:   value(c.ImageEndpoint),
 		FeatureGates:    values(c.FeatureGates),
 		CgroupRoot:      cmp.Or(value(c.CgroupRoot), "/"),
 		SystemdDriver:   value(c.CgroupDriver) == "systemd",
 		MaxPodGrace:     time.Duration(value(c.MaxPodGracePeriod)) * time.Second,
 		LeaseDuration:   time.Duration(cmp.Or(value(c.LeaseDurationSeconds), 40)) * time.Second,
+	}
+	// kubelet's help says that the pod's own grace period then holds, but its pod workers raise the value to 1 s.
+	if s.MaxPodGrace < 0 {
+		s.MaxPodGrace = time.Second
 	}
 	var err error
 	if s.StatusFrequency, err = time.ParseDuration(cmp.Or(value(c.StatusUpdateFrequency), "0s")); err != nil {

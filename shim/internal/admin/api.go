@@ -13,6 +13,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/containerd"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/execsync"
@@ -36,14 +37,18 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		Config:        a.Control.Config(),
 		ExecsInFlight: uint32(totals.InFlight),
 		Problems:      a.Problems.list(),
-		Stats:         a.Stats.Status(),
-		Kubelet:       a.Signals.Found(),
+		Stats:         describeStats(a.Stats.Status()),
+		Kubelet:       describeKubelet(a.Signals.Found()),
 		Kills:         &criguardv1.Kills{Zombies: map[string]uint64{}, Survivors: describeAll(a.Execs.Survivors(), describeSurvivor)},
-		Lease:         a.Health.Lease(),
+		Lease:         describeLease(a.Health.Lease()),
 		ShortCircuit:  describeCircuit(a.Execs.Circuit()),
-		Checks:        a.Health.Checks(),
+		Checks:        describeAll(a.Health.Checks(), describeCheck),
+		Eviction:      describeEviction(a.Stops.Status()),
+		StuckShims:    describeStuckShims(a.Shims.Status()),
+		HungStatuses:  a.Relist.Status().Hung,
 		Pid:           int32(os.Getpid()),
 	}
+	reply.KubeletDiscardsTimeouts = a.discardsErrors() && reply.GetConfig().GetReportsErrors()
 	for _, p := range a.Callers.List() {
 		reply.Callers = append(reply.Callers, &criguardv1.Caller{Pid: int32(p.PID), Program: strings.ToValidUTF8(p.Name, "?")})
 	}
@@ -51,9 +56,10 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		if exec.DelayedBy != "" {
 			reply.Delayed = append(reply.Delayed, describeExec(exec))
 		}
+		if isLongHook(exec, time.Now()) {
+			reply.LongHooks = append(reply.LongHooks, describeExec(exec))
+		}
 	}
-	reply.Eviction, _ = a.Stops.Status()
-	reply.Eviction.Mode = DescribeMode(a.Stops.Mode())
 	reply.Kills.Clean, reply.Kills.Daemons = a.Control.Features()
 	for cause, n := range totals.Orphans {
 		reply.Kills.Zombies[string(cause)] = n
@@ -68,12 +74,32 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 	return reply, nil
 }
 
+// longHook is how long a hook may run before it is reported.
+const longHook = 5 * time.Minute
+
+// isLongHook leaves out a preStop hook, as kubelet gives up on that at the end of the grace period.
+func isLongHook(e execsync.Exec, now time.Time) bool {
+	limited := e.Mode == config.Enforce && e.Timeout > 0
+	return e.Kind == config.Hook && !limited && now.Sub(e.Arrived) > longHook
+}
+
 func (a *api) ListExecs(context.Context, *criguardv1.ListExecsRequest) (*criguardv1.ListExecsResponse, error) {
 	return &criguardv1.ListExecsResponse{Execs: describeAll(a.Execs.Execs(), describeExec)}, nil
 }
 
 func (a *api) ListProbes(context.Context, *criguardv1.ListProbesRequest) (*criguardv1.ListProbesResponse, error) {
-	return &criguardv1.ListProbesResponse{Probes: describeAll(a.Execs.Probes(), describeProbe)}, nil
+	discards := a.discardsErrors()
+	return &criguardv1.ListProbesResponse{Probes: describeAll(a.Execs.Probes(), func(p execsync.Probe) *criguardv1.Probe {
+		described := describeProbe(p)
+		described.KubeletDiscardsTimeouts = discards && a.Control.Settings(p.Container).Report != config.AsExitCode
+		return described
+	})}, nil
+}
+
+// discardsErrors reports whether kubelet is known to ignore a timeout that is answered with an error.
+func (a *api) discardsErrors() bool {
+	k := a.Signals.Found()
+	return k != nil && k.DiscardsTimeouts() && a.Runtime().GetName() == containerd.RuntimeName
 }
 
 func (a *api) ListTimeouts(context.Context, *criguardv1.ListTimeoutsRequest) (*criguardv1.ListTimeoutsResponse, error) {

@@ -21,8 +21,10 @@ import (
 	"github.com/criguard/criguard/shim/internal/eviction"
 	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/shim/internal/health"
+	"github.com/criguard/criguard/shim/internal/relist"
 	"github.com/criguard/criguard/shim/internal/socket"
 	"github.com/criguard/criguard/shim/internal/stats"
+	"github.com/criguard/criguard/shim/internal/stuckshim"
 )
 
 const (
@@ -39,6 +41,7 @@ type Control interface {
 	Config() *criguardv1.Config
 	// Features reports whether clean kills are in use, and whether daemons can be told.
 	Features() (clean, daemons bool)
+	Settings(*index.Container) config.Settings
 	Explain(*index.Container) []config.Setting
 	// SetBypass takes effect even if it returns an error.
 	SetBypass(on bool) error
@@ -65,7 +68,11 @@ type Options struct {
 	Signals  *stats.Signals
 	Stops    *eviction.Handler
 	Health   *health.Handler
+	Shims    *stuckshim.Handler
+	Relist   *relist.Guard
 	Problems *Problems
+	// DroppedLogLines returns how many lines the log has lost. Nil stands for a log that loses none.
+	DroppedLogLines func() uint64
 }
 
 // Server is the admin API and the HTTP endpoints.

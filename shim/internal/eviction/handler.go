@@ -11,7 +11,6 @@ import (
 	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/evictionsignal"
 	"github.com/criguard/criguard/runtime/index"
@@ -26,15 +25,21 @@ const postStartWindow = 3 * time.Second
 // Options configure a Handler.
 type Options struct {
 	Runtime runtimeapi.RuntimeServiceClient
-	Index   *index.Index
+	// RuntimeName returns the runtime's, or nothing while that is unknown.
+	RuntimeName func() string
+	// Socket is the proxy's.
+	Socket string
+	Index  *index.Index
 	// Settings returns those in force.
 	Settings func() config.Eviction
 	// Node returns where the signals are read, with kubelet's settings.
 	Node func() evictionsignal.Node
 	// Signals reads them now.
-	Signals func() []*criguardv1.Signal
-	// Usage returns what each pod uses.
-	Usage func(context.Context) ([]*criguardv1.PodUsage, error)
+	Signals func() []evictionsignal.Reading
+	// UsedByPod returns how much of a signal's resource each pod uses, by UID.
+	UsedByPod func(ctx context.Context, signal string) map[string]uint64
+	// Shorten lowers the grace period of a container's stop, where criguard sees that through itself.
+	Shorten func(containerID string, grace time.Duration)
 	// Problem is told why kubelet's passes cannot be seen, or nil.
 	Problem func(error)
 	Log     *zap.Logger
@@ -50,15 +55,15 @@ type Handler struct {
 	pods map[string]*pod
 	// unknown holds when each call arrived whose container is still being looked up.
 	unknown map[*time.Time]struct{}
-	// blocked says what kubelet waits for, while that cannot be cut.
+	// blocked says what kubelet waits for, while that cannot be preempted.
 	blocked string
-	cuts    []*criguardv1.Cut
-	counts  map[CutKind]uint64
+	latest  []Preemption
+	counts  map[Kind]uint64
 }
 
 // New returns a handler. Run must follow.
 func New(opts Options) *Handler {
-	return &Handler{opts: opts, pods: map[string]*pod{}, unknown: map[*time.Time]struct{}{}, counts: map[CutKind]uint64{}}
+	return &Handler{opts: opts, pods: map[string]*pod{}, unknown: map[*time.Time]struct{}{}, counts: map[Kind]uint64{}}
 }
 
 // Around returns next, which may be nil, with a look at the calls that tell of
@@ -74,6 +79,10 @@ func (h *Handler) Around(method string, next proxy.Handler) proxy.Handler {
 		runtimeapi.RuntimeService_ListContainerStats_FullMethodName, runtimeapi.RuntimeService_StreamContainerStats_FullMethodName,
 		runtimeapi.RuntimeService_ListPodSandboxStats_FullMethodName, runtimeapi.RuntimeService_StreamPodSandboxStats_FullMethodName:
 		observe = h.observeStats
+	case runtimeapi.ImageService_ListImages_FullMethodName, runtimeapi.ImageService_StreamImages_FullMethodName:
+		if passesListImages(h.opts.RuntimeName(), h.opts.Node().Kubelet) {
+			observe = h.observeStats
+		}
 	case runtimeapi.ImageService_RemoveImage_FullMethodName,
 		runtimeapi.RuntimeService_RemoveContainer_FullMethodName, runtimeapi.RuntimeService_RemovePodSandbox_FullMethodName:
 		observe = h.observeRemoval

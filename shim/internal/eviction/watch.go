@@ -11,7 +11,6 @@ import (
 	"go.uber.org/zap"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/evictionsignal"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/rescue"
@@ -47,8 +46,8 @@ func (h *Handler) Run(ctx context.Context) {
 			h.idle()
 			continue
 		}
-		var err error
-		if reads == nil {
+		err := missingEvidence(h.opts.Node().Kubelet, h.opts.Socket)
+		if err == nil && reads == nil {
 			if reads, err = evictionsignal.NewReads(); err == nil {
 				context.AfterFunc(ctx, reads.Close)
 				following.Go(rescue.Func(func() {
@@ -83,7 +82,7 @@ func (h *Handler) idle() {
 type finding struct {
 	verdict  Verdict
 	suspects []string
-	signal   *criguardv1.Signal
+	signal   *evictionsignal.Reading
 	mode     config.Mode
 }
 
@@ -94,10 +93,9 @@ func (h *Handler) find() finding {
 	if f.signal == nil || f.mode == config.Off {
 		return f
 	}
-	situation.HardSince = f.signal.GetHard().GetCrossedSince().AsTime()
-	situation.SoftDue = slices.ContainsFunc(signals, func(s *criguardv1.Signal) bool {
-		soft := s.GetSoft()
-		return soft.GetCrossedSince() != nil && situation.LastPass.Sub(soft.GetCrossedSince().AsTime()) >= soft.GetGracePeriod().AsDuration()-softLag
+	situation.HardSince = f.signal.Hard.CrossedSince
+	situation.SoftDue = slices.ContainsFunc(signals, func(s evictionsignal.Reading) bool {
+		return s.Soft.Crossed() && situation.LastPass.Sub(s.Soft.CrossedSince) >= s.Soft.Grace-softLag
 	})
 	f.verdict, f.suspects = situation.Judge()
 	h.opts.Log.Debug("a hard threshold stands", zap.Time("lastPass", situation.LastPass), zap.Time("lastSign", situation.LastSign),
@@ -105,7 +103,7 @@ func (h *Handler) find() finding {
 	return f
 }
 
-// judge cuts a pod if that is called for. It returns what blocks kubelet if that cannot be cut.
+// judge preempts a pod if that is called for. It returns what blocks kubelet if that cannot be preempted.
 func (h *Handler) judge(ctx context.Context) string {
 	f := h.find()
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
@@ -115,8 +113,8 @@ func (h *Handler) judge(ctx context.Context) string {
 		return ""
 	case BlockedByExempt:
 		return "the stop of a pod that is exempt or unknown: " + h.names(f.suspects)
-	case BlockedByCut:
-		return "a pod that was cut, but does not end: " + h.names(f.suspects)
+	case BlockedByPreempted:
+		return "a pod that was preempted, but does not end: " + h.names(f.suspects)
 	case BlockedOrHeld, Held:
 		held, err := h.heldByHooks(ctx, f.suspects)
 		switch {
@@ -129,20 +127,20 @@ func (h *Handler) judge(ctx context.Context) string {
 		}
 	case BlockedByStop:
 	}
-	worst := h.worst(ctx, f.suspects, f.signal.GetName())
+	worst := h.worst(ctx, f.suspects, f.signal.Name)
 	// The runtime may have taken a while, and the settings or kubelet moved on.
 	if now := h.find(); now.verdict == f.verdict && slices.Contains(now.suspects, worst) {
-		return h.cut(ctx, worst, now.signal, now.mode)
+		return h.preempt(ctx, worst, now.signal, now.mode)
 	}
 	return ""
 }
 
 // standing returns a signal whose hard threshold has stood for long enough, or
 // nil. Memory comes first, as it does among the signals.
-func standing(signals []*criguardv1.Signal, s Situation) *criguardv1.Signal {
+func standing(signals []evictionsignal.Reading, s Situation) *evictionsignal.Reading {
 	for _, signal := range signals {
-		if since := signal.GetHard().GetCrossedSince(); since != nil && s.Now.Sub(since.AsTime()) >= s.Patience {
-			return signal
+		if signal.Hard.Crossed() && s.Now.Sub(signal.Hard.CrossedSince) >= s.HardTimeout {
+			return &signal
 		}
 	}
 	return nil
@@ -153,21 +151,8 @@ func (h *Handler) worst(ctx context.Context, suspects []string, signal string) s
 	if len(suspects) == 1 {
 		return suspects[0]
 	}
-	use := (*criguardv1.Usage).GetWorkingSetBytes
-	switch {
-	case signal == "pid.available":
-		use = (*criguardv1.Usage).GetTasks
-	case strings.HasSuffix(signal, "fs.available"):
-		use = (*criguardv1.Usage).GetWritableLayerBytes
-	case strings.HasSuffix(signal, "fs.inodesFree"):
-		use = (*criguardv1.Usage).GetWritableLayerInodes
-	}
 	// Without figures, any suspect is as likely as the next.
-	pods, _ := h.opts.Usage(ctx)
-	used := map[string]uint64{}
-	for _, p := range pods {
-		used[p.GetPod().GetUid()] += use(p.GetUsage())
-	}
+	used := h.opts.UsedByPod(ctx, signal)
 	return slices.MaxFunc(suspects, func(a, b string) int { return cmp.Or(cmp.Compare(used[a], used[b]), cmp.Compare(a, b)) })
 }
 

@@ -5,17 +5,13 @@ package health
 import (
 	"context"
 	"fmt"
-	"strings"
 	"sync"
 	"time"
 
 	"go.uber.org/zap"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/types/known/durationpb"
-	"google.golang.org/protobuf/types/known/timestamppb"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/kubelet"
 	"github.com/criguard/criguard/runtime/proc"
 	"github.com/criguard/criguard/runtime/rescue"
@@ -40,6 +36,8 @@ type Options struct {
 	StatsStalled func() time.Duration
 	// Unstarted names the containers in which no exec has started for that long.
 	Unstarted func(time.Duration) []string
+	// StuckStops names the pods that cannot finish a stop, as their shim is unresponsive.
+	StuckStops func() []string
 	// Unkillable returns how many processes have outlived SIGKILL, and names the oldest.
 	Unkillable func() (n int, oldest string)
 	Circuit    func() breaker.Status
@@ -117,12 +115,12 @@ func (h *Handler) finish(sent time.Time, err error) {
 }
 
 // check makes the two calls that kubelet needs to stay Ready. Neither reaches a shim.
-func (h *Handler) check(ctx context.Context, patience time.Duration) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+func (h *Handler) check(ctx context.Context, timeout time.Duration) error {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	failed := func(call string, err error) error {
 		if deadline, _ := ctx.Deadline(); !time.Now().Before(deadline) {
-			return fmt.Errorf("no answer to %s in %s", call, patience)
+			return fmt.Errorf("no answer to %s in %s", call, timeout)
 		}
 		return fmt.Errorf("%s: %s: %s", call, status.Code(err), status.Convert(err).Message())
 	}
@@ -144,19 +142,20 @@ func (h *Handler) check(ctx context.Context, patience time.Duration) error {
 	return nil
 }
 
+// LeaseStatus is the lease at one moment.
+type LeaseStatus struct {
+	Terms config.Health
+	// Renewed is zero if no check has passed.
+	Renewed time.Time
+	Lapsed  bool
+	// Failure is why a check has failed since the renewal, or nil.
+	Failure error
+}
+
 // Lease describes the lease now.
-func (h *Handler) Lease() *criguardv1.Lease {
+func (h *Handler) Lease() LeaseStatus {
 	terms := h.terms()
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	l := &criguardv1.Lease{
-		Duration: durationpb.New(terms.LeaseDuration), RenewInterval: durationpb.New(terms.RenewInterval), Lapsed: h.lease.Lapsed(time.Now(), terms),
-	}
-	if renewed := h.lease.Renewed(); !renewed.IsZero() {
-		l.Renewed = timestamppb.New(renewed)
-	}
-	if err := h.lease.Failure(); err != nil {
-		l.Failure = strings.ToValidUTF8(err.Error(), "?")
-	}
-	return l
+	return LeaseStatus{Terms: terms, Renewed: h.lease.Renewed(), Lapsed: h.lease.Lapsed(time.Now(), terms), Failure: h.lease.Failure()}
 }

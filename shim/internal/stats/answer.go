@@ -5,8 +5,6 @@ import (
 	"errors"
 	"slices"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/runtime/cgroup"
@@ -25,8 +23,7 @@ var running = &runtimeapi.ContainerStateValue{State: runtimeapi.ContainerState_C
 // answer makes the reply that the runtime would. Which containers and pods it
 // holds, the runtime's listings say. They take the same filters, and ask no shim.
 func (h *Handler) answer(ctx context.Context, q query, forward proxy.Forward) (proxy.Reply, error) {
-	// A request that cannot be decoded tells whether the method exists, and runs nothing.
-	if q.stream && status.Code(forward(ctx, []byte{0}).Err) == codes.Unimplemented {
+	if q.stream && lacksMethod(ctx, forward) {
 		return proxy.Reply{}, errNoShim
 	}
 	var (
@@ -73,14 +70,19 @@ func (h *Handler) containerStats(ctx context.Context, q query) ([]*runtimeapi.Co
 	return all, err
 }
 
-func (h *Handler) podStats(ctx context.Context, q query) ([]*runtimeapi.PodSandboxStats, error) {
+// sandboxes returns the pods that the runtime's answer to q would have.
+func (h *Handler) sandboxes(ctx context.Context, q query) ([]*runtimeapi.PodSandbox, error) {
 	listed, err := h.opts.Runtime.ListPodSandbox(ctx, &runtimeapi.ListPodSandboxRequest{Filter: &runtimeapi.PodSandboxFilter{Id: q.id, LabelSelector: q.labels}})
+	return slices.DeleteFunc(listed.GetItems(), func(p *runtimeapi.PodSandbox) bool {
+		return p.GetState() != runtimeapi.PodSandboxState_SANDBOX_READY && (q.one || h.onContainerd())
+	}), err
+}
+
+func (h *Handler) podStats(ctx context.Context, q query) ([]*runtimeapi.PodSandboxStats, error) {
+	pods, err := h.sandboxes(ctx, q)
 	if err != nil {
 		return nil, err
 	}
-	pods := slices.DeleteFunc(listed.GetItems(), func(p *runtimeapi.PodSandbox) bool {
-		return p.GetState() != runtimeapi.PodSandboxState_SANDBOX_READY && (q.one || h.onContainerd())
-	})
 	if q.one && len(pods) != 1 {
 		return nil, errNoShim
 	}
@@ -143,13 +145,17 @@ func (h *Handler) statsOfPod(ctx context.Context, p *runtimeapi.PodSandbox, memb
 
 // prepare waits a moment for what an answer still lacks.
 func (h *Handler) prepare(ctx context.Context, containers []*runtimeapi.Container, pods bool) {
-	patience, troubled := config.DefaultBudget, h.calls.troubled()
+	timeout, troubled := config.DefaultBudget, h.calls.troubled()
 	if troubled {
-		patience = gatherTimeout
+		timeout = gatherTimeout
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	h.gather(ctx, containers, pods, troubled && !h.opts.Settings().Off)
+	var want freshness
+	if troubled && !h.opts.Settings().Off {
+		want = h.forAnswer()
+	}
+	h.gather(ctx, containers, pods, want)
 }
 
 // host returns nil unless the container runs, and its cgroup is known and holds its usage.

@@ -3,6 +3,7 @@
 package stats
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"sync/atomic"
@@ -26,6 +27,7 @@ type Options struct {
 	// RuntimeName returns the runtime's, or nothing while that is unknown.
 	RuntimeName func() string
 	Index       *index.Index
+	Layers      Layers
 	// Settings returns those in force.
 	Settings func() config.Stats
 	Log      *zap.Logger
@@ -43,6 +45,11 @@ type Handler struct {
 
 	// byRuntime and byCgroups count the answers.
 	byRuntime, byCgroups atomic.Uint64
+	// filled counts the containers that were added to the runtime's own lists.
+	filled atomic.Uint64
+	// series are the runtime's last metrics, and overdueMetrics counts the calls for them that are past their budget.
+	series         atomic.Pointer[series]
+	overdueMetrics atomic.Int32
 	// wanted and podsWanted are when stats, and those of pods, were last asked of us.
 	wanted, podsWanted moment
 }
@@ -57,14 +64,21 @@ func (h *Handler) For(name string) proxy.Handler {
 	if runtime := h.opts.RuntimeName(); runtime != "" && runtime != containerd.RuntimeName && runtime != crio.RuntimeName {
 		return nil
 	}
+	settings := h.opts.Settings()
+	if settings.Off {
+		return nil
+	}
 	for _, m := range methods {
-		if m.name != name {
-			continue
-		}
-		if settings := h.opts.Settings(); !settings.Off {
+		if m.name == name {
 			return func(ctx context.Context, raw []byte, forward proxy.Forward) proxy.Reply {
 				return h.handle(ctx, m, settings.Budget, raw, forward)
 			}
+		}
+	}
+	if stream := name == runtimeapi.RuntimeService_StreamPodSandboxMetrics_FullMethodName; stream || name == runtimeapi.RuntimeService_ListPodSandboxMetrics_FullMethodName {
+		// Cgroups give only some of the series, so the runtime is asked whatever the budget.
+		return func(ctx context.Context, raw []byte, forward proxy.Forward) proxy.Reply {
+			return h.handleMetrics(ctx, stream, cmp.Or(settings.Budget, config.DefaultBudget), raw, forward)
 		}
 	}
 	return nil
@@ -102,13 +116,22 @@ func (h *Handler) handle(ctx context.Context, m method, budget time.Duration, ra
 // would keep every such request in its queue, and while it is open we send no other.
 func (h *Handler) race(ctx context.Context, q query, budget time.Duration, raw []byte, forward proxy.Forward) proxy.Reply {
 	theirs := make(chan proxy.Reply, 1)
+	// decoded is set before the reply is sent, unless that is an error.
+	var decoded *result
+	complete := func(reply proxy.Reply) proxy.Reply {
+		if q.one || decoded == nil {
+			return reply
+		}
+		return h.fillGaps(ctx, q, reply, *decoded)
+	}
 	done := h.calls.begin(budget)
 	h.background.Go(ctx, func(ctx context.Context) {
 		reply := forward(ctx, raw)
 		done(!q.one && failsNode(reply.Err), q.whole())
-		theirs <- reply
+		defer func() { theirs <- reply }()
 		if r, err := q.decode(reply); err == nil {
 			h.memory.store(r, q.whole())
+			decoded = &r
 		}
 	})
 
@@ -122,7 +145,8 @@ func (h *Handler) race(ctx context.Context, q query, budget time.Duration, raw [
 	case reply := <-theirs:
 		if q.one || !failsNode(reply.Err) {
 			h.byRuntime.Add(1)
-			return reply
+			prepare.Stop()
+			return complete(reply)
 		}
 		failure = &reply
 	case <-overdue.C:
@@ -140,7 +164,7 @@ func (h *Handler) race(ctx context.Context, q query, budget time.Duration, raw [
 	}
 	select {
 	case reply := <-theirs:
-		return reply
+		return complete(reply)
 	case <-ctx.Done():
 		return proxy.Reply{Err: status.FromContextError(ctx.Err()).Err()}
 	}
@@ -155,6 +179,26 @@ func failsNode(err error) bool {
 	default:
 		return true
 	}
+}
+
+// Status says who has been answering.
+type Status struct {
+	config.Stats
+	// Stalled is set while the runtime cannot answer for the whole node.
+	Stalled              bool
+	ByRuntime, ByCgroups uint64
+	// Filled counts the containers that were added to the runtime's own lists.
+	Filled uint64
+}
+
+// Status returns the counters, and the settings in force.
+func (h *Handler) Status() Status {
+	return Status{Stats: h.opts.Settings(), Stalled: h.calls.troubled(), ByRuntime: h.byRuntime.Load(), ByCgroups: h.byCgroups.Load(), Filled: h.filled.Load()}
+}
+
+// Stalled returns for how long a stats call has been overdue, or zero.
+func (h *Handler) Stalled() time.Duration {
+	return h.calls.overdue()
 }
 
 // moment is a time that is safe for concurrent use. Its zero value is long ago.

@@ -23,6 +23,8 @@ const (
 	// An answer waits gatherTimeout for what is missing, of that many containers at a time.
 	gatherTimeout = 200 * time.Millisecond
 	gatherers     = 8
+	// staleAfter is the age from which a last answer counts as missing. Its writable layer is up to 10 s older.
+	staleAfter = 15 * time.Second
 	// interest is how long after the last caller the stats are kept fresh.
 	interest = time.Minute
 
@@ -86,10 +88,10 @@ func (h *Handler) sweep(ctx context.Context, all bool) error {
 		return err
 	}
 	pods := h.podsWanted.within(interest)
-	h.gather(ctx, containers, pods, true)
+	h.gather(ctx, containers, pods, freshness{staleAfter, layerInterval})
 	for _, c := range containers {
-		if age, _ := h.memory.age(c.GetId(), pods); all && age >= h.interval() {
-			h.refreshOne(ctx, c, pods, refreshWait)
+		if all && h.memory.age(c.GetId(), pods) >= h.interval() {
+			h.refreshOne(ctx, c, pods, layerInterval, refreshWait)
 		}
 	}
 	return nil
@@ -102,23 +104,33 @@ func (h *Handler) interval() time.Duration {
 	return refreshInterval
 }
 
-// gather learns where the containers' cgroups are and, with ask, gets a first
-// answer for each that has none. Without its writable layer kubelet would evict
+// freshness is how old a last answer and a writable layer may be. Its zero value asks for neither.
+type freshness struct {
+	answer, layer time.Duration
+}
+
+// forAnswer is the freshness of what criguard is about to put in a reply.
+func (h *Handler) forAnswer() freshness {
+	return freshness{h.interval(), layerForAnswer}
+}
+
+// gather learns where the containers' cgroups are, and gets an answer
+// for each that has no recent one. Without its writable layer kubelet would evict
 // another pod in its place. It returns when ctx ends, at the latest.
-func (h *Handler) gather(ctx context.Context, containers []*runtimeapi.Container, pods, ask bool) {
+func (h *Handler) gather(ctx context.Context, containers []*runtimeapi.Container, pods bool, want freshness) {
 	var group errgroup.Group
 	group.SetLimit(gatherers)
 	for _, c := range containers {
-		_, answered := h.memory.age(c.GetId(), pods)
-		if c.GetState() != running.GetState() || ctx.Err() != nil || (answered || !ask) && h.opts.Index.Cached(c.GetId()) != nil {
+		ask := want.answer > 0 && h.memory.age(c.GetId(), pods) >= want.answer
+		if c.GetState() != running.GetState() || ctx.Err() != nil || !ask && h.opts.Index.Cached(c.GetId()) != nil {
 			continue
 		}
 		group.Go(func() error {
 			return rescue.Call(func() error {
 				// If this fails the container has just exited, or the next answer will have it.
 				_, _ = h.opts.Index.Lookup(ctx, c.GetId())
-				if ask && !answered {
-					h.refreshOne(ctx, c, pods, gatherTimeout)
+				if ask {
+					h.refreshOne(ctx, c, pods, want.layer, gatherTimeout/2)
 				}
 				return nil
 			})
@@ -128,16 +140,20 @@ func (h *Handler) gather(ctx context.Context, containers []*runtimeapi.Container
 }
 
 // refreshOne asks about a container or its pod, unless that is being done or has just been.
-func (h *Handler) refreshOne(ctx context.Context, c *runtimeapi.Container, pod bool, patience time.Duration) {
+// If no answer comes, it measures a writable layer that is older than layerAge. It waits for each until timeout.
+func (h *Handler) refreshOne(ctx context.Context, c *runtimeapi.Container, pod bool, layerAge, timeout time.Duration) {
 	id := c.GetId()
 	if pod {
 		id = c.GetPodSandboxId()
 	}
 	if done := h.calls.claim(id, h.interval()); done != nil {
-		h.await(ctx, patience, func(ctx context.Context) {
+		h.await(ctx, timeout, func(ctx context.Context) {
 			defer done()
 			h.askAbout(ctx, id, pod)
 		})
+	}
+	if h.memory.age(c.GetId(), pod) >= h.interval() {
+		h.measureLayer(ctx, c.GetId(), layerAge, timeout)
 	}
 }
 
@@ -163,12 +179,12 @@ func (h *Handler) askNowAndThen(ctx context.Context) {
 	if claimed == nil {
 		return
 	}
-	patience, budget := time.Duration(0), refreshInterval
+	timeout, budget := time.Duration(0), refreshInterval
 	if h.memory.empty() {
-		patience, budget = config.DefaultBudget, config.DefaultBudget
+		timeout, budget = config.DefaultBudget, config.DefaultBudget
 	}
 	done := h.calls.begin(budget)
-	h.await(ctx, patience, func(ctx context.Context) {
+	h.await(ctx, timeout, func(ctx context.Context) {
 		defer claimed()
 		r, err := h.askWhole(ctx)
 		if done(failsNode(err), true); err == nil {
@@ -187,14 +203,14 @@ func (h *Handler) askWhole(ctx context.Context) (result, error) {
 	return result{containers: reply.GetStats()}, err
 }
 
-// await runs f in the background, and waits for it for at most patience.
-func (h *Handler) await(ctx context.Context, patience time.Duration, f func(context.Context)) {
+// await runs f in the background, and waits for it for at most timeout.
+func (h *Handler) await(ctx context.Context, timeout time.Duration, f func(context.Context)) {
 	finished := make(chan struct{})
 	h.background.Go(ctx, func(ctx context.Context) {
 		defer close(finished)
 		f(ctx)
 	})
-	timer := time.NewTimer(patience)
+	timer := time.NewTimer(timeout)
 	defer timer.Stop()
 	select {
 	case <-finished:

@@ -26,7 +26,7 @@ func TestHealthyNode(t *testing.T) {
 		r.want(t, check, "skipped", "")
 	}
 	if _, err := os.Stat(state); err == nil {
-		t.Error("doctor has made the state folder")
+		t.Error("doctor has made the state directory")
 	}
 	if found := r.of("ebpf"); found[0].Level != "ok" {
 		suite.Missing(t, "ebpf", found[0].Message)
@@ -40,7 +40,7 @@ func TestKernelDenies(t *testing.T) {
 	}
 	r := doctorUnder(t, []string{helper, "deny", "pidfd_open", helper, "deny", "ptrace", helper, "deny", "bpf"})
 	r.want(t, "pidfd", "failure", "pidfd_open")
-	r.want(t, "ptrace", "warning", "at-once")
+	r.want(t, "ptrace", "warning", "the runtime itself would kill")
 	r.want(t, "ebpf", "warning", "daemons: kill")
 }
 

@@ -6,74 +6,20 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"net"
-	"path/filepath"
+	"os"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
-	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/types/known/emptypb"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/test/e2e/internal/suite"
 	"github.com/criguard/criguard/test/node"
 )
-
-// tap stands between criguard and the real runtime, and counts the stats calls.
-type tap struct {
-	socket     string
-	sent, open atomic.Int64
-	// broken makes the list calls fail, as one container's bad metrics do.
-	broken atomic.Bool
-}
-
-func startTap(t *testing.T) *tap {
-	t.Helper()
-	p := &tap{socket: filepath.Join(t.TempDir(), "cri.sock")}
-	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", p.socket)
-	suite.Must(t, err)
-	server := grpc.NewServer(grpc.UnknownServiceHandler(func(_ any, caller grpc.ServerStream) error { return p.pass(caller) }))
-	go func() { _ = server.Serve(listener) }()
-	t.Cleanup(server.Stop)
-	return p
-}
-
-// pass keeps every field, as those of an Empty are all unknown.
-func (p *tap) pass(caller grpc.ServerStream) error {
-	method, _ := grpc.MethodFromServerStream(caller)
-	var message emptypb.Empty
-	if err := caller.RecvMsg(&message); err != nil {
-		return err
-	}
-	if strings.HasSuffix(method, "Stats") {
-		p.sent.Add(1)
-		p.open.Add(1)
-		defer p.open.Add(-1)
-		if p.broken.Load() && strings.Contains(method, "/List") {
-			return status.Error(codes.Unknown, "failed to decode container metrics")
-		}
-	}
-	runtime, err := suite.Node.Direct.Conn.NewStream(caller.Context(), &grpc.StreamDesc{ServerStreams: true}, method)
-	if err == nil {
-		err = runtime.SendMsg(&message)
-	}
-	for err == nil {
-		if err = runtime.RecvMsg(&message); err == nil {
-			err = caller.SendMsg(&message)
-		}
-	}
-	if errors.Is(err, io.EOF) {
-		return nil
-	}
-	return err
-}
 
 func budget() string {
 	return fmt.Sprintf("stats: {budget: %s}", node.Scale(700*time.Millisecond))
@@ -125,13 +71,15 @@ func TestOneShimOfFiveIsStuck(t *testing.T) {
 	earlier := suite.Operate(t, budget())
 	known := wantWhole(t, earlier.Client, "before", listContainers(nil), pods...).container(stuck.ID)
 	stopShim(t, stuck)
+	const written = 3 << 20
+	suite.Must(t, os.WriteFile(fmt.Sprintf("/proc/%d/root/fill", stuck.Init), make([]byte, written), 0o600))
 	if _, err := listContainers(nil)(suite.Context(t, 1500*time.Millisecond), suite.Node.Direct); status.Code(err) != codes.DeadlineExceeded {
 		t.Errorf("the control: want no answer, got %v", err)
 	}
 
 	got := wantWhole(t, earlier.Client, "after", listContainers(nil), pods...).container(stuck.ID).GetWritableLayer()
-	if got == nil || got.String() != known.GetWritableLayer().String() {
-		t.Errorf("want the last writable layer, %v, got %v", known.GetWritableLayer(), got)
+	if got.GetFsId().String() != known.GetWritableLayer().GetFsId().String() || got.GetTimestamp() < known.GetWritableLayer().GetTimestamp() {
+		t.Errorf("want the last writable layer, %v, or a later one, got %v", known.GetWritableLayer(), got)
 	}
 	// Each call is the first that its criguard gets, and that started after the shim stuck.
 	for name, test := range map[string]struct {
@@ -151,8 +99,8 @@ func TestOneShimOfFiveIsStuck(t *testing.T) {
 		if len(test.has) == 1 || a == nil {
 			continue
 		}
-		if layer := a.container(stuck.ID).GetWritableLayer(); layer != nil {
-			t.Errorf("%s: nothing has told the stuck container's writable layer, but got %v", name, layer)
+		if layer := a.container(stuck.ID).GetWritableLayer(); layer.GetUsedBytes().GetValue() < written {
+			t.Errorf("%s: want what the stuck container has written, though the runtime never answered for it, got %v", name, layer)
 		}
 		wantLayers(t, name, a, healthy)
 	}
@@ -186,24 +134,48 @@ func hammer(t *testing.T, via *node.Client, d time.Duration, pods []*node.Contai
 	callers.Wait()
 }
 
+func statusHangs(guard *suite.Operated, hung, other *node.Container) func(*testing.T) {
+	return func(t *testing.T) {
+		t.Helper()
+		want := func(c *node.Container, within time.Duration, code codes.Code) {
+			t.Helper()
+			sent := time.Now()
+			_, err := guard.PodSandboxStatus(suite.Context(t, waitTimeout), &runtimeapi.PodSandboxStatusRequest{PodSandboxId: c.PodID})
+			if took := time.Since(sent); status.Code(err) != code || took > node.Scale(within) {
+				t.Errorf("want %s within %s, got %v after %s", code, within, err, took)
+			}
+		}
+		want(hung, 7*time.Second, codes.Unavailable)
+		want(hung, time.Second, codes.Unavailable)
+		want(other, time.Second, codes.OK)
+		suite.WantText(t, guard.Run(t, "status"), "STATUS CALL HANGS", hung.PodID[:13])
+		guard.WantMetrics(t, map[string]float64{"criguard_status_calls_failed_total": 2})
+	}
+}
+
 func TestCallsDoNotPileUp(t *testing.T) {
-	pods, tap := fivePods(t), startTap(t)
-	guard := suite.Operate(t, budget(), "--runtime-endpoint", tap.socket)
+	pods, tap := fivePods(t), suite.StartTap(t)
+	guard := suite.Operate(t, budget(), "--runtime-endpoint", tap.Socket)
 	resume := stopShim(t, pods[0])
 	wantWhole(t, guard.Client, "the first", listContainers(nil), pods...)
-	hammer(t, guard.Client, 8*time.Second, pods)
+	// The two share their wait.
+	tap.Hung.Store(&pods[1].PodID)
+	suite.Together(t, map[string]func(*testing.T){
+		"stats":               func(t *testing.T) { hammer(t, guard.Client, 8*time.Second, pods) }, //nolint:thelper // it is a test
+		"a status that hangs": statusHangs(guard, pods[1], pods[2]),
+	})
 	// The first call, and one each about the container and its pod.
-	t.Logf("%d calls answered; %d sent to the runtime, of which %d are open", guard.Status(t).GetStats().GetAnsweredByCgroups(), tap.sent.Load(), tap.open.Load())
-	if tap.open.Load() > 3 || tap.sent.Load() < 1+2*4 || tap.sent.Load() > 25 {
+	t.Logf("%d calls answered; %d sent to the runtime, of which %d are open", guard.Status(t).GetStats().GetAnsweredByCgroups(), tap.Sent.Load(), tap.Open.Load())
+	if tap.Open.Load() > 3 || tap.Sent.Load() < 1+2*4 || tap.Sent.Load() > 25 {
 		t.Error("want at most three calls open, and each healthy container refreshed a few times")
 	}
 	suite.WantText(t, guard.Run(t, "status"), "THE RUNTIME GIVES NONE")
 	guard.WantMetrics(t, map[string]float64{"criguard_stats_stalled": 1, `criguard_stats_answers_total{source="runtime"}`: 0})
 
 	resume()
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		wantWhole(t, guard.Client, "after", listContainers(nil), pods...)
-		if s := guard.Status(t).GetStats(); s.GetStalled() || s.GetAnsweredByRuntime() == 0 || tap.open.Load() > 0 {
+		if s := guard.Status(t).GetStats(); s.GetStalled() || s.GetAnsweredByRuntime() == 0 || tap.Open.Load() > 0 {
 			return fmt.Errorf("the runtime should answer again: %v", s)
 		}
 		return nil
@@ -211,26 +183,26 @@ func TestCallsDoNotPileUp(t *testing.T) {
 }
 
 func TestNoBudgetAsksOnceInTenSeconds(t *testing.T) {
-	pods, tap := fivePods(t)[:2], startTap(t)
-	guard := suite.Operate(t, noBudget, "--runtime-endpoint", tap.socket)
+	pods, tap := fivePods(t)[:2], suite.StartTap(t)
+	guard := suite.Operate(t, noBudget, "--runtime-endpoint", tap.Socket)
 	start := time.Now()
 	wantWhole(t, guard.Client, "the first", listContainers(nil), pods...)
 	hammer(t, guard.Client, time.Duration(suite.Count(2, 25))*time.Second, pods)
-	if sent, most := tap.sent.Load(), 1+int64(time.Since(start)/(10*time.Second)); sent != most {
+	if sent, most := tap.Sent.Load(), 1+int64(time.Since(start)/(10*time.Second)); sent != most {
 		t.Errorf("the runtime was asked %d times in %s", sent, time.Since(start))
 	}
 }
 
 func TestRuntimeFailsForTheNode(t *testing.T) {
-	pods, tap := fivePods(t), startTap(t)
-	tap.broken.Store(true)
-	guard := suite.Operate(t, "", "--runtime-endpoint", tap.socket)
+	pods, tap := fivePods(t), suite.StartTap(t)
+	tap.Broken.Store(true)
+	guard := suite.Operate(t, "", "--runtime-endpoint", tap.Socket)
 	wantLayers(t, "containers", wantWhole(t, guard.Client, "containers", listContainers(nil), pods...), pods)
 	wantWhole(t, guard.Client, "pods", listPods(nil), pods...)
 
 	for _, off := range []func(){func() { guard.Run(t, "bypass", "on") }, func() { guard.Run(t, "bypass", "off"); guard.Reload(t, "stats: {budget: off}") }} {
 		off()
-		if _, err := listContainers(nil)(suite.Context(t, patience), guard.Client); !strings.Contains(fmt.Sprint(err), "failed to decode") {
+		if _, err := listContainers(nil)(suite.Context(t, waitTimeout), guard.Client); !strings.Contains(fmt.Sprint(err), "failed to decode") {
 			t.Errorf("want the runtime's error, got %v", err)
 		}
 	}
@@ -246,7 +218,7 @@ func TestRuntimeIsAway(t *testing.T) {
 	suite.Node.KillRuntime()
 	defer func() { suite.Must(t, suite.Node.StartRuntime(suite.Context(t, time.Minute))) }()
 	for _, guard := range guards {
-		if _, err := listContainers(nil)(suite.Context(t, patience), guard.Client); status.Code(err) != codes.Unavailable {
+		if _, err := listContainers(nil)(suite.Context(t, waitTimeout), guard.Client); status.Code(err) != codes.Unavailable {
 			t.Errorf("want Unavailable, got %v", err)
 		}
 		suite.WantText(t, guard.Run(t, "top"), "memory.available", "The pods are unknown")

@@ -50,11 +50,22 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 	}
 	t.row("Execs in flight:", fmt.Sprint(s.GetExecsInFlight()))
 	t.row("Timeouts:", fmt.Sprintf("%d enforced, %d in audit", s.GetTimeouts(), s.GetAuditedTimeouts()))
+	if s.GetKubeletDiscardsTimeouts() {
+		t.row("TIMEOUTS ARE DISCARDED:", discarded)
+	}
 	kills(t, s.GetKills())
 	for _, e := range s.GetDelayed() {
 		t.row("Back-pressure:", fmt.Sprintf("probe %s of %s, delayed for %s so far: %s", commandLine(e.GetProgram(), e.GetCommand()),
 			place(e.GetPod(), e.GetContainer()), duration(e.GetElapsed()), delayCause(e.GetDelayedBy())))
 	}
+	for _, e := range s.GetLongHooks() {
+		t.row("HOOK STILL RUNS:", fmt.Sprintf("%s of %s, for %s; kubelet cannot delete a pod in its postStart hook: enforce a hookTimeout",
+			commandLine(e.GetProgram(), e.GetCommand()), place(e.GetPod(), e.GetContainer()), duration(e.GetElapsed())))
+	}
+	for _, id := range s.GetHungStatuses() {
+		t.row("STATUS CALL HANGS:", fmt.Sprintf("for container or pod %.13s; such calls fail at once, so that other pods go on", id))
+	}
+	stuckShims(t, s.GetStuckShims())
 	t.row("Stats calls:", stats(s.GetStats()))
 	t.row("Kubelet:", kubelet(s.GetKubelet()))
 	eviction(t, s.GetEviction())
