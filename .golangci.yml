@@ -57,6 +57,8 @@ linters:
             - "${base-path}/shim/internal/stats/**"
             - "${base-path}/shim/internal/eviction/**"
             - "${base-path}/shim/internal/gracefulstop/**"
+            - "${base-path}/shim/internal/relist/**"
+            - "${base-path}/shim/internal/stuckshim/**"
           allow:
             - github.com/criguard/criguard/shim/config
             - github.com/criguard/criguard/shim/internal/breaker

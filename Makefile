@@ -12,7 +12,7 @@ include test/bench/bench.mk
 UNIT = $(shell go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./...)
 E2E := CRIGUARD_TEST_REQUIRE="node $(CRIGUARD_TEST_REQUIRE)" go test -tags e2e -count=1 -p 1
 # These mostly wait, and their limits are in seconds, so they share the machine.
-PATIENT_eviction := TestEviction|TestCuts
+PATIENT_eviction := TestEviction
 PATIENT_faults := TestCrash|TestStalledNode
 PATIENT_critest := TestSameResultAsDirectly
 PATIENT := $(PATIENT_eviction)|$(PATIENT_faults)|$(PATIENT_critest)

@@ -21,13 +21,6 @@ import (
 	"github.com/criguard/criguard/shim/state"
 )
 
-// probeGate is kubelet's feature gate for exec timeouts. It is on by default, and
-// cannot be turned off from the minor version probeGateLocked.
-const (
-	probeGate       = "ExecProbeTimeout"
-	probeGateLocked = 35
-)
-
 // control holds what an operator can change while criguard runs: the
 // configuration and the bypass. Reading it never waits for the disk.
 type control struct {
@@ -197,8 +190,8 @@ func (c *control) useForkTags() {
 func (c *control) policy() config.Policy {
 	policy := c.current.Load().Exec
 	// Such a kubelet discards criguard's error, but counts the exit code with which CRI-O answers a timeout.
-	if runtime, k := c.node(); runtime == crio.RuntimeName && k.Minor < probeGateLocked && !k.Enabled(probeGate, 0) {
-		return policy.WithDefaultReport(config.AsExitCode, "default on CRI-O while kubelet's "+probeGate+" gate is off")
+	if runtime, k := c.node(); runtime == crio.RuntimeName && k.DiscardsTimeouts() {
+		return policy.WithDefaultReport(config.AsExitCode, "default on CRI-O while kubelet's "+kubelet.ProbeGate+" gate is off")
 	}
 	return policy
 }

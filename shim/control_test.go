@@ -29,7 +29,7 @@ func TestPanicInReadingIsABadConfiguration(t *testing.T) {
 
 func TestReportFollowsKubeletsGate(t *testing.T) {
 	gateOff := func(minor int) *kubelet.Settings {
-		return &kubelet.Settings{Minor: minor, FeatureGates: map[string]bool{probeGate: false}}
+		return &kubelet.Settings{Minor: minor, FeatureGates: map[string]bool{kubelet.ProbeGate: false}}
 	}
 	for name, test := range map[string]struct {
 		runtime string

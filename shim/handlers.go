@@ -133,6 +133,8 @@ func (s *Shim) listenAdmin(ctx context.Context, opts Options, own string) *admin
 		Shims:          s.shims,
 		Relist:         s.relist,
 		Problems:       s.problems,
+
+		DroppedLogLines: s.logs.Dropped,
 	})
 }
 

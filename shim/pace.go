@@ -8,7 +8,8 @@ import (
 )
 
 const (
-	// maxProcs keeps a node with many cores from costing more memory, which Go sets aside for each.
+	// maxProcs does not follow the cores. More would cost memory, which Go sets aside
+	// for each, and with fewer a call would wait behind kills that sleep in the kernel.
 	maxProcs = 4
 	// calm is how long after the last hurry one thread is enough again.
 	calm = 10 * time.Second
@@ -18,8 +19,6 @@ const (
 // second costs more than the work. Kills get more, so that they hold up no call.
 // A nil pace changes nothing.
 type pace struct {
-	most int
-
 	mu sync.Mutex
 	// until is zero at rest.
 	until time.Time
@@ -30,7 +29,8 @@ func newPace() *pace {
 	if os.Getenv("GOMAXPROCS") != "" {
 		return nil
 	}
-	return &pace{most: min(runtime.GOMAXPROCS(1), maxProcs)}
+	runtime.GOMAXPROCS(1)
+	return &pace{}
 }
 
 func (p *pace) hurry() {
@@ -40,7 +40,7 @@ func (p *pace) hurry() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.until.IsZero() {
-		runtime.GOMAXPROCS(p.most)
+		runtime.GOMAXPROCS(maxProcs)
 		time.AfterFunc(calm, p.rest)
 	}
 	p.until = time.Now().Add(calm)

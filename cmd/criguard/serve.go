@@ -46,7 +46,7 @@ now at the same path, and drops no call.`,
 	flags.StringVar(&opts.RuntimeEndpoint, "runtime-endpoint", "", "the runtime's `socket` (default: find it)")
 	stateDirFlag(cmd, (*string)(&opts.StateDir))
 	flags.StringVar(&opts.ConfigFile, "config", "", "a YAML `file` of settings, read again on SIGHUP")
-	flags.StringVar(&opts.KubeletConfig, "kubelet-config", "", "kubelet's configuration `file` (default: ask the running kubelet)")
+	flags.StringVar(&opts.KubeletConfig, "kubelet-config", "", "kubelet's configuration `file`, or directory of drop-ins (default: ask the running kubelet)")
 	flags.StringVar(&opts.MetricsAddress, "metrics-address", "", "serve /metrics and /healthz on this `host:port`")
 	flags.DurationVar(&allowance, "start-allowance", 0,
 		"fail an exec that has not started this long past its timeout (default: wait as long as the caller does)")

@@ -56,6 +56,8 @@ func (r *Runner) newExec(s state) *exec {
 // run follows the steps of containerd's own ExecSync, and words its errors alike.
 // Ending starting prevents the start.
 func (e *exec) run(starting context.Context, r process.Request) {
+	endTurn := e.runner.turns.take(starting, r.MaxQueueing)
+	defer endTurn()
 	if err := e.create(starting, r); err != nil {
 		e.finish(err, false)
 		return
@@ -63,7 +65,7 @@ func (e *exec) run(starting context.Context, r process.Request) {
 	// A second Start of one exec panics the shim, which kills the container, and a
 	// deadline would kill runc half way. So this is sent once, and is never given up.
 	started, err := e.runner.tasks.Start(e.ctx, &tasksapi.StartRequest{ContainerID: e.containerID, ExecID: e.id})
-	if err != nil {
+	if endTurn(); err != nil {
 		// The command may have started all the same.
 		e.finish(wrap(err, "failed to start exec %q", e.id), true)
 		e.reattach()

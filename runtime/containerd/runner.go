@@ -37,13 +37,14 @@ type Runner struct {
 	// dir has a directory for each exec in flight.
 	dir     string
 	created proc.Ticks
+	turns   turns
 }
 
 // NewRunner returns a runner for the containerd behind conn. It keeps its FIFOs
 // under dir, which the shims must see at the same absolute path, and which it
 // creates on first use.
 func NewRunner(conn grpc.ClientConnInterface, dir string) *Runner {
-	return &Runner{tasks: tasksapi.NewTasksClient(conn), events: eventsapi.NewEventsClient(conn), dir: dir, created: proc.Now()}
+	return &Runner{tasks: tasksapi.NewTasksClient(conn), events: eventsapi.NewEventsClient(conn), dir: dir, created: proc.Now(), turns: newTurns()}
 }
 
 // Start implements [process.Runner].

@@ -45,6 +45,8 @@ type Request struct {
 	Command []string
 	// Timeout is how long the command may run.
 	Timeout time.Duration
+	// MaxQueueing is how long it may wait for other commands to start.
+	MaxQueueing time.Duration
 	// Seconds is the timeout to give a runtime that is to hold the command to it.
 	Seconds int64
 	// Forward makes the call through CRI with a timeout of that many seconds,

@@ -5,12 +5,12 @@ import (
 	"time"
 )
 
-// Eviction says when a pod's grace period is cut, to free kubelet for a hard eviction.
+// Eviction says when a pod's grace period is preempted, to free kubelet for a hard eviction.
 type Eviction struct {
 	Mode Mode
 	// Patience is how long a hard threshold must have stood.
 	Patience time.Duration
-	// Exempt selects the pods that are never cut.
+	// Exempt selects the pods that are never preempted.
 	Exempt []Selector
 }
 
@@ -19,7 +19,7 @@ func DefaultEviction() Eviction {
 	return Eviction{Mode: Audit, Patience: 15 * time.Second, Exempt: []Selector{{Namespaces: []string{"kube-system"}}}}
 }
 
-// Exempts reports whether a pod is never cut.
+// Exempts reports whether a pod is never preempted.
 func (e Eviction) Exempts(subject Subject) bool {
 	return slices.ContainsFunc(e.Exempt, func(s Selector) bool { return s.Matches(subject) })
 }

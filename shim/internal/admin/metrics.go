@@ -118,11 +118,7 @@ func (c collector) collect(e emitter) {
 	e.gauge(configValid, oneIf(c.Control.Config().GetError() == ""))
 	e.gauge(problems, float64(len(c.Problems.list())))
 	e.gauge(runtimeUp, oneIf(c.Runtime().GetConnected()))
-	var dropped uint64
-	if c.DroppedLogLines != nil {
-		dropped = c.DroppedLogLines()
-	}
-	e.counter(droppedLines, dropped)
+	e.counter(droppedLines, c.DroppedLogLines())
 
 	totals := c.Execs.Totals()
 	e.gauge(inFlight, float64(totals.InFlight))

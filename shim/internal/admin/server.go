@@ -71,7 +71,7 @@ type Options struct {
 	Shims    *stuckshim.Handler
 	Relist   *relist.Guard
 	Problems *Problems
-	// DroppedLogLines returns how many lines the log has lost. Nil stands for a log that loses none.
+	// DroppedLogLines returns how many lines the log has lost.
 	DroppedLogLines func() uint64
 }
 

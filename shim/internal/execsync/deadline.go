@@ -3,6 +3,7 @@ package execsync
 import (
 	"time"
 
+	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/process"
 )
 
@@ -116,6 +117,11 @@ func (l limits) next(now time.Time, s process.Status, told progress) step {
 	default:
 		return step{}
 	}
+}
+
+// maxQueueing is a small part of the time that a start has, so that it is never why one is too late.
+func (l limits) maxQueueing(now time.Time) time.Duration {
+	return earlier(now.Add(l.timeout+cri.RequestTimeout), l.giveUp(l.arrived)).Sub(now.Add(l.timeout)) / 8
 }
 
 // within cuts a wait before the answer short, if the caller would miss the answer.

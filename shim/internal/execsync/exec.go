@@ -145,6 +145,7 @@ func (e *exec) fallBack(caller context.Context, why error) process.Process {
 
 func (e *exec) processRequest() process.Request {
 	r := process.Request{Container: e.container, Timeout: e.timeout, Seconds: e.request.GetTimeout(), Forward: e.forwardWith, Save: e.save}
+	r.MaxQueueing = e.limits().maxQueueing(time.Now())
 	if e.auditor == nil {
 		r.Seconds = int64((e.timeout + time.Second - 1) / time.Second)
 	}
