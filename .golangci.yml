@@ -63,6 +63,7 @@ linters:
             - github.com/criguard/criguard/shim/config
             - github.com/criguard/criguard/shim/internal/breaker
             - github.com/criguard/criguard/shim/internal/journal
+            - github.com/criguard/criguard/shim/internal/pods
             - github.com/criguard/criguard/shim/internal/probestats
             - github.com/criguard/criguard/shim/internal/proxy
           deny:

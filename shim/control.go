@@ -18,6 +18,7 @@ import (
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/admin"
+	"github.com/criguard/criguard/shim/internal/pods"
 	"github.com/criguard/criguard/shim/state"
 )
 
@@ -33,6 +34,8 @@ type control struct {
 	*features
 	// node returns the runtime's name and kubelet's settings, as far as they are known.
 	node func() (runtime string, k *kubelet.Settings)
+
+	pods *pods.View
 
 	reloading sync.Mutex
 	current   atomic.Pointer[configuration]
@@ -55,6 +58,9 @@ type configuration struct {
 func newControl(opts Options, problems *admin.Problems) (*control, error) {
 	c := &control{file: opts.ConfigFile, dir: opts.StateDir, log: opts.Log, features: newFeatures(problems)}
 	c.node = func() (string, *kubelet.Settings) { return "", nil }
+	c.pods = pods.New(pods.Options{Kubeconfig: opts.Kubeconfig, NodeName: opts.NodeName, Problem: func(err error) {
+		problems.Set("the node's pods cannot be watched, so criguard knows less of them and may write no events", err)
+	}})
 	switch c.load = opts.Config; {
 	case c.load != nil:
 	case c.file != "":
@@ -198,7 +204,14 @@ func (c *control) policy() config.Policy {
 
 // Settings returns those in force for a container.
 func (c *control) Settings(container *index.Container) config.Settings {
-	return c.policy().Resolve(subject(container))
+	return c.policy().Resolve(c.subject(container))
+}
+
+// nodeSettings is Settings without the pod's own annotations, which bear only on its execs.
+func (c *control) nodeSettings(container *index.Container) config.Settings {
+	subject := c.subject(container)
+	subject.PodAnnotations = nil
+	return c.policy().Resolve(subject)
 }
 
 func (c *control) stats() config.Stats {
@@ -229,11 +242,16 @@ func (c *control) Circuit() config.Circuit {
 
 // Explain returns a container's settings, and where each came from.
 func (c *control) Explain(container *index.Container) []config.Setting {
-	return c.policy().Explain(subject(container))
+	return c.policy().Explain(c.subject(container))
 }
 
-func subject(c *index.Container) config.Subject {
-	return config.Subject{Namespace: c.Pod.Namespace, Container: c.Name, PodLabels: c.Pod.Labels}
+func (c *control) subject(container *index.Container) config.Subject {
+	pod := c.pods.Pod(container.Pod)
+	subject := config.Subject{Namespace: container.Pod.Namespace, Container: container.Name, PodLabels: pod.CurrentLabels(container.Pod)}
+	if pod != nil {
+		subject.PodAnnotations = pod.Annotations
+	}
+	return subject
 }
 
 // Config describes the configuration in force.

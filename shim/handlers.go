@@ -70,6 +70,7 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Index:    s.index,
 		FindShim: func(podID string, c *index.Container) (stuckshim.Shim, error) { return inspector.Shim(podID, c) },
 		Mode:     s.mode,
+		Event:    s.control.pods.Event,
 		Log:      opts.Log,
 	})
 	s.stops = eviction.New(eviction.Options{
@@ -77,6 +78,7 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		RuntimeName: runtimeName,
 		Socket:      own,
 		Index:       s.index,
+		Pods:        s.control.pods,
 		Settings:    s.control.eviction,
 		Node:        s.signals.Node,
 		Signals:     s.signals.Read,
@@ -89,6 +91,7 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 	})
 	s.execs = execsync.New(execsync.Options{
 		Containers: s.index,
+		Pods:       s.control.pods,
 		Runtime:    s.runtime,
 		Control:    s.control,
 		Busy:       s.pace.hurry,
@@ -126,6 +129,7 @@ func (s *Shim) listenAdmin(ctx context.Context, opts Options, own string) *admin
 		Control:        s.control,
 		Runtime:        s.runtime.status,
 		Index:          s.index,
+		Pods:           s.control.pods,
 		Execs:          s.execs,
 		Stats:          s.stats,
 		Signals:        s.signals,
@@ -175,7 +179,7 @@ func (s *Shim) mode(c *index.Container) config.Mode {
 	if s.control.State() != criguardv1.State_STATE_ACTIVE {
 		return config.Off
 	}
-	return s.control.Settings(c).Mode
+	return s.control.nodeSettings(c).Mode
 }
 
 // ping takes the locks that every probe needs, so that a deadlock shows.

@@ -57,7 +57,7 @@ func (s *Shim) Run(ctx context.Context) error {
 	serving, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	keep(lasting, s.lasting()...)
-	keep(lasting, s.sweep, func(ctx context.Context) {
+	keep(lasting, s.sweep, s.control.pods.Run, func(ctx context.Context) {
 		if err := s.runtime.run(ctx); err != nil {
 			stop(err)
 		}
@@ -68,7 +68,7 @@ func (s *Shim) Run(ctx context.Context) error {
 		}
 	})
 	keep(serving, s.watchers()...)
-	keep(serving, s.admin.Run, s.service.run)
+	keep(serving, s.admin.Run, s.service.run, s.record.run)
 	// Nothing waits for it, as a disk that hangs must not keep the process from exiting.
 	rescue.Go(func() { s.equipStandby(serving) })
 	var adopting sync.WaitGroup
@@ -79,6 +79,7 @@ func (s *Shim) Run(ctx context.Context) error {
 	adopting.Wait()
 	err := context.Cause(serving)
 	s.drain(ctx, errors.Is(err, errHandedOver))
+	s.record.pause()
 	if errors.Is(err, errHandedOver) || errors.Is(err, context.Cause(ctx)) {
 		return nil
 	}
@@ -102,6 +103,7 @@ func (s *Shim) awaitUpgrade(serving context.Context, stop context.CancelCauseFun
 		case <-s.upgrades:
 		}
 		s.log.Info("upgrading", zap.String("program", s.service.program))
+		s.record.pause()
 		starting, cancel := context.WithTimeout(serving, handOverTimeout)
 		pid, err := s.sockets.HandOver(starting, s.service.program)
 		cancel()
@@ -110,6 +112,8 @@ func (s *Shim) awaitUpgrade(serving context.Context, stop context.CancelCauseFun
 			s.service.passOn(pid)
 			s.log.Info("handed over: exiting once the calls in flight are done", zap.Int("successor", pid))
 			stop(errHandedOver)
+		} else {
+			s.record.resume()
 		}
 	}
 }

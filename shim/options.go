@@ -38,6 +38,8 @@ type Options struct {
 	Daemon bool
 	// KubeletConfig is kubelet's file, or empty to go by the running kubelet.
 	KubeletConfig string
+	// Kubeconfig is a file with credentials for the view of pods, or empty for none. NodeName is found out if it is empty.
+	Kubeconfig, NodeName string
 	// MetricsAddress is a TCP address, or empty to serve no metrics.
 	MetricsAddress string
 	// StartAllowance is how long past its timeout a command may take to start.

@@ -27,6 +27,7 @@ type Shim struct {
 	sockets  *socket.Set
 	listener *socket.Callers
 	journal  *journal.Journal
+	record   *recordFile
 	service  service
 	pace     *pace
 	upgrades chan struct{}
@@ -109,8 +110,10 @@ func (s *Shim) assemble(ctx context.Context, opts Options, own string, runtimes 
 		return fmt.Errorf("criguard was passed the socket %s, but is to listen on %s", unclaimed[0], own)
 	}
 
-	// What crashes criguard may be what a setting asks for.
+	// What crashes criguard may be what a setting asks for, or what it has stored.
 	s.begin(ctx)
+	s.record = newRecordFile(opts.StateDir.Record(), s.execs, s.problems, opts.Log)
+	s.record.load(s.sockets.Succeeds())
 	s.Reload()
 	if !s.sockets.Succeeds() {
 		return nil

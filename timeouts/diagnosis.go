@@ -43,6 +43,9 @@ func summarize(d *criguardv1.ExecTimeout) string {
 	case criguardv1.Reason_REASON_NO_REPLY:
 		return fmt.Sprintf("%s exited, but the runtime gave no result in %s (timeout %s)", subject, elapsed, timeout)
 	case criguardv1.Reason_REASON_CANNOT_RUN:
+		if d.GetProgramMissing() {
+			return fmt.Sprintf("%s keeps failing to start, as its program is missing: %s", subject, plain(d.GetRuntimeError()))
+		}
 		return fmt.Sprintf("%s keeps failing to start: %s", subject, plain(d.GetRuntimeError()))
 	default:
 		return fmt.Sprintf("%s timed out after %s", subject, timeout)

@@ -2,6 +2,7 @@ package main
 
 import (
 	"context"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -10,23 +11,31 @@ import (
 )
 
 func newProbes() *cobra.Command {
-	var flags adminFlags
+	var (
+		flags  adminFlags
+		filter podFilter
+	)
 	cmd := &cobra.Command{
 		Use:   "probes",
 		Short: "Show how long each probe takes, and what enforcement would do to it",
 		Long: `Show, for each container and command, how long the command ran from its start.
 
-">1s" means that runs were cut off after 1s. FAILED IN A ROW is the longest run
-of failures with a timeout in it that kubelet saw. IF ENFORCED, in audit mode, is
-the longest that it would have seen: at the probe's failureThreshold it would
-have acted. SUGGESTED is a timeoutSeconds.`,
+With the view of pods, VERDICT says what enforcement would have changed. ">1s"
+means that runs were cut off after 1s. FAILED IN A ROW is the longest run of
+failures with a timeout in it that kubelet saw, and IF ENFORCED the longest that it
+would have seen. SUGGESTED is a timeoutSeconds, from the runs that finished.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return show(cmd, &flags, func(ctx context.Context, admin criguardv1.AdminServiceClient) (*criguardv1.ListProbesResponse, error) {
-				return admin.ListProbes(ctx, &criguardv1.ListProbesRequest{})
+				reply, err := admin.ListProbes(ctx, &criguardv1.ListProbesRequest{})
+				if err == nil {
+					reply.Probes = slices.DeleteFunc(reply.Probes, func(p *criguardv1.Probe) bool { return !filter.matches(p.GetPod()) })
+				}
+				return reply, err
 			}, render.Probes)
 		},
 	}
 	flags.register(cmd)
+	filter.register(cmd)
 	return cmd
 }

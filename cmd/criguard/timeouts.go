@@ -3,6 +3,8 @@ package main
 import (
 	"context"
 	"fmt"
+	"slices"
+	"time"
 
 	"github.com/spf13/cobra"
 	"google.golang.org/grpc/status"
@@ -14,6 +16,8 @@ import (
 func newTimeouts() *cobra.Command {
 	var (
 		flags  adminFlags
+		filter podFilter
+		since  time.Duration
 		follow bool
 	)
 	cmd := &cobra.Command{
@@ -21,20 +25,33 @@ func newTimeouts() *cobra.Command {
 		Short: "Show the latest timeouts, and what their processes waited on",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			if since < 0 {
+				return fmt.Errorf("--since %s: want a duration such as 15m or 2h", since)
+			}
+			from := time.Now().Add(-since)
+			unwanted := func(t *criguardv1.Timeout) bool {
+				return !filter.matches(t.GetDetail().GetPod()) || since > 0 && t.GetTime().AsTime().Before(from)
+			}
 			if follow {
-				return flags.call(cmd.Context(), func(admin criguardv1.AdminServiceClient) error { return followTimeouts(cmd, &flags, admin) })
+				return flags.call(cmd.Context(), func(admin criguardv1.AdminServiceClient) error { return followTimeouts(cmd, &flags, admin, unwanted) })
 			}
 			return show(cmd, &flags, func(ctx context.Context, admin criguardv1.AdminServiceClient) (*criguardv1.ListTimeoutsResponse, error) {
-				return admin.ListTimeouts(ctx, &criguardv1.ListTimeoutsRequest{})
+				reply, err := admin.ListTimeouts(ctx, &criguardv1.ListTimeoutsRequest{})
+				if err == nil {
+					reply.Timeouts = slices.DeleteFunc(reply.Timeouts, unwanted)
+				}
+				return reply, err
 			}, render.Timeouts)
 		},
 	}
 	flags.register(cmd)
+	filter.register(cmd)
+	cmd.Flags().DurationVar(&since, "since", 0, "show only those of the last `duration`, such as 15m")
 	cmd.Flags().BoolVarP(&follow, "follow", "f", false, "go on with each new timeout; JSON then has one on each line")
 	return cmd
 }
 
-func followTimeouts(cmd *cobra.Command, flags *adminFlags, admin criguardv1.AdminServiceClient) error {
+func followTimeouts(cmd *cobra.Command, flags *adminFlags, admin criguardv1.AdminServiceClient, unwanted func(*criguardv1.Timeout) bool) error {
 	stream, err := admin.WatchTimeouts(cmd.Context(), &criguardv1.WatchTimeoutsRequest{})
 	for last := uint64(0); err == nil; {
 		var next *criguardv1.WatchTimeoutsResponse
@@ -45,9 +62,11 @@ func followTimeouts(cmd *cobra.Command, flags *adminFlags, admin criguardv1.Admi
 		if last > 0 && t.GetSequence() > last+1 {
 			fmt.Fprintf(cmd.ErrOrStderr(), "criguard: %d timeouts came faster than they were read\n", t.GetSequence()-last-1)
 		}
-		if last = t.GetSequence(); flags.output == "json" {
+		switch last = t.GetSequence(); {
+		case unwanted(t):
+		case flags.output == "json":
 			err = render.JSONLine(cmd.OutOrStdout(), t)
-		} else {
+		default:
 			err = render.Timeout(cmd.OutOrStdout(), t)
 		}
 	}

@@ -24,6 +24,8 @@ type Container struct {
 	PodID string
 	// PID is that of its first process, as the runtime tells it. It may be of another PID namespace.
 	PID int
+	// OfKubelet is true if kubelet has made it.
+	OfKubelet bool
 	// preStop is the command of its preStop hook, if that is an exec.
 	preStop []string
 	// PreStopSleep is nil unless that hook is a sleep.
@@ -116,6 +118,7 @@ func (x *Index) describe(ctx context.Context, id string) (*Container, error) {
 	}
 	c.preStop, c.PreStopSleep = preStop(status.GetAnnotations())
 	c.Pod.Grace = Grace(status.GetAnnotations())
+	_, c.OfKubelet = status.GetAnnotations()[graceAnnotation]
 	c.Host, err = x.host(c.ID, info.PID)
 	if err != nil && !errors.Is(err, errHidden) && !errors.Is(err, proc.ErrGone) {
 		return nil, err

@@ -35,7 +35,8 @@ type Index struct {
 	mounts  cgroup.Mounts
 	lookups singleflight.Group
 
-	mu      sync.Mutex
+	mu sync.Mutex
+	// entries has nil for a container that is only remembered.
 	entries map[string]*Container
 	// stopped are those that did not run at the last sweep.
 	stopped map[string]bool
@@ -89,11 +90,29 @@ func (x *Index) Cached(id string) *Container {
 	return x.entries[id]
 }
 
-// Runs is like Cached, and also false of a container that had stopped by the last sweep.
+// Remember makes Has true of a container that an earlier criguard knew, until a sweep finds it gone.
+func (x *Index) Remember(id string) {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	if _, known := x.entries[id]; !known {
+		x.entries[id] = nil
+	}
+}
+
+// Has reports whether a container is cached or remembered.
+func (x *Index) Has(id string) bool {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	_, known := x.entries[id]
+	return known
+}
+
+// Runs is like Has, and also false of a container that had stopped by the last sweep.
 func (x *Index) Runs(id string) bool {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	return x.entries[id] != nil && !x.stopped[id]
+	_, known := x.entries[id]
+	return known && !x.stopped[id]
 }
 
 // store keys by full id only: what an abbreviation means can change.

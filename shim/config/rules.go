@@ -31,6 +31,8 @@ type Selector struct {
 type Subject struct {
 	Namespace, Container string
 	PodLabels            map[string]string
+	// PodAnnotations may loosen the settings that the rules give it.
+	PodAnnotations map[string]string
 }
 
 // Matches reports whether the selector selects subject.
@@ -77,8 +79,13 @@ func (p Policy) withDefault(o Override) Policy {
 
 // Resolve returns the settings in force for a container.
 func (p Policy) Resolve(subject Subject) Settings {
+	all, _ := p.overrides(subject)
+	return resolve(all)
+}
+
+func resolve(overrides []Override) Settings {
 	s := defaults()
-	for _, o := range p.overrides(subject) {
+	for _, o := range overrides {
 		o.apply(&s)
 	}
 	return s
@@ -91,17 +98,18 @@ type Setting struct {
 
 // Explain is Resolve for people.
 func (p Policy) Explain(subject Subject) []Setting {
-	settings := p.Resolve(subject)
+	overrides, ignored := p.overrides(subject)
+	settings := resolve(overrides)
 	explained := make([]Setting, len(keys))
 	for i, k := range keys {
 		explained[i] = Setting{Key: k.name, Value: k.show(settings), Origin: "default"}
-		for _, o := range p.overrides(subject) {
+		for _, o := range overrides {
 			if o.key == k.name {
 				explained[i].Origin = o.origin
 			}
 		}
 	}
-	return explained
+	return append(explained, ignored...)
 }
 
 // Base returns the settings of a container that no rule matches.
@@ -128,13 +136,17 @@ func (p Policy) ReportsErrors() bool {
 	return p.Anywhere(func(s Settings) bool { return s.Report == AsError }) || p.Anywhere(func(s Settings) bool { return s.Mode != Enforce })
 }
 
-// overrides returns those that apply to subject, weakest first.
-func (p Policy) overrides(subject Subject) []Override {
-	all := slices.Clip(p.Defaults)
+// overrides returns those that apply to subject, weakest first, and the annotations that do not.
+func (p Policy) overrides(subject Subject) (all []Override, ignored []Setting) {
+	all = slices.Clip(p.Defaults)
 	for _, r := range p.Rules {
 		if r.Match.Matches(subject) {
 			all = append(all, r.Overrides...)
 		}
 	}
-	return all
+	if len(subject.PodAnnotations) == 0 {
+		return all, nil
+	}
+	own, ignored := loosenings(subject.PodAnnotations, resolve(all))
+	return append(all, own...), ignored
 }

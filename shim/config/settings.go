@@ -47,6 +47,16 @@ const (
 	KillDaemons Daemons = "kill"
 )
 
+// Annotations says whether a pod's own annotations may loosen its settings.
+type Annotations string
+
+const (
+	// IgnoreAnnotations leaves the settings to the node.
+	IgnoreAnnotations Annotations = "ignore"
+	// AllowAnnotations lets a pod lower its mode, and raise its minTimeout.
+	AllowAnnotations Annotations = "allow"
+)
+
 // Settings are those in force for one container. Zero means none, except where
 // zero is a value of its own and nil means none.
 type Settings struct {
@@ -60,10 +70,11 @@ type Settings struct {
 	FailAfterErrors int
 	Kill            Kill
 	Daemons         Daemons
+	Annotations     Annotations
 }
 
 func defaults() Settings {
-	return Settings{Mode: Enforce, Report: AsError, Kill: Clean, Daemons: SpareDaemons}
+	return Settings{Mode: Enforce, Report: AsError, Kill: Clean, Daemons: SpareDaemons, Annotations: IgnoreAnnotations}
 }
 
 // Kind is what an exec is for, as far as CRI tells.

@@ -34,6 +34,8 @@ func (s *section) options() (shim.Options, error) {
 		take(rest, "stateDir", (*string)(&opts.StateDir)),
 		take(rest, "metricsAddress", &opts.MetricsAddress),
 		take(rest, "kubeletConfig", &opts.KubeletConfig),
+		take(rest, "kubeconfig", &opts.Kubeconfig),
+		take(rest, "nodeName", &opts.NodeName),
 		take(rest, "showArgs", &opts.ShowArgs),
 	)
 	if _, _, err := net.SplitHostPort(opts.MetricsAddress); err != nil && opts.MetricsAddress != "" {

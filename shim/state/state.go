@@ -32,6 +32,11 @@ func (d Dir) Journal() string {
 	return filepath.Join(string(d), "journal.v1")
 }
 
+// Record is the file with the record of probes and timeouts. Its name holds its format's version.
+func (d Dir) Record() string {
+	return filepath.Join(string(d), "record.v1.json")
+}
+
 // This file is beside that of the bypass if criguard switched it on itself.
 func (d Dir) crashedFile() string {
 	return filepath.Join(string(d), "bypass-after-crashes")

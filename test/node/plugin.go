@@ -49,7 +49,7 @@ func (n *Node) ConfigureCRI(ctx context.Context, setting string) error {
 func (n *Node) restartWithPlugin(ctx context.Context, args []string) (*Process, error) {
 	section := map[string]any{}
 	flags := pflag.NewFlagSet("serve", pflag.ContinueOnError)
-	for flag, key := range map[string]string{"listen": "listen", "state-dir": "stateDir", "metrics-address": "metricsAddress", "kubelet-config": "kubeletConfig"} {
+	for flag, key := range map[string]string{"listen": "listen", "state-dir": "stateDir", "metrics-address": "metricsAddress", "kubelet-config": "kubeletConfig", "kubeconfig": "kubeconfig"} {
 		flags.Func(flag, "", func(value string) error { section[key] = value; return nil })
 	}
 	flags.Func("config", "", func(path string) error {

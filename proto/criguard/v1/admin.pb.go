@@ -240,6 +240,59 @@ func (ExecKind) EnumDescriptor() ([]byte, []int) {
 	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{3}
 }
 
+// Verdict is what enforcement would have changed, given the runs so far.
+type Verdict int32
+
+const (
+	Verdict_VERDICT_UNSPECIFIED      Verdict = 0
+	Verdict_VERDICT_NO_CHANGE        Verdict = 1
+	Verdict_VERDICT_WOULD_RESTART    Verdict = 2
+	Verdict_VERDICT_WOULD_GO_UNREADY Verdict = 3
+)
+
+// Enum value maps for Verdict.
+var (
+	Verdict_name = map[int32]string{
+		0: "VERDICT_UNSPECIFIED",
+		1: "VERDICT_NO_CHANGE",
+		2: "VERDICT_WOULD_RESTART",
+		3: "VERDICT_WOULD_GO_UNREADY",
+	}
+	Verdict_value = map[string]int32{
+		"VERDICT_UNSPECIFIED":      0,
+		"VERDICT_NO_CHANGE":        1,
+		"VERDICT_WOULD_RESTART":    2,
+		"VERDICT_WOULD_GO_UNREADY": 3,
+	}
+)
+
+func (x Verdict) Enum() *Verdict {
+	p := new(Verdict)
+	*p = x
+	return p
+}
+
+func (x Verdict) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Verdict) Descriptor() protoreflect.EnumDescriptor {
+	return file_criguard_v1_admin_proto_enumTypes[4].Descriptor()
+}
+
+func (Verdict) Type() protoreflect.EnumType {
+	return &file_criguard_v1_admin_proto_enumTypes[4]
+}
+
+func (x Verdict) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Verdict.Descriptor instead.
+func (Verdict) EnumDescriptor() ([]byte, []int) {
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{4}
+}
+
 type GetStatusRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -313,8 +366,10 @@ type GetStatusResponse struct {
 	// cannot even delete a pod while its postStart hook runs.
 	LongHooks []*Exec `protobuf:"bytes,22,rep,name=long_hooks,json=longHooks,proto3" json:"long_hooks,omitempty"`
 	// The ids of the containers and pods whose status calls are being failed, as one hangs.
-	HungStatuses  []string    `protobuf:"bytes,23,rep,name=hung_statuses,json=hungStatuses,proto3" json:"hung_statuses,omitempty"`
-	StuckShims    *StuckShims `protobuf:"bytes,24,opt,name=stuck_shims,json=stuckShims,proto3" json:"stuck_shims,omitempty"`
+	HungStatuses []string    `protobuf:"bytes,23,rep,name=hung_statuses,json=hungStatuses,proto3" json:"hung_statuses,omitempty"`
+	StuckShims   *StuckShims `protobuf:"bytes,24,opt,name=stuck_shims,json=stuckShims,proto3" json:"stuck_shims,omitempty"`
+	// Unset without --kubeconfig.
+	PodView       *PodView `protobuf:"bytes,25,opt,name=pod_view,json=podView,proto3" json:"pod_view,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -517,6 +572,84 @@ func (x *GetStatusResponse) GetStuckShims() *StuckShims {
 	return nil
 }
 
+func (x *GetStatusResponse) GetPodView() *PodView {
+	if x != nil {
+		return x.PodView
+	}
+	return nil
+}
+
+// PodView is the watch of this node's pods.
+type PodView struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Kubeconfig string                 `protobuf:"bytes,1,opt,name=kubeconfig,proto3" json:"kubeconfig,omitempty"`
+	// Empty until it is known.
+	Node string `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
+	// False while the API server cannot be watched. The problems say why.
+	Watching      bool   `protobuf:"varint,3,opt,name=watching,proto3" json:"watching,omitempty"`
+	Pods          uint32 `protobuf:"varint,4,opt,name=pods,proto3" json:"pods,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PodView) Reset() {
+	*x = PodView{}
+	mi := &file_criguard_v1_admin_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PodView) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PodView) ProtoMessage() {}
+
+func (x *PodView) ProtoReflect() protoreflect.Message {
+	mi := &file_criguard_v1_admin_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PodView.ProtoReflect.Descriptor instead.
+func (*PodView) Descriptor() ([]byte, []int) {
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *PodView) GetKubeconfig() string {
+	if x != nil {
+		return x.Kubeconfig
+	}
+	return ""
+}
+
+func (x *PodView) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *PodView) GetWatching() bool {
+	if x != nil {
+		return x.Watching
+	}
+	return false
+}
+
+func (x *PodView) GetPods() uint32 {
+	if x != nil {
+		return x.Pods
+	}
+	return 0
+}
+
 // StuckShims is about the stops that containerd cannot finish, as a pod's shim does not answer.
 type StuckShims struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -530,7 +663,7 @@ type StuckShims struct {
 
 func (x *StuckShims) Reset() {
 	*x = StuckShims{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[2]
+	mi := &file_criguard_v1_admin_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -542,7 +675,7 @@ func (x *StuckShims) String() string {
 func (*StuckShims) ProtoMessage() {}
 
 func (x *StuckShims) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[2]
+	mi := &file_criguard_v1_admin_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -555,7 +688,7 @@ func (x *StuckShims) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StuckShims.ProtoReflect.Descriptor instead.
 func (*StuckShims) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{2}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *StuckShims) GetUnresponsive() []*UnresponsiveShim {
@@ -585,7 +718,7 @@ type UnresponsiveShim struct {
 
 func (x *UnresponsiveShim) Reset() {
 	*x = UnresponsiveShim{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[3]
+	mi := &file_criguard_v1_admin_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -597,7 +730,7 @@ func (x *UnresponsiveShim) String() string {
 func (*UnresponsiveShim) ProtoMessage() {}
 
 func (x *UnresponsiveShim) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[3]
+	mi := &file_criguard_v1_admin_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -610,7 +743,7 @@ func (x *UnresponsiveShim) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnresponsiveShim.ProtoReflect.Descriptor instead.
 func (*UnresponsiveShim) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{3}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *UnresponsiveShim) GetPod() *Pod {
@@ -657,7 +790,7 @@ type ShimAct struct {
 
 func (x *ShimAct) Reset() {
 	*x = ShimAct{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[4]
+	mi := &file_criguard_v1_admin_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -669,7 +802,7 @@ func (x *ShimAct) String() string {
 func (*ShimAct) ProtoMessage() {}
 
 func (x *ShimAct) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[4]
+	mi := &file_criguard_v1_admin_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -682,7 +815,7 @@ func (x *ShimAct) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ShimAct.ProtoReflect.Descriptor instead.
 func (*ShimAct) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{4}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ShimAct) GetTime() *timestamppb.Timestamp {
@@ -747,7 +880,7 @@ type Eviction struct {
 
 func (x *Eviction) Reset() {
 	*x = Eviction{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[5]
+	mi := &file_criguard_v1_admin_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -759,7 +892,7 @@ func (x *Eviction) String() string {
 func (*Eviction) ProtoMessage() {}
 
 func (x *Eviction) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[5]
+	mi := &file_criguard_v1_admin_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -772,7 +905,7 @@ func (x *Eviction) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Eviction.ProtoReflect.Descriptor instead.
 func (*Eviction) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{5}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Eviction) GetMode() Mode {
@@ -828,7 +961,7 @@ type Cut struct {
 
 func (x *Cut) Reset() {
 	*x = Cut{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[6]
+	mi := &file_criguard_v1_admin_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -840,7 +973,7 @@ func (x *Cut) String() string {
 func (*Cut) ProtoMessage() {}
 
 func (x *Cut) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[6]
+	mi := &file_criguard_v1_admin_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -853,7 +986,7 @@ func (x *Cut) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Cut.ProtoReflect.Descriptor instead.
 func (*Cut) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{6}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Cut) GetTime() *timestamppb.Timestamp {
@@ -923,7 +1056,7 @@ type Kills struct {
 
 func (x *Kills) Reset() {
 	*x = Kills{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[7]
+	mi := &file_criguard_v1_admin_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -935,7 +1068,7 @@ func (x *Kills) String() string {
 func (*Kills) ProtoMessage() {}
 
 func (x *Kills) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[7]
+	mi := &file_criguard_v1_admin_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -948,7 +1081,7 @@ func (x *Kills) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Kills.ProtoReflect.Descriptor instead.
 func (*Kills) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{7}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Kills) GetClean() bool {
@@ -992,7 +1125,7 @@ type Survivor struct {
 
 func (x *Survivor) Reset() {
 	*x = Survivor{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[8]
+	mi := &file_criguard_v1_admin_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1004,7 +1137,7 @@ func (x *Survivor) String() string {
 func (*Survivor) ProtoMessage() {}
 
 func (x *Survivor) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[8]
+	mi := &file_criguard_v1_admin_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1017,7 +1150,7 @@ func (x *Survivor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Survivor.ProtoReflect.Descriptor instead.
 func (*Survivor) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{8}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Survivor) GetContainer() *Container {
@@ -1061,7 +1194,7 @@ type Runtime struct {
 
 func (x *Runtime) Reset() {
 	*x = Runtime{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[9]
+	mi := &file_criguard_v1_admin_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1073,7 +1206,7 @@ func (x *Runtime) String() string {
 func (*Runtime) ProtoMessage() {}
 
 func (x *Runtime) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[9]
+	mi := &file_criguard_v1_admin_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1086,7 +1219,7 @@ func (x *Runtime) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Runtime.ProtoReflect.Descriptor instead.
 func (*Runtime) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{9}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Runtime) GetSocket() string {
@@ -1136,7 +1269,7 @@ type Config struct {
 
 func (x *Config) Reset() {
 	*x = Config{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[10]
+	mi := &file_criguard_v1_admin_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1148,7 +1281,7 @@ func (x *Config) String() string {
 func (*Config) ProtoMessage() {}
 
 func (x *Config) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[10]
+	mi := &file_criguard_v1_admin_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1161,7 +1294,7 @@ func (x *Config) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Config.ProtoReflect.Descriptor instead.
 func (*Config) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{10}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Config) GetPath() string {
@@ -1214,7 +1347,7 @@ type ListExecsRequest struct {
 
 func (x *ListExecsRequest) Reset() {
 	*x = ListExecsRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[11]
+	mi := &file_criguard_v1_admin_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1226,7 +1359,7 @@ func (x *ListExecsRequest) String() string {
 func (*ListExecsRequest) ProtoMessage() {}
 
 func (x *ListExecsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[11]
+	mi := &file_criguard_v1_admin_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1239,7 +1372,7 @@ func (x *ListExecsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListExecsRequest.ProtoReflect.Descriptor instead.
 func (*ListExecsRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{11}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{12}
 }
 
 type ListExecsResponse struct {
@@ -1251,7 +1384,7 @@ type ListExecsResponse struct {
 
 func (x *ListExecsResponse) Reset() {
 	*x = ListExecsResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[12]
+	mi := &file_criguard_v1_admin_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1263,7 +1396,7 @@ func (x *ListExecsResponse) String() string {
 func (*ListExecsResponse) ProtoMessage() {}
 
 func (x *ListExecsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[12]
+	mi := &file_criguard_v1_admin_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1276,7 +1409,7 @@ func (x *ListExecsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListExecsResponse.ProtoReflect.Descriptor instead.
 func (*ListExecsResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{12}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ListExecsResponse) GetExecs() []*Exec {
@@ -1300,14 +1433,16 @@ type Exec struct {
 	// Since the request arrived.
 	Elapsed *durationpb.Duration `protobuf:"bytes,8,opt,name=elapsed,proto3" json:"elapsed,omitempty"`
 	// Set while the call is delayed, and its command has yet to run.
-	DelayedBy     DelayCause `protobuf:"varint,9,opt,name=delayed_by,json=delayedBy,proto3,enum=criguard.v1.DelayCause" json:"delayed_by,omitempty"`
+	DelayedBy DelayCause `protobuf:"varint,9,opt,name=delayed_by,json=delayedBy,proto3,enum=criguard.v1.DelayCause" json:"delayed_by,omitempty"`
+	// As in ExecTimeout.
+	Name          string `protobuf:"bytes,10,opt,name=name,proto3" json:"name,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Exec) Reset() {
 	*x = Exec{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[13]
+	mi := &file_criguard_v1_admin_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1319,7 +1454,7 @@ func (x *Exec) String() string {
 func (*Exec) ProtoMessage() {}
 
 func (x *Exec) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[13]
+	mi := &file_criguard_v1_admin_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1332,7 +1467,7 @@ func (x *Exec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exec.ProtoReflect.Descriptor instead.
 func (*Exec) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{13}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Exec) GetContainer() *Container {
@@ -1398,6 +1533,13 @@ func (x *Exec) GetDelayedBy() DelayCause {
 	return DelayCause_DELAY_CAUSE_UNSPECIFIED
 }
 
+func (x *Exec) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
 type ListTimeoutsRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -1406,7 +1548,7 @@ type ListTimeoutsRequest struct {
 
 func (x *ListTimeoutsRequest) Reset() {
 	*x = ListTimeoutsRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[14]
+	mi := &file_criguard_v1_admin_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1418,7 +1560,7 @@ func (x *ListTimeoutsRequest) String() string {
 func (*ListTimeoutsRequest) ProtoMessage() {}
 
 func (x *ListTimeoutsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[14]
+	mi := &file_criguard_v1_admin_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1431,7 +1573,7 @@ func (x *ListTimeoutsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTimeoutsRequest.ProtoReflect.Descriptor instead.
 func (*ListTimeoutsRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{14}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{15}
 }
 
 type ListTimeoutsResponse struct {
@@ -1443,7 +1585,7 @@ type ListTimeoutsResponse struct {
 
 func (x *ListTimeoutsResponse) Reset() {
 	*x = ListTimeoutsResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[15]
+	mi := &file_criguard_v1_admin_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1455,7 +1597,7 @@ func (x *ListTimeoutsResponse) String() string {
 func (*ListTimeoutsResponse) ProtoMessage() {}
 
 func (x *ListTimeoutsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[15]
+	mi := &file_criguard_v1_admin_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1468,7 +1610,7 @@ func (x *ListTimeoutsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTimeoutsResponse.ProtoReflect.Descriptor instead.
 func (*ListTimeoutsResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{15}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ListTimeoutsResponse) GetTimeouts() []*Timeout {
@@ -1486,7 +1628,7 @@ type WatchTimeoutsRequest struct {
 
 func (x *WatchTimeoutsRequest) Reset() {
 	*x = WatchTimeoutsRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[16]
+	mi := &file_criguard_v1_admin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1498,7 +1640,7 @@ func (x *WatchTimeoutsRequest) String() string {
 func (*WatchTimeoutsRequest) ProtoMessage() {}
 
 func (x *WatchTimeoutsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[16]
+	mi := &file_criguard_v1_admin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1511,7 +1653,7 @@ func (x *WatchTimeoutsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchTimeoutsRequest.ProtoReflect.Descriptor instead.
 func (*WatchTimeoutsRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{16}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{17}
 }
 
 type WatchTimeoutsResponse struct {
@@ -1523,7 +1665,7 @@ type WatchTimeoutsResponse struct {
 
 func (x *WatchTimeoutsResponse) Reset() {
 	*x = WatchTimeoutsResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[17]
+	mi := &file_criguard_v1_admin_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1535,7 +1677,7 @@ func (x *WatchTimeoutsResponse) String() string {
 func (*WatchTimeoutsResponse) ProtoMessage() {}
 
 func (x *WatchTimeoutsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[17]
+	mi := &file_criguard_v1_admin_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1548,7 +1690,7 @@ func (x *WatchTimeoutsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchTimeoutsResponse.ProtoReflect.Descriptor instead.
 func (*WatchTimeoutsResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{17}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *WatchTimeoutsResponse) GetTimeout() *Timeout {
@@ -1560,7 +1702,7 @@ func (x *WatchTimeoutsResponse) GetTimeout() *Timeout {
 
 type Timeout struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Counts from 1 at criguard's start. A watcher that falls behind sees a gap.
+	// Counts from 1, and goes on across restarts. A watcher that falls behind sees a gap.
 	Sequence uint64                 `protobuf:"varint,1,opt,name=sequence,proto3" json:"sequence,omitempty"`
 	Time     *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=time,proto3" json:"time,omitempty"`
 	// With MODE_AUDIT criguard did nothing, but would have.
@@ -1576,7 +1718,7 @@ type Timeout struct {
 
 func (x *Timeout) Reset() {
 	*x = Timeout{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[18]
+	mi := &file_criguard_v1_admin_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1588,7 +1730,7 @@ func (x *Timeout) String() string {
 func (*Timeout) ProtoMessage() {}
 
 func (x *Timeout) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[18]
+	mi := &file_criguard_v1_admin_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1601,7 +1743,7 @@ func (x *Timeout) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Timeout.ProtoReflect.Descriptor instead.
 func (*Timeout) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{18}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Timeout) GetSequence() uint64 {
@@ -1654,7 +1796,7 @@ type ListProbesRequest struct {
 
 func (x *ListProbesRequest) Reset() {
 	*x = ListProbesRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[19]
+	mi := &file_criguard_v1_admin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1666,7 +1808,7 @@ func (x *ListProbesRequest) String() string {
 func (*ListProbesRequest) ProtoMessage() {}
 
 func (x *ListProbesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[19]
+	mi := &file_criguard_v1_admin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1679,7 +1821,7 @@ func (x *ListProbesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListProbesRequest.ProtoReflect.Descriptor instead.
 func (*ListProbesRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{19}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{20}
 }
 
 type ListProbesResponse struct {
@@ -1691,7 +1833,7 @@ type ListProbesResponse struct {
 
 func (x *ListProbesResponse) Reset() {
 	*x = ListProbesResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[20]
+	mi := &file_criguard_v1_admin_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1703,7 +1845,7 @@ func (x *ListProbesResponse) String() string {
 func (*ListProbesResponse) ProtoMessage() {}
 
 func (x *ListProbesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[20]
+	mi := &file_criguard_v1_admin_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1716,7 +1858,7 @@ func (x *ListProbesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListProbesResponse.ProtoReflect.Descriptor instead.
 func (*ListProbesResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{20}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ListProbesResponse) GetProbes() []*Probe {
@@ -1727,6 +1869,7 @@ func (x *ListProbesResponse) GetProbes() []*Probe {
 }
 
 // Probe sums up the execs of one container that have one command and timeout.
+// If several probes of the pod's spec share those, there is one for each, with the same runs.
 type Probe struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Container *Container             `protobuf:"bytes,1,opt,name=container,proto3" json:"container,omitempty"`
@@ -1738,7 +1881,7 @@ type Probe struct {
 	Mode Mode `protobuf:"varint,5,opt,name=mode,proto3,enum=criguard.v1.Mode" json:"mode,omitempty"`
 	// The timeout that the requests carry.
 	Timeout *durationpb.Duration `protobuf:"bytes,6,opt,name=timeout,proto3" json:"timeout,omitempty"`
-	// Unset until three requests have come at even intervals.
+	// From the pod's spec, or else unset until three requests have come at even intervals.
 	Period *durationpb.Duration `protobuf:"bytes,7,opt,name=period,proto3" json:"period,omitempty"`
 	Runs   uint64               `protobuf:"varint,8,opt,name=runs,proto3" json:"runs,omitempty"`
 	// The runs that criguard failed, or would have.
@@ -1747,7 +1890,8 @@ type Probe struct {
 	P50     *Span `protobuf:"bytes,10,opt,name=p50,proto3" json:"p50,omitempty"`
 	P99     *Span `protobuf:"bytes,11,opt,name=p99,proto3" json:"p99,omitempty"`
 	Longest *Span `protobuf:"bytes,12,opt,name=longest,proto3" json:"longest,omitempty"`
-	// Twice p99 in whole seconds, and no less than the present timeout.
+	// Twice the p99 of the runs that finished, in whole seconds, and no less than the
+	// present timeout. Unset if runs have hung, and those that finished need no more.
 	SuggestedTimeout *Span `protobuf:"bytes,13,opt,name=suggested_timeout,json=suggestedTimeout,proto3" json:"suggested_timeout,omitempty"`
 	// The longest run of failures that the caller saw, of those with a timeout in them.
 	FailuresInARow uint32 `protobuf:"varint,14,opt,name=failures_in_a_row,json=failuresInARow,proto3" json:"failures_in_a_row,omitempty"`
@@ -1756,13 +1900,28 @@ type Probe struct {
 	// As in GetStatusResponse, for this container. kubelet then counts none of
 	// the timeouts in the two runs above, enforced or not.
 	KubeletDiscardsTimeouts bool `protobuf:"varint,16,opt,name=kubelet_discards_timeouts,json=kubeletDiscardsTimeouts,proto3" json:"kubelet_discards_timeouts,omitempty"`
-	unknownFields           protoimpl.UnknownFields
-	sizeCache               protoimpl.SizeCache
+	// As in ExecTimeout.
+	Name string `protobuf:"bytes,17,opt,name=name,proto3" json:"name,omitempty"`
+	// The runs that exited with a status other than 0, and those that the runtime could not start.
+	Failures uint64 `protobuf:"varint,18,opt,name=failures,proto3" json:"failures,omitempty"`
+	Errors   uint64 `protobuf:"varint,19,opt,name=errors,proto3" json:"errors,omitempty"`
+	// The program in which its latest timeout hung, if that was seen.
+	HungIn string `protobuf:"bytes,20,opt,name=hung_in,json=hungIn,proto3" json:"hung_in,omitempty"`
+	// Its latest run failed to start, as the container has no such program.
+	ProgramMissing bool `protobuf:"varint,21,opt,name=program_missing,json=programMissing,proto3" json:"program_missing,omitempty"`
+	// These four are unset unless the view of pods has it as a probe of the pod's spec.
+	Kind             ProbeKind `protobuf:"varint,22,opt,name=kind,proto3,enum=criguard.v1.ProbeKind" json:"kind,omitempty"`
+	FailureThreshold uint32    `protobuf:"varint,23,opt,name=failure_threshold,json=failureThreshold,proto3" json:"failure_threshold,omitempty"`
+	Verdict          Verdict   `protobuf:"varint,24,opt,name=verdict,proto3,enum=criguard.v1.Verdict" json:"verdict,omitempty"`
+	// kubelet has seen the threshold reached as things are.
+	ThresholdReached bool `protobuf:"varint,25,opt,name=threshold_reached,json=thresholdReached,proto3" json:"threshold_reached,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Probe) Reset() {
 	*x = Probe{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[21]
+	mi := &file_criguard_v1_admin_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1774,7 +1933,7 @@ func (x *Probe) String() string {
 func (*Probe) ProtoMessage() {}
 
 func (x *Probe) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[21]
+	mi := &file_criguard_v1_admin_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1787,7 +1946,7 @@ func (x *Probe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Probe.ProtoReflect.Descriptor instead.
 func (*Probe) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{21}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Probe) GetContainer() *Container {
@@ -1902,6 +2061,69 @@ func (x *Probe) GetKubeletDiscardsTimeouts() bool {
 	return false
 }
 
+func (x *Probe) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Probe) GetFailures() uint64 {
+	if x != nil {
+		return x.Failures
+	}
+	return 0
+}
+
+func (x *Probe) GetErrors() uint64 {
+	if x != nil {
+		return x.Errors
+	}
+	return 0
+}
+
+func (x *Probe) GetHungIn() string {
+	if x != nil {
+		return x.HungIn
+	}
+	return ""
+}
+
+func (x *Probe) GetProgramMissing() bool {
+	if x != nil {
+		return x.ProgramMissing
+	}
+	return false
+}
+
+func (x *Probe) GetKind() ProbeKind {
+	if x != nil {
+		return x.Kind
+	}
+	return ProbeKind_PROBE_KIND_UNSPECIFIED
+}
+
+func (x *Probe) GetFailureThreshold() uint32 {
+	if x != nil {
+		return x.FailureThreshold
+	}
+	return 0
+}
+
+func (x *Probe) GetVerdict() Verdict {
+	if x != nil {
+		return x.Verdict
+	}
+	return Verdict_VERDICT_UNSPECIFIED
+}
+
+func (x *Probe) GetThresholdReached() bool {
+	if x != nil {
+		return x.ThresholdReached
+	}
+	return false
+}
+
 type Span struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Length *durationpb.Duration   `protobuf:"bytes,1,opt,name=length,proto3" json:"length,omitempty"`
@@ -1913,7 +2135,7 @@ type Span struct {
 
 func (x *Span) Reset() {
 	*x = Span{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[22]
+	mi := &file_criguard_v1_admin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1925,7 +2147,7 @@ func (x *Span) String() string {
 func (*Span) ProtoMessage() {}
 
 func (x *Span) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[22]
+	mi := &file_criguard_v1_admin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1938,7 +2160,7 @@ func (x *Span) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Span.ProtoReflect.Descriptor instead.
 func (*Span) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{22}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Span) GetLength() *durationpb.Duration {
@@ -1963,7 +2185,7 @@ type GetUsageRequest struct {
 
 func (x *GetUsageRequest) Reset() {
 	*x = GetUsageRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[23]
+	mi := &file_criguard_v1_admin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1975,7 +2197,7 @@ func (x *GetUsageRequest) String() string {
 func (*GetUsageRequest) ProtoMessage() {}
 
 func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[23]
+	mi := &file_criguard_v1_admin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1988,7 +2210,7 @@ func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
 func (*GetUsageRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{23}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{24}
 }
 
 type GetUsageResponse struct {
@@ -2007,7 +2229,7 @@ type GetUsageResponse struct {
 
 func (x *GetUsageResponse) Reset() {
 	*x = GetUsageResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[24]
+	mi := &file_criguard_v1_admin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2019,7 +2241,7 @@ func (x *GetUsageResponse) String() string {
 func (*GetUsageResponse) ProtoMessage() {}
 
 func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[24]
+	mi := &file_criguard_v1_admin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2032,7 +2254,7 @@ func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
 func (*GetUsageResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{24}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *GetUsageResponse) GetKubelet() *Kubelet {
@@ -2073,7 +2295,7 @@ type ExplainConfigRequest struct {
 
 func (x *ExplainConfigRequest) Reset() {
 	*x = ExplainConfigRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[25]
+	mi := &file_criguard_v1_admin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2085,7 +2307,7 @@ func (x *ExplainConfigRequest) String() string {
 func (*ExplainConfigRequest) ProtoMessage() {}
 
 func (x *ExplainConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[25]
+	mi := &file_criguard_v1_admin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2098,7 +2320,7 @@ func (x *ExplainConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainConfigRequest.ProtoReflect.Descriptor instead.
 func (*ExplainConfigRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{25}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ExplainConfigRequest) GetContainer() string {
@@ -2121,7 +2343,7 @@ type ExplainConfigResponse struct {
 
 func (x *ExplainConfigResponse) Reset() {
 	*x = ExplainConfigResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[26]
+	mi := &file_criguard_v1_admin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2133,7 +2355,7 @@ func (x *ExplainConfigResponse) String() string {
 func (*ExplainConfigResponse) ProtoMessage() {}
 
 func (x *ExplainConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[26]
+	mi := &file_criguard_v1_admin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2146,7 +2368,7 @@ func (x *ExplainConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainConfigResponse.ProtoReflect.Descriptor instead.
 func (*ExplainConfigResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{26}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *ExplainConfigResponse) GetContainer() *Container {
@@ -2190,7 +2412,7 @@ type Setting struct {
 
 func (x *Setting) Reset() {
 	*x = Setting{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[27]
+	mi := &file_criguard_v1_admin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2202,7 +2424,7 @@ func (x *Setting) String() string {
 func (*Setting) ProtoMessage() {}
 
 func (x *Setting) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[27]
+	mi := &file_criguard_v1_admin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2215,7 +2437,7 @@ func (x *Setting) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Setting.ProtoReflect.Descriptor instead.
 func (*Setting) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{27}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *Setting) GetKey() string {
@@ -2248,7 +2470,7 @@ type SetBypassRequest struct {
 
 func (x *SetBypassRequest) Reset() {
 	*x = SetBypassRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[28]
+	mi := &file_criguard_v1_admin_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2260,7 +2482,7 @@ func (x *SetBypassRequest) String() string {
 func (*SetBypassRequest) ProtoMessage() {}
 
 func (x *SetBypassRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[28]
+	mi := &file_criguard_v1_admin_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2273,7 +2495,7 @@ func (x *SetBypassRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetBypassRequest.ProtoReflect.Descriptor instead.
 func (*SetBypassRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{28}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *SetBypassRequest) GetOn() bool {
@@ -2292,7 +2514,7 @@ type SetBypassResponse struct {
 
 func (x *SetBypassResponse) Reset() {
 	*x = SetBypassResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[29]
+	mi := &file_criguard_v1_admin_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2304,7 +2526,7 @@ func (x *SetBypassResponse) String() string {
 func (*SetBypassResponse) ProtoMessage() {}
 
 func (x *SetBypassResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[29]
+	mi := &file_criguard_v1_admin_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2317,7 +2539,7 @@ func (x *SetBypassResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetBypassResponse.ProtoReflect.Descriptor instead.
 func (*SetBypassResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{29}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *SetBypassResponse) GetState() State {
@@ -2332,7 +2554,7 @@ var File_criguard_v1_admin_proto protoreflect.FileDescriptor
 const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"\x17criguard/v1/admin.proto\x12\vcriguard.v1\x1a\x18criguard/v1/health.proto\x1a\x19criguard/v1/timeout.proto\x1a\x17criguard/v1/usage.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
-	"\x10GetStatusRequest\"\x95\b\n" +
+	"\x10GetStatusRequest\"\xc6\b\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x124\n" +
 	"\astarted\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\astarted\x12\x16\n" +
@@ -2360,7 +2582,15 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"long_hooks\x18\x16 \x03(\v2\x11.criguard.v1.ExecR\tlongHooks\x12#\n" +
 	"\rhung_statuses\x18\x17 \x03(\tR\fhungStatuses\x128\n" +
 	"\vstuck_shims\x18\x18 \x01(\v2\x17.criguard.v1.StuckShimsR\n" +
-	"stuckShims\"y\n" +
+	"stuckShims\x12/\n" +
+	"\bpod_view\x18\x19 \x01(\v2\x14.criguard.v1.PodViewR\apodView\"m\n" +
+	"\aPodView\x12\x1e\n" +
+	"\n" +
+	"kubeconfig\x18\x01 \x01(\tR\n" +
+	"kubeconfig\x12\x12\n" +
+	"\x04node\x18\x02 \x01(\tR\x04node\x12\x1a\n" +
+	"\bwatching\x18\x03 \x01(\bR\bwatching\x12\x12\n" +
+	"\x04pods\x18\x04 \x01(\rR\x04pods\"y\n" +
 	"\n" +
 	"StuckShims\x12A\n" +
 	"\funresponsive\x18\x01 \x03(\v2\x1d.criguard.v1.UnresponsiveShimR\funresponsive\x12(\n" +
@@ -2420,7 +2650,7 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\x0ereports_errors\x18\x06 \x01(\bR\rreportsErrors\"\x12\n" +
 	"\x10ListExecsRequest\"<\n" +
 	"\x11ListExecsResponse\x12'\n" +
-	"\x05execs\x18\x01 \x03(\v2\x11.criguard.v1.ExecR\x05execs\"\x88\x03\n" +
+	"\x05execs\x18\x01 \x03(\v2\x11.criguard.v1.ExecR\x05execs\"\x9c\x03\n" +
 	"\x04Exec\x124\n" +
 	"\tcontainer\x18\x01 \x01(\v2\x16.criguard.v1.ContainerR\tcontainer\x12\"\n" +
 	"\x03pod\x18\x02 \x01(\v2\x10.criguard.v1.PodR\x03pod\x12\x18\n" +
@@ -2431,7 +2661,9 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\atimeout\x18\a \x01(\v2\x19.google.protobuf.DurationR\atimeout\x123\n" +
 	"\aelapsed\x18\b \x01(\v2\x19.google.protobuf.DurationR\aelapsed\x126\n" +
 	"\n" +
-	"delayed_by\x18\t \x01(\x0e2\x17.criguard.v1.DelayCauseR\tdelayedBy\"\x15\n" +
+	"delayed_by\x18\t \x01(\x0e2\x17.criguard.v1.DelayCauseR\tdelayedBy\x12\x12\n" +
+	"\x04name\x18\n" +
+	" \x01(\tR\x04name\"\x15\n" +
 	"\x13ListTimeoutsRequest\"H\n" +
 	"\x14ListTimeoutsResponse\x120\n" +
 	"\btimeouts\x18\x01 \x03(\v2\x14.criguard.v1.TimeoutR\btimeouts\"\x16\n" +
@@ -2447,7 +2679,7 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\tdiagnosis\x18\x06 \x01(\tR\tdiagnosis\"\x13\n" +
 	"\x11ListProbesRequest\"@\n" +
 	"\x12ListProbesResponse\x12*\n" +
-	"\x06probes\x18\x01 \x03(\v2\x12.criguard.v1.ProbeR\x06probes\"\xae\x05\n" +
+	"\x06probes\x18\x01 \x03(\v2\x12.criguard.v1.ProbeR\x06probes\"\xee\a\n" +
 	"\x05Probe\x124\n" +
 	"\tcontainer\x18\x01 \x01(\v2\x16.criguard.v1.ContainerR\tcontainer\x12\"\n" +
 	"\x03pod\x18\x02 \x01(\v2\x10.criguard.v1.PodR\x03pod\x12\x18\n" +
@@ -2465,7 +2697,16 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\x11suggested_timeout\x18\r \x01(\v2\x11.criguard.v1.SpanR\x10suggestedTimeout\x12)\n" +
 	"\x11failures_in_a_row\x18\x0e \x01(\rR\x0efailuresInARow\x12:\n" +
 	"\x1aenforced_failures_in_a_row\x18\x0f \x01(\rR\x16enforcedFailuresInARow\x12:\n" +
-	"\x19kubelet_discards_timeouts\x18\x10 \x01(\bR\x17kubeletDiscardsTimeouts\"T\n" +
+	"\x19kubelet_discards_timeouts\x18\x10 \x01(\bR\x17kubeletDiscardsTimeouts\x12\x12\n" +
+	"\x04name\x18\x11 \x01(\tR\x04name\x12\x1a\n" +
+	"\bfailures\x18\x12 \x01(\x04R\bfailures\x12\x16\n" +
+	"\x06errors\x18\x13 \x01(\x04R\x06errors\x12\x17\n" +
+	"\ahung_in\x18\x14 \x01(\tR\x06hungIn\x12'\n" +
+	"\x0fprogram_missing\x18\x15 \x01(\bR\x0eprogramMissing\x12*\n" +
+	"\x04kind\x18\x16 \x01(\x0e2\x16.criguard.v1.ProbeKindR\x04kind\x12+\n" +
+	"\x11failure_threshold\x18\x17 \x01(\rR\x10failureThreshold\x12.\n" +
+	"\averdict\x18\x18 \x01(\x0e2\x14.criguard.v1.VerdictR\averdict\x12+\n" +
+	"\x11threshold_reached\x18\x19 \x01(\bR\x10thresholdReached\"T\n" +
 	"\x04Span\x121\n" +
 	"\x06length\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x06length\x12\x19\n" +
 	"\bat_least\x18\x02 \x01(\bR\aatLeast\"\x11\n" +
@@ -2512,7 +2753,12 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\x15EXEC_KIND_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fEXEC_KIND_PROBE\x10\x01\x12\x12\n" +
 	"\x0eEXEC_KIND_HOOK\x10\x02\x12\x16\n" +
-	"\x12EXEC_KIND_PRE_STOP\x10\x032\x91\x05\n" +
+	"\x12EXEC_KIND_PRE_STOP\x10\x03*r\n" +
+	"\aVerdict\x12\x17\n" +
+	"\x13VERDICT_UNSPECIFIED\x10\x00\x12\x15\n" +
+	"\x11VERDICT_NO_CHANGE\x10\x01\x12\x19\n" +
+	"\x15VERDICT_WOULD_RESTART\x10\x02\x12\x1c\n" +
+	"\x18VERDICT_WOULD_GO_UNREADY\x10\x032\x91\x05\n" +
 	"\fAdminService\x12J\n" +
 	"\tGetStatus\x12\x1d.criguard.v1.GetStatusRequest\x1a\x1e.criguard.v1.GetStatusResponse\x12J\n" +
 	"\tListExecs\x12\x1d.criguard.v1.ListExecsRequest\x1a\x1e.criguard.v1.ListExecsResponse\x12S\n" +
@@ -2536,154 +2782,160 @@ func file_criguard_v1_admin_proto_rawDescGZIP() []byte {
 	return file_criguard_v1_admin_proto_rawDescData
 }
 
-var file_criguard_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_criguard_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
+var file_criguard_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
+var file_criguard_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
 var file_criguard_v1_admin_proto_goTypes = []any{
 	(ShimAction)(0),               // 0: criguard.v1.ShimAction
 	(State)(0),                    // 1: criguard.v1.State
 	(Mode)(0),                     // 2: criguard.v1.Mode
 	(ExecKind)(0),                 // 3: criguard.v1.ExecKind
-	(*GetStatusRequest)(nil),      // 4: criguard.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),     // 5: criguard.v1.GetStatusResponse
-	(*StuckShims)(nil),            // 6: criguard.v1.StuckShims
-	(*UnresponsiveShim)(nil),      // 7: criguard.v1.UnresponsiveShim
-	(*ShimAct)(nil),               // 8: criguard.v1.ShimAct
-	(*Eviction)(nil),              // 9: criguard.v1.Eviction
-	(*Cut)(nil),                   // 10: criguard.v1.Cut
-	(*Kills)(nil),                 // 11: criguard.v1.Kills
-	(*Survivor)(nil),              // 12: criguard.v1.Survivor
-	(*Runtime)(nil),               // 13: criguard.v1.Runtime
-	(*Config)(nil),                // 14: criguard.v1.Config
-	(*ListExecsRequest)(nil),      // 15: criguard.v1.ListExecsRequest
-	(*ListExecsResponse)(nil),     // 16: criguard.v1.ListExecsResponse
-	(*Exec)(nil),                  // 17: criguard.v1.Exec
-	(*ListTimeoutsRequest)(nil),   // 18: criguard.v1.ListTimeoutsRequest
-	(*ListTimeoutsResponse)(nil),  // 19: criguard.v1.ListTimeoutsResponse
-	(*WatchTimeoutsRequest)(nil),  // 20: criguard.v1.WatchTimeoutsRequest
-	(*WatchTimeoutsResponse)(nil), // 21: criguard.v1.WatchTimeoutsResponse
-	(*Timeout)(nil),               // 22: criguard.v1.Timeout
-	(*ListProbesRequest)(nil),     // 23: criguard.v1.ListProbesRequest
-	(*ListProbesResponse)(nil),    // 24: criguard.v1.ListProbesResponse
-	(*Probe)(nil),                 // 25: criguard.v1.Probe
-	(*Span)(nil),                  // 26: criguard.v1.Span
-	(*GetUsageRequest)(nil),       // 27: criguard.v1.GetUsageRequest
-	(*GetUsageResponse)(nil),      // 28: criguard.v1.GetUsageResponse
-	(*ExplainConfigRequest)(nil),  // 29: criguard.v1.ExplainConfigRequest
-	(*ExplainConfigResponse)(nil), // 30: criguard.v1.ExplainConfigResponse
-	(*Setting)(nil),               // 31: criguard.v1.Setting
-	(*SetBypassRequest)(nil),      // 32: criguard.v1.SetBypassRequest
-	(*SetBypassResponse)(nil),     // 33: criguard.v1.SetBypassResponse
-	nil,                           // 34: criguard.v1.Kills.ZombiesEntry
-	(*timestamppb.Timestamp)(nil), // 35: google.protobuf.Timestamp
-	(*Stats)(nil),                 // 36: criguard.v1.Stats
-	(*Kubelet)(nil),               // 37: criguard.v1.Kubelet
-	(*Lease)(nil),                 // 38: criguard.v1.Lease
-	(*ShortCircuit)(nil),          // 39: criguard.v1.ShortCircuit
-	(*Check)(nil),                 // 40: criguard.v1.Check
-	(*Caller)(nil),                // 41: criguard.v1.Caller
-	(*Pod)(nil),                   // 42: criguard.v1.Pod
-	(*Container)(nil),             // 43: criguard.v1.Container
-	(*durationpb.Duration)(nil),   // 44: google.protobuf.Duration
-	(*Process)(nil),               // 45: criguard.v1.Process
-	(DelayCause)(0),               // 46: criguard.v1.DelayCause
-	(*ExecTimeout)(nil),           // 47: criguard.v1.ExecTimeout
-	(*Signal)(nil),                // 48: criguard.v1.Signal
-	(*PodUsage)(nil),              // 49: criguard.v1.PodUsage
+	(Verdict)(0),                  // 4: criguard.v1.Verdict
+	(*GetStatusRequest)(nil),      // 5: criguard.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),     // 6: criguard.v1.GetStatusResponse
+	(*PodView)(nil),               // 7: criguard.v1.PodView
+	(*StuckShims)(nil),            // 8: criguard.v1.StuckShims
+	(*UnresponsiveShim)(nil),      // 9: criguard.v1.UnresponsiveShim
+	(*ShimAct)(nil),               // 10: criguard.v1.ShimAct
+	(*Eviction)(nil),              // 11: criguard.v1.Eviction
+	(*Cut)(nil),                   // 12: criguard.v1.Cut
+	(*Kills)(nil),                 // 13: criguard.v1.Kills
+	(*Survivor)(nil),              // 14: criguard.v1.Survivor
+	(*Runtime)(nil),               // 15: criguard.v1.Runtime
+	(*Config)(nil),                // 16: criguard.v1.Config
+	(*ListExecsRequest)(nil),      // 17: criguard.v1.ListExecsRequest
+	(*ListExecsResponse)(nil),     // 18: criguard.v1.ListExecsResponse
+	(*Exec)(nil),                  // 19: criguard.v1.Exec
+	(*ListTimeoutsRequest)(nil),   // 20: criguard.v1.ListTimeoutsRequest
+	(*ListTimeoutsResponse)(nil),  // 21: criguard.v1.ListTimeoutsResponse
+	(*WatchTimeoutsRequest)(nil),  // 22: criguard.v1.WatchTimeoutsRequest
+	(*WatchTimeoutsResponse)(nil), // 23: criguard.v1.WatchTimeoutsResponse
+	(*Timeout)(nil),               // 24: criguard.v1.Timeout
+	(*ListProbesRequest)(nil),     // 25: criguard.v1.ListProbesRequest
+	(*ListProbesResponse)(nil),    // 26: criguard.v1.ListProbesResponse
+	(*Probe)(nil),                 // 27: criguard.v1.Probe
+	(*Span)(nil),                  // 28: criguard.v1.Span
+	(*GetUsageRequest)(nil),       // 29: criguard.v1.GetUsageRequest
+	(*GetUsageResponse)(nil),      // 30: criguard.v1.GetUsageResponse
+	(*ExplainConfigRequest)(nil),  // 31: criguard.v1.ExplainConfigRequest
+	(*ExplainConfigResponse)(nil), // 32: criguard.v1.ExplainConfigResponse
+	(*Setting)(nil),               // 33: criguard.v1.Setting
+	(*SetBypassRequest)(nil),      // 34: criguard.v1.SetBypassRequest
+	(*SetBypassResponse)(nil),     // 35: criguard.v1.SetBypassResponse
+	nil,                           // 36: criguard.v1.Kills.ZombiesEntry
+	(*timestamppb.Timestamp)(nil), // 37: google.protobuf.Timestamp
+	(*Stats)(nil),                 // 38: criguard.v1.Stats
+	(*Kubelet)(nil),               // 39: criguard.v1.Kubelet
+	(*Lease)(nil),                 // 40: criguard.v1.Lease
+	(*ShortCircuit)(nil),          // 41: criguard.v1.ShortCircuit
+	(*Check)(nil),                 // 42: criguard.v1.Check
+	(*Caller)(nil),                // 43: criguard.v1.Caller
+	(*Pod)(nil),                   // 44: criguard.v1.Pod
+	(*Container)(nil),             // 45: criguard.v1.Container
+	(*durationpb.Duration)(nil),   // 46: google.protobuf.Duration
+	(*Process)(nil),               // 47: criguard.v1.Process
+	(DelayCause)(0),               // 48: criguard.v1.DelayCause
+	(*ExecTimeout)(nil),           // 49: criguard.v1.ExecTimeout
+	(ProbeKind)(0),                // 50: criguard.v1.ProbeKind
+	(*Signal)(nil),                // 51: criguard.v1.Signal
+	(*PodUsage)(nil),              // 52: criguard.v1.PodUsage
 }
 var file_criguard_v1_admin_proto_depIdxs = []int32{
-	35, // 0: criguard.v1.GetStatusResponse.started:type_name -> google.protobuf.Timestamp
+	37, // 0: criguard.v1.GetStatusResponse.started:type_name -> google.protobuf.Timestamp
 	1,  // 1: criguard.v1.GetStatusResponse.state:type_name -> criguard.v1.State
-	13, // 2: criguard.v1.GetStatusResponse.runtime:type_name -> criguard.v1.Runtime
-	14, // 3: criguard.v1.GetStatusResponse.config:type_name -> criguard.v1.Config
-	11, // 4: criguard.v1.GetStatusResponse.kills:type_name -> criguard.v1.Kills
-	36, // 5: criguard.v1.GetStatusResponse.stats:type_name -> criguard.v1.Stats
-	37, // 6: criguard.v1.GetStatusResponse.kubelet:type_name -> criguard.v1.Kubelet
-	9,  // 7: criguard.v1.GetStatusResponse.eviction:type_name -> criguard.v1.Eviction
-	38, // 8: criguard.v1.GetStatusResponse.lease:type_name -> criguard.v1.Lease
-	39, // 9: criguard.v1.GetStatusResponse.short_circuit:type_name -> criguard.v1.ShortCircuit
-	40, // 10: criguard.v1.GetStatusResponse.checks:type_name -> criguard.v1.Check
-	41, // 11: criguard.v1.GetStatusResponse.callers:type_name -> criguard.v1.Caller
-	17, // 12: criguard.v1.GetStatusResponse.delayed:type_name -> criguard.v1.Exec
-	17, // 13: criguard.v1.GetStatusResponse.long_hooks:type_name -> criguard.v1.Exec
-	6,  // 14: criguard.v1.GetStatusResponse.stuck_shims:type_name -> criguard.v1.StuckShims
-	7,  // 15: criguard.v1.StuckShims.unresponsive:type_name -> criguard.v1.UnresponsiveShim
-	8,  // 16: criguard.v1.StuckShims.acts:type_name -> criguard.v1.ShimAct
-	42, // 17: criguard.v1.UnresponsiveShim.pod:type_name -> criguard.v1.Pod
-	35, // 18: criguard.v1.UnresponsiveShim.since:type_name -> google.protobuf.Timestamp
-	35, // 19: criguard.v1.ShimAct.time:type_name -> google.protobuf.Timestamp
-	2,  // 20: criguard.v1.ShimAct.mode:type_name -> criguard.v1.Mode
-	0,  // 21: criguard.v1.ShimAct.action:type_name -> criguard.v1.ShimAction
-	42, // 22: criguard.v1.ShimAct.pod:type_name -> criguard.v1.Pod
-	43, // 23: criguard.v1.ShimAct.container:type_name -> criguard.v1.Container
-	2,  // 24: criguard.v1.Eviction.mode:type_name -> criguard.v1.Mode
-	35, // 25: criguard.v1.Eviction.last_pass:type_name -> google.protobuf.Timestamp
-	10, // 26: criguard.v1.Eviction.cuts:type_name -> criguard.v1.Cut
-	35, // 27: criguard.v1.Cut.time:type_name -> google.protobuf.Timestamp
-	2,  // 28: criguard.v1.Cut.mode:type_name -> criguard.v1.Mode
-	42, // 29: criguard.v1.Cut.pod:type_name -> criguard.v1.Pod
-	44, // 30: criguard.v1.Cut.grace_left:type_name -> google.protobuf.Duration
-	34, // 31: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
-	12, // 32: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
-	43, // 33: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
-	42, // 34: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
-	45, // 35: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
-	35, // 36: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
-	35, // 37: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
-	2,  // 38: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
-	17, // 39: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
-	43, // 40: criguard.v1.Exec.container:type_name -> criguard.v1.Container
-	42, // 41: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
-	3,  // 42: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
-	2,  // 43: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
-	44, // 44: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
-	44, // 45: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
-	46, // 46: criguard.v1.Exec.delayed_by:type_name -> criguard.v1.DelayCause
-	22, // 47: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
-	22, // 48: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
-	35, // 49: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
-	2,  // 50: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
-	3,  // 51: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
-	47, // 52: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
-	25, // 53: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
-	43, // 54: criguard.v1.Probe.container:type_name -> criguard.v1.Container
-	42, // 55: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
-	2,  // 56: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
-	44, // 57: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
-	44, // 58: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
-	26, // 59: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
-	26, // 60: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
-	26, // 61: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
-	26, // 62: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
-	44, // 63: criguard.v1.Span.length:type_name -> google.protobuf.Duration
-	37, // 64: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
-	48, // 65: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
-	49, // 66: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
-	43, // 67: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
-	42, // 68: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
-	1,  // 69: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
-	31, // 70: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
-	1,  // 71: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
-	4,  // 72: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
-	15, // 73: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
-	18, // 74: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
-	20, // 75: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
-	23, // 76: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
-	27, // 77: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
-	29, // 78: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
-	32, // 79: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
-	5,  // 80: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
-	16, // 81: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
-	19, // 82: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
-	21, // 83: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
-	24, // 84: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
-	28, // 85: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
-	30, // 86: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
-	33, // 87: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
-	80, // [80:88] is the sub-list for method output_type
-	72, // [72:80] is the sub-list for method input_type
-	72, // [72:72] is the sub-list for extension type_name
-	72, // [72:72] is the sub-list for extension extendee
-	0,  // [0:72] is the sub-list for field type_name
+	15, // 2: criguard.v1.GetStatusResponse.runtime:type_name -> criguard.v1.Runtime
+	16, // 3: criguard.v1.GetStatusResponse.config:type_name -> criguard.v1.Config
+	13, // 4: criguard.v1.GetStatusResponse.kills:type_name -> criguard.v1.Kills
+	38, // 5: criguard.v1.GetStatusResponse.stats:type_name -> criguard.v1.Stats
+	39, // 6: criguard.v1.GetStatusResponse.kubelet:type_name -> criguard.v1.Kubelet
+	11, // 7: criguard.v1.GetStatusResponse.eviction:type_name -> criguard.v1.Eviction
+	40, // 8: criguard.v1.GetStatusResponse.lease:type_name -> criguard.v1.Lease
+	41, // 9: criguard.v1.GetStatusResponse.short_circuit:type_name -> criguard.v1.ShortCircuit
+	42, // 10: criguard.v1.GetStatusResponse.checks:type_name -> criguard.v1.Check
+	43, // 11: criguard.v1.GetStatusResponse.callers:type_name -> criguard.v1.Caller
+	19, // 12: criguard.v1.GetStatusResponse.delayed:type_name -> criguard.v1.Exec
+	19, // 13: criguard.v1.GetStatusResponse.long_hooks:type_name -> criguard.v1.Exec
+	8,  // 14: criguard.v1.GetStatusResponse.stuck_shims:type_name -> criguard.v1.StuckShims
+	7,  // 15: criguard.v1.GetStatusResponse.pod_view:type_name -> criguard.v1.PodView
+	9,  // 16: criguard.v1.StuckShims.unresponsive:type_name -> criguard.v1.UnresponsiveShim
+	10, // 17: criguard.v1.StuckShims.acts:type_name -> criguard.v1.ShimAct
+	44, // 18: criguard.v1.UnresponsiveShim.pod:type_name -> criguard.v1.Pod
+	37, // 19: criguard.v1.UnresponsiveShim.since:type_name -> google.protobuf.Timestamp
+	37, // 20: criguard.v1.ShimAct.time:type_name -> google.protobuf.Timestamp
+	2,  // 21: criguard.v1.ShimAct.mode:type_name -> criguard.v1.Mode
+	0,  // 22: criguard.v1.ShimAct.action:type_name -> criguard.v1.ShimAction
+	44, // 23: criguard.v1.ShimAct.pod:type_name -> criguard.v1.Pod
+	45, // 24: criguard.v1.ShimAct.container:type_name -> criguard.v1.Container
+	2,  // 25: criguard.v1.Eviction.mode:type_name -> criguard.v1.Mode
+	37, // 26: criguard.v1.Eviction.last_pass:type_name -> google.protobuf.Timestamp
+	12, // 27: criguard.v1.Eviction.cuts:type_name -> criguard.v1.Cut
+	37, // 28: criguard.v1.Cut.time:type_name -> google.protobuf.Timestamp
+	2,  // 29: criguard.v1.Cut.mode:type_name -> criguard.v1.Mode
+	44, // 30: criguard.v1.Cut.pod:type_name -> criguard.v1.Pod
+	46, // 31: criguard.v1.Cut.grace_left:type_name -> google.protobuf.Duration
+	36, // 32: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
+	14, // 33: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
+	45, // 34: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
+	44, // 35: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
+	47, // 36: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
+	37, // 37: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
+	37, // 38: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
+	2,  // 39: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
+	19, // 40: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
+	45, // 41: criguard.v1.Exec.container:type_name -> criguard.v1.Container
+	44, // 42: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
+	3,  // 43: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
+	2,  // 44: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
+	46, // 45: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
+	46, // 46: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
+	48, // 47: criguard.v1.Exec.delayed_by:type_name -> criguard.v1.DelayCause
+	24, // 48: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
+	24, // 49: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
+	37, // 50: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
+	2,  // 51: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
+	3,  // 52: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
+	49, // 53: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
+	27, // 54: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
+	45, // 55: criguard.v1.Probe.container:type_name -> criguard.v1.Container
+	44, // 56: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
+	2,  // 57: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
+	46, // 58: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
+	46, // 59: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
+	28, // 60: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
+	28, // 61: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
+	28, // 62: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
+	28, // 63: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
+	50, // 64: criguard.v1.Probe.kind:type_name -> criguard.v1.ProbeKind
+	4,  // 65: criguard.v1.Probe.verdict:type_name -> criguard.v1.Verdict
+	46, // 66: criguard.v1.Span.length:type_name -> google.protobuf.Duration
+	39, // 67: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
+	51, // 68: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
+	52, // 69: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
+	45, // 70: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
+	44, // 71: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
+	1,  // 72: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
+	33, // 73: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
+	1,  // 74: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
+	5,  // 75: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
+	17, // 76: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
+	20, // 77: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
+	22, // 78: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
+	25, // 79: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
+	29, // 80: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
+	31, // 81: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
+	34, // 82: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
+	6,  // 83: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
+	18, // 84: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
+	21, // 85: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
+	23, // 86: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
+	26, // 87: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
+	30, // 88: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
+	32, // 89: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
+	35, // 90: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
+	83, // [83:91] is the sub-list for method output_type
+	75, // [75:83] is the sub-list for method input_type
+	75, // [75:75] is the sub-list for extension type_name
+	75, // [75:75] is the sub-list for extension extendee
+	0,  // [0:75] is the sub-list for field type_name
 }
 
 func init() { file_criguard_v1_admin_proto_init() }
@@ -2699,8 +2951,8 @@ func file_criguard_v1_admin_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_criguard_v1_admin_proto_rawDesc), len(file_criguard_v1_admin_proto_rawDesc)),
-			NumEnums:      4,
-			NumMessages:   31,
+			NumEnums:      5,
+			NumMessages:   32,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -33,7 +33,7 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// AdminService is served on admin.sock in criguard's state folder.
+// AdminService is served on admin.sock in criguard's state directory.
 type AdminServiceClient interface {
 	GetStatus(ctx context.Context, in *GetStatusRequest, opts ...grpc.CallOption) (*GetStatusResponse, error)
 	// ListExecs returns the execs in flight, oldest first.
@@ -154,7 +154,7 @@ func (c *adminServiceClient) SetBypass(ctx context.Context, in *SetBypassRequest
 // All implementations must embed UnimplementedAdminServiceServer
 // for forward compatibility.
 //
-// AdminService is served on admin.sock in criguard's state folder.
+// AdminService is served on admin.sock in criguard's state directory.
 type AdminServiceServer interface {
 	GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error)
 	// ListExecs returns the execs in flight, oldest first.

@@ -22,6 +22,58 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+type ProbeKind int32
+
+const (
+	ProbeKind_PROBE_KIND_UNSPECIFIED ProbeKind = 0
+	ProbeKind_PROBE_KIND_LIVENESS    ProbeKind = 1
+	ProbeKind_PROBE_KIND_READINESS   ProbeKind = 2
+	ProbeKind_PROBE_KIND_STARTUP     ProbeKind = 3
+)
+
+// Enum value maps for ProbeKind.
+var (
+	ProbeKind_name = map[int32]string{
+		0: "PROBE_KIND_UNSPECIFIED",
+		1: "PROBE_KIND_LIVENESS",
+		2: "PROBE_KIND_READINESS",
+		3: "PROBE_KIND_STARTUP",
+	}
+	ProbeKind_value = map[string]int32{
+		"PROBE_KIND_UNSPECIFIED": 0,
+		"PROBE_KIND_LIVENESS":    1,
+		"PROBE_KIND_READINESS":   2,
+		"PROBE_KIND_STARTUP":     3,
+	}
+)
+
+func (x ProbeKind) Enum() *ProbeKind {
+	p := new(ProbeKind)
+	*p = x
+	return p
+}
+
+func (x ProbeKind) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (ProbeKind) Descriptor() protoreflect.EnumDescriptor {
+	return file_criguard_v1_timeout_proto_enumTypes[0].Descriptor()
+}
+
+func (ProbeKind) Type() protoreflect.EnumType {
+	return &file_criguard_v1_timeout_proto_enumTypes[0]
+}
+
+func (x ProbeKind) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use ProbeKind.Descriptor instead.
+func (ProbeKind) EnumDescriptor() ([]byte, []int) {
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{0}
+}
+
 type DelayCause int32
 
 const (
@@ -65,11 +117,11 @@ func (x DelayCause) String() string {
 }
 
 func (DelayCause) Descriptor() protoreflect.EnumDescriptor {
-	return file_criguard_v1_timeout_proto_enumTypes[0].Descriptor()
+	return file_criguard_v1_timeout_proto_enumTypes[1].Descriptor()
 }
 
 func (DelayCause) Type() protoreflect.EnumType {
-	return &file_criguard_v1_timeout_proto_enumTypes[0]
+	return &file_criguard_v1_timeout_proto_enumTypes[1]
 }
 
 func (x DelayCause) Number() protoreflect.EnumNumber {
@@ -78,7 +130,7 @@ func (x DelayCause) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use DelayCause.Descriptor instead.
 func (DelayCause) EnumDescriptor() ([]byte, []int) {
-	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{0}
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{1}
 }
 
 type HoldCause int32
@@ -116,11 +168,11 @@ func (x HoldCause) String() string {
 }
 
 func (HoldCause) Descriptor() protoreflect.EnumDescriptor {
-	return file_criguard_v1_timeout_proto_enumTypes[1].Descriptor()
+	return file_criguard_v1_timeout_proto_enumTypes[2].Descriptor()
 }
 
 func (HoldCause) Type() protoreflect.EnumType {
-	return &file_criguard_v1_timeout_proto_enumTypes[1]
+	return &file_criguard_v1_timeout_proto_enumTypes[2]
 }
 
 func (x HoldCause) Number() protoreflect.EnumNumber {
@@ -129,7 +181,7 @@ func (x HoldCause) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use HoldCause.Descriptor instead.
 func (HoldCause) EnumDescriptor() ([]byte, []int) {
-	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{1}
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{2}
 }
 
 // Reason says why an exec timed out. The ErrorInfo beside the detail carries
@@ -144,7 +196,8 @@ const (
 	Reason_REASON_NEVER_STARTED Reason = 2
 	// The command exited, but the runtime did not deliver its result.
 	Reason_REASON_NO_REPLY Reason = 3
-	// The runtime has been unable to run the command for failAfterErrors periods.
+	// The runtime has been unable to run the command for failAfterErrors periods,
+	// or lists the container as running though its processes are gone.
 	Reason_REASON_CANNOT_RUN Reason = 4
 )
 
@@ -177,11 +230,11 @@ func (x Reason) String() string {
 }
 
 func (Reason) Descriptor() protoreflect.EnumDescriptor {
-	return file_criguard_v1_timeout_proto_enumTypes[2].Descriptor()
+	return file_criguard_v1_timeout_proto_enumTypes[3].Descriptor()
 }
 
 func (Reason) Type() protoreflect.EnumType {
-	return &file_criguard_v1_timeout_proto_enumTypes[2]
+	return &file_criguard_v1_timeout_proto_enumTypes[3]
 }
 
 func (x Reason) Number() protoreflect.EnumNumber {
@@ -190,7 +243,7 @@ func (x Reason) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Reason.Descriptor instead.
 func (Reason) EnumDescriptor() ([]byte, []int) {
-	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{2}
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{3}
 }
 
 // Kill says what had become of the exec's processes at the time of the answer.
@@ -235,11 +288,11 @@ func (x Kill) String() string {
 }
 
 func (Kill) Descriptor() protoreflect.EnumDescriptor {
-	return file_criguard_v1_timeout_proto_enumTypes[3].Descriptor()
+	return file_criguard_v1_timeout_proto_enumTypes[4].Descriptor()
 }
 
 func (Kill) Type() protoreflect.EnumType {
-	return &file_criguard_v1_timeout_proto_enumTypes[3]
+	return &file_criguard_v1_timeout_proto_enumTypes[4]
 }
 
 func (x Kill) Number() protoreflect.EnumNumber {
@@ -248,7 +301,7 @@ func (x Kill) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Kill.Descriptor instead.
 func (Kill) EnumDescriptor() ([]byte, []int) {
-	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{3}
+	return file_criguard_v1_timeout_proto_rawDescGZIP(), []int{4}
 }
 
 // ExecTimeout is the status detail of an ExecSync that criguard timed out.
@@ -281,9 +334,16 @@ type ExecTimeout struct {
 	// kubelet does not count as a failure, in place of DEADLINE_EXCEEDED.
 	Hold *Hold `protobuf:"bytes,14,opt,name=hold,proto3" json:"hold,omitempty"`
 	// Set if the call was delayed before its command ran. The time is part of elapsed.
-	Delay         *Delay `protobuf:"bytes,15,opt,name=delay,proto3" json:"delay,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Delay *Delay `protobuf:"bytes,15,opt,name=delay,proto3" json:"delay,omitempty"`
+	// The script or program that the command is for, where program may be a shell.
+	Name string `protobuf:"bytes,16,opt,name=name,proto3" json:"name,omitempty"`
+	// Empty without the view of pods. It has two if the command serves both, and
+	// the call's timing does not tell which.
+	ProbeKinds []ProbeKind `protobuf:"varint,17,rep,packed,name=probe_kinds,json=probeKinds,proto3,enum=criguard.v1.ProbeKind" json:"probe_kinds,omitempty"`
+	// With REASON_CANNOT_RUN: the container has no such program.
+	ProgramMissing bool `protobuf:"varint,18,opt,name=program_missing,json=programMissing,proto3" json:"program_missing,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *ExecTimeout) Reset() {
@@ -419,6 +479,27 @@ func (x *ExecTimeout) GetDelay() *Delay {
 		return x.Delay
 	}
 	return nil
+}
+
+func (x *ExecTimeout) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ExecTimeout) GetProbeKinds() []ProbeKind {
+	if x != nil {
+		return x.ProbeKinds
+	}
+	return nil
+}
+
+func (x *ExecTimeout) GetProgramMissing() bool {
+	if x != nil {
+		return x.ProgramMissing
+	}
+	return false
 }
 
 // Delay is back-pressure on a probe whose runs leave what criguard cannot remove.
@@ -590,10 +671,12 @@ func (x *Container) GetName() string {
 }
 
 type Pod struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Namespace     string                 `protobuf:"bytes,1,opt,name=namespace,proto3" json:"namespace,omitempty"`
-	Name          string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	Uid           string                 `protobuf:"bytes,3,opt,name=uid,proto3" json:"uid,omitempty"`
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Namespace string                 `protobuf:"bytes,1,opt,name=namespace,proto3" json:"namespace,omitempty"`
+	Name      string                 `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	Uid       string                 `protobuf:"bytes,3,opt,name=uid,proto3" json:"uid,omitempty"`
+	// Its controller, as in "Deployment/web". Set for probes and timeouts, with the view of pods.
+	Workload      string `protobuf:"bytes,4,opt,name=workload,proto3" json:"workload,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -645,6 +728,13 @@ func (x *Pod) GetName() string {
 func (x *Pod) GetUid() string {
 	if x != nil {
 		return x.Uid
+	}
+	return ""
+}
+
+func (x *Pod) GetWorkload() string {
+	if x != nil {
+		return x.Workload
 	}
 	return ""
 }
@@ -751,7 +841,7 @@ var File_criguard_v1_timeout_proto protoreflect.FileDescriptor
 
 const file_criguard_v1_timeout_proto_rawDesc = "" +
 	"\n" +
-	"\x19criguard/v1/timeout.proto\x12\vcriguard.v1\x1a\x1egoogle/protobuf/duration.proto\"\x8e\x05\n" +
+	"\x19criguard/v1/timeout.proto\x12\vcriguard.v1\x1a\x1egoogle/protobuf/duration.proto\"\x84\x06\n" +
 	"\vExecTimeout\x12+\n" +
 	"\x06reason\x18\x01 \x01(\x0e2\x13.criguard.v1.ReasonR\x06reason\x124\n" +
 	"\tcontainer\x18\x02 \x01(\v2\x16.criguard.v1.ContainerR\tcontainer\x12\"\n" +
@@ -768,7 +858,11 @@ const file_criguard_v1_timeout_proto_rawDesc = "" +
 	"\tthrottled\x18\f \x01(\v2\x19.google.protobuf.DurationR\tthrottled\x12#\n" +
 	"\rruntime_error\x18\r \x01(\tR\fruntimeError\x12%\n" +
 	"\x04hold\x18\x0e \x01(\v2\x11.criguard.v1.HoldR\x04hold\x12(\n" +
-	"\x05delay\x18\x0f \x01(\v2\x12.criguard.v1.DelayR\x05delay\"i\n" +
+	"\x05delay\x18\x0f \x01(\v2\x12.criguard.v1.DelayR\x05delay\x12\x12\n" +
+	"\x04name\x18\x10 \x01(\tR\x04name\x127\n" +
+	"\vprobe_kinds\x18\x11 \x03(\x0e2\x16.criguard.v1.ProbeKindR\n" +
+	"probeKinds\x12'\n" +
+	"\x0fprogram_missing\x18\x12 \x01(\bR\x0eprogramMissing\"i\n" +
 	"\x05Delay\x12-\n" +
 	"\x05cause\x18\x01 \x01(\x0e2\x17.criguard.v1.DelayCauseR\x05cause\x121\n" +
 	"\x06length\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x06length\"k\n" +
@@ -779,11 +873,12 @@ const file_criguard_v1_timeout_proto_rawDesc = "" +
 	"\x06probed\x18\x03 \x01(\rR\x06probed\"/\n" +
 	"\tContainer\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x12\n" +
-	"\x04name\x18\x02 \x01(\tR\x04name\"I\n" +
+	"\x04name\x18\x02 \x01(\tR\x04name\"e\n" +
 	"\x03Pod\x12\x1c\n" +
 	"\tnamespace\x18\x01 \x01(\tR\tnamespace\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x10\n" +
-	"\x03uid\x18\x03 \x01(\tR\x03uid\"\xc0\x01\n" +
+	"\x03uid\x18\x03 \x01(\tR\x03uid\x12\x1a\n" +
+	"\bworkload\x18\x04 \x01(\tR\bworkload\"\xc0\x01\n" +
 	"\aProcess\x12\x10\n" +
 	"\x03pid\x18\x01 \x01(\x05R\x03pid\x12\x1d\n" +
 	"\n" +
@@ -793,7 +888,12 @@ const file_criguard_v1_timeout_proto_rawDesc = "" +
 	"\x05state\x18\x05 \x01(\tR\x05state\x12\x1d\n" +
 	"\n" +
 	"waiting_on\x18\x06 \x01(\tR\twaitingOn\x12!\n" +
-	"\fwait_channel\x18\a \x01(\tR\vwaitChannel*\x9f\x01\n" +
+	"\fwait_channel\x18\a \x01(\tR\vwaitChannel*r\n" +
+	"\tProbeKind\x12\x1a\n" +
+	"\x16PROBE_KIND_UNSPECIFIED\x10\x00\x12\x17\n" +
+	"\x13PROBE_KIND_LIVENESS\x10\x01\x12\x18\n" +
+	"\x14PROBE_KIND_READINESS\x10\x02\x12\x16\n" +
+	"\x12PROBE_KIND_STARTUP\x10\x03*\x9f\x01\n" +
 	"\n" +
 	"DelayCause\x12\x1b\n" +
 	"\x17DELAY_CAUSE_UNSPECIFIED\x10\x00\x12\x1a\n" +
@@ -829,41 +929,43 @@ func file_criguard_v1_timeout_proto_rawDescGZIP() []byte {
 	return file_criguard_v1_timeout_proto_rawDescData
 }
 
-var file_criguard_v1_timeout_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
+var file_criguard_v1_timeout_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
 var file_criguard_v1_timeout_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_criguard_v1_timeout_proto_goTypes = []any{
-	(DelayCause)(0),             // 0: criguard.v1.DelayCause
-	(HoldCause)(0),              // 1: criguard.v1.HoldCause
-	(Reason)(0),                 // 2: criguard.v1.Reason
-	(Kill)(0),                   // 3: criguard.v1.Kill
-	(*ExecTimeout)(nil),         // 4: criguard.v1.ExecTimeout
-	(*Delay)(nil),               // 5: criguard.v1.Delay
-	(*Hold)(nil),                // 6: criguard.v1.Hold
-	(*Container)(nil),           // 7: criguard.v1.Container
-	(*Pod)(nil),                 // 8: criguard.v1.Pod
-	(*Process)(nil),             // 9: criguard.v1.Process
-	(*durationpb.Duration)(nil), // 10: google.protobuf.Duration
+	(ProbeKind)(0),              // 0: criguard.v1.ProbeKind
+	(DelayCause)(0),             // 1: criguard.v1.DelayCause
+	(HoldCause)(0),              // 2: criguard.v1.HoldCause
+	(Reason)(0),                 // 3: criguard.v1.Reason
+	(Kill)(0),                   // 4: criguard.v1.Kill
+	(*ExecTimeout)(nil),         // 5: criguard.v1.ExecTimeout
+	(*Delay)(nil),               // 6: criguard.v1.Delay
+	(*Hold)(nil),                // 7: criguard.v1.Hold
+	(*Container)(nil),           // 8: criguard.v1.Container
+	(*Pod)(nil),                 // 9: criguard.v1.Pod
+	(*Process)(nil),             // 10: criguard.v1.Process
+	(*durationpb.Duration)(nil), // 11: google.protobuf.Duration
 }
 var file_criguard_v1_timeout_proto_depIdxs = []int32{
-	2,  // 0: criguard.v1.ExecTimeout.reason:type_name -> criguard.v1.Reason
-	7,  // 1: criguard.v1.ExecTimeout.container:type_name -> criguard.v1.Container
-	8,  // 2: criguard.v1.ExecTimeout.pod:type_name -> criguard.v1.Pod
-	10, // 3: criguard.v1.ExecTimeout.timeout:type_name -> google.protobuf.Duration
-	10, // 4: criguard.v1.ExecTimeout.elapsed:type_name -> google.protobuf.Duration
-	10, // 5: criguard.v1.ExecTimeout.ran:type_name -> google.protobuf.Duration
-	9,  // 6: criguard.v1.ExecTimeout.processes:type_name -> criguard.v1.Process
-	3,  // 7: criguard.v1.ExecTimeout.kill:type_name -> criguard.v1.Kill
-	10, // 8: criguard.v1.ExecTimeout.throttled:type_name -> google.protobuf.Duration
-	6,  // 9: criguard.v1.ExecTimeout.hold:type_name -> criguard.v1.Hold
-	5,  // 10: criguard.v1.ExecTimeout.delay:type_name -> criguard.v1.Delay
-	0,  // 11: criguard.v1.Delay.cause:type_name -> criguard.v1.DelayCause
-	10, // 12: criguard.v1.Delay.length:type_name -> google.protobuf.Duration
-	1,  // 13: criguard.v1.Hold.cause:type_name -> criguard.v1.HoldCause
-	14, // [14:14] is the sub-list for method output_type
-	14, // [14:14] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	3,  // 0: criguard.v1.ExecTimeout.reason:type_name -> criguard.v1.Reason
+	8,  // 1: criguard.v1.ExecTimeout.container:type_name -> criguard.v1.Container
+	9,  // 2: criguard.v1.ExecTimeout.pod:type_name -> criguard.v1.Pod
+	11, // 3: criguard.v1.ExecTimeout.timeout:type_name -> google.protobuf.Duration
+	11, // 4: criguard.v1.ExecTimeout.elapsed:type_name -> google.protobuf.Duration
+	11, // 5: criguard.v1.ExecTimeout.ran:type_name -> google.protobuf.Duration
+	10, // 6: criguard.v1.ExecTimeout.processes:type_name -> criguard.v1.Process
+	4,  // 7: criguard.v1.ExecTimeout.kill:type_name -> criguard.v1.Kill
+	11, // 8: criguard.v1.ExecTimeout.throttled:type_name -> google.protobuf.Duration
+	7,  // 9: criguard.v1.ExecTimeout.hold:type_name -> criguard.v1.Hold
+	6,  // 10: criguard.v1.ExecTimeout.delay:type_name -> criguard.v1.Delay
+	0,  // 11: criguard.v1.ExecTimeout.probe_kinds:type_name -> criguard.v1.ProbeKind
+	1,  // 12: criguard.v1.Delay.cause:type_name -> criguard.v1.DelayCause
+	11, // 13: criguard.v1.Delay.length:type_name -> google.protobuf.Duration
+	2,  // 14: criguard.v1.Hold.cause:type_name -> criguard.v1.HoldCause
+	15, // [15:15] is the sub-list for method output_type
+	15, // [15:15] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_criguard_v1_timeout_proto_init() }
@@ -876,7 +978,7 @@ func file_criguard_v1_timeout_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_criguard_v1_timeout_proto_rawDesc), len(file_criguard_v1_timeout_proto_rawDesc)),
-			NumEnums:      4,
+			NumEnums:      5,
 			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   0,

@@ -17,6 +17,7 @@ import (
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/execsync"
+	"github.com/criguard/criguard/shim/internal/probestats"
 )
 
 // api is a [criguardv1.AdminServiceServer].
@@ -47,6 +48,11 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		StuckShims:    describeStuckShims(a.Shims.Status()),
 		HungStatuses:  a.Relist.Status().Hung,
 		Pid:           int32(os.Getpid()),
+	}
+	if view := a.Pods.Status(); view.Kubeconfig != "" {
+		reply.PodView = &criguardv1.PodView{
+			Kubeconfig: strings.ToValidUTF8(view.Kubeconfig, "?"), Node: strings.ToValidUTF8(view.Node, "?"), Watching: view.Watching, Pods: uint32(view.Pods),
+		}
 	}
 	reply.KubeletDiscardsTimeouts = a.discardsErrors() && reply.GetConfig().GetReportsErrors()
 	for _, p := range a.Callers.List() {
@@ -88,12 +94,26 @@ func (a *api) ListExecs(context.Context, *criguardv1.ListExecsRequest) (*criguar
 }
 
 func (a *api) ListProbes(context.Context, *criguardv1.ListProbesRequest) (*criguardv1.ListProbesResponse, error) {
+	return &criguardv1.ListProbesResponse{Probes: a.probes()}, nil
+}
+
+// probes has one for each probe of a pod's spec, and one for each other command.
+func (a *api) probes() (all []*criguardv1.Probe) {
 	discards := a.discardsErrors()
-	return &criguardv1.ListProbesResponse{Probes: describeAll(a.Execs.Probes(), func(p execsync.Probe) *criguardv1.Probe {
+	for _, p := range a.Execs.Probes() {
 		described := describeProbe(p)
 		described.KubeletDiscardsTimeouts = discards && a.Control.Settings(p.Container).Report != config.AsExitCode
-		return described
-	})}, nil
+		if len(p.Forecasts) == 0 {
+			all = append(all, described)
+		}
+		for _, f := range p.Forecasts {
+			if described.GetKubeletDiscardsTimeouts() {
+				f.Verdict = probestats.NoChange
+			}
+			all = append(all, withForecast(described, f))
+		}
+	}
+	return all
 }
 
 // discardsErrors reports whether kubelet is known to ignore a timeout that is answered with an error.

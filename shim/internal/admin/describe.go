@@ -1,8 +1,10 @@
 package admin
 
 import (
+	"strings"
 	"time"
 
+	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -28,6 +30,7 @@ func describeExec(e execsync.Exec) *criguardv1.Exec {
 		Container: execsync.DescribeContainer(e.Container),
 		Pod:       execsync.DescribePod(e.Container),
 		Program:   e.Program,
+		Name:      e.Name,
 		Command:   e.Args,
 		Kind:      describeKind(e.Kind),
 		Mode:      DescribeMode(e.Mode),
@@ -38,16 +41,23 @@ func describeExec(e execsync.Exec) *criguardv1.Exec {
 }
 
 func describeProbe(p execsync.Probe) *criguardv1.Probe {
+	pod := execsync.DescribePod(p.Container)
+	pod.Workload = p.Workload
 	return &criguardv1.Probe{
 		Container:              execsync.DescribeContainer(p.Container),
-		Pod:                    execsync.DescribePod(p.Container),
+		Pod:                    pod,
 		Program:                p.Program,
+		Name:                   p.Name,
 		Command:                p.Args,
 		Mode:                   DescribeMode(p.Mode),
 		Timeout:                durationpb.New(p.Timeout),
 		Period:                 durationUnlessZero(p.Period),
 		Runs:                   p.Runs,
 		Timeouts:               p.Timeouts,
+		Failures:               p.Failures,
+		Errors:                 p.Errors,
+		HungIn:                 p.HungIn,
+		ProgramMissing:         p.Missing,
 		P50:                    describeSpan(p.P50),
 		P99:                    describeSpan(p.P99),
 		Longest:                describeSpan(p.Longest),
@@ -55,6 +65,14 @@ func describeProbe(p execsync.Probe) *criguardv1.Probe {
 		FailuresInARow:         uint32(p.InARow),
 		EnforcedFailuresInARow: uint32(p.EnforcedInARow),
 	}
+}
+
+// withForecast returns a copy of p.
+func withForecast(p *criguardv1.Probe, f probestats.Forecast) *criguardv1.Probe {
+	p = proto.CloneOf(p)
+	p.Kind, p.Period, p.FailureThreshold = execsync.DescribeProbeKind(f.Kind), durationpb.New(f.Period), uint32(f.Threshold)
+	p.Verdict, p.ThresholdReached = criguardv1.Verdict(criguardv1.Verdict_value["VERDICT_"+strings.ToUpper(string(f.Verdict))]), f.Reached
+	return p
 }
 
 func describeTimeout(t execsync.Timeout) *criguardv1.Timeout {

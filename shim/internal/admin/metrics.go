@@ -10,7 +10,6 @@ import (
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/shim/internal/health"
-	"github.com/criguard/criguard/shim/internal/probestats"
 	"github.com/criguard/criguard/shim/internal/stuckshim"
 	"github.com/criguard/criguard/timeouts"
 )
@@ -43,36 +42,6 @@ var (
 	execsTotal    = describe("container_execs_total", "ExecSync calls.", "namespace", "container", "mode")
 	timeoutsTotal = describe("container_timeouts_total", "Execs that timed out, or in audit mode would have.", "namespace", "container", "mode")
 )
-
-// probeGauges each report the highest value among a workload's probes.
-var probeGauges = []struct {
-	desc  *prometheus.Desc
-	value func(probestats.Summary) (value float64, known bool)
-}{
-	{
-		describe("probe_failures_in_a_row", "The longest run of failures of one probe that kubelet saw.", "namespace", "container"),
-		func(s probestats.Summary) (float64, bool) { return float64(s.InARow), true },
-	},
-	{
-		describe("probe_enforced_failures_in_a_row", "The longest run of failures of one probe that kubelet would see under enforcement.", "namespace", "container"),
-		func(s probestats.Summary) (float64, bool) { return float64(s.EnforcedInARow), true },
-	},
-	{
-		describe("probe_p99_seconds", "The 99th percentile of how long the slowest probe's command ran.", "namespace", "container"),
-		func(s probestats.Summary) (float64, bool) { return seconds(s.P99) },
-	},
-	{
-		describe("probe_suggested_timeout_seconds", "The highest timeoutSeconds that criguard probes suggests.", "namespace", "container"),
-		func(s probestats.Summary) (float64, bool) { return seconds(s.Suggested) },
-	},
-}
-
-func seconds(s *probestats.Span) (float64, bool) {
-	if s == nil {
-		return 0, false
-	}
-	return s.Length.Seconds(), true
-}
 
 // collector makes the metrics from snapshots, so that a series goes with its container.
 type collector struct {
@@ -134,31 +103,18 @@ func (c collector) collect(e emitter) {
 		e.counter(delaysTotal, n, string(cause))
 	}
 	e.gauge(survivors, float64(len(c.Execs.Survivors())))
-	for key, counts := range totals.Workloads {
+	for key, counts := range totals.Counts {
 		e.counter(execsTotal, counts.Execs, key.Namespace, key.Container, string(key.Mode))
 		e.counter(timeoutsTotal, counts.Timeouts, key.Namespace, key.Container, string(key.Mode))
 	}
 	e.probes(c.Execs.Probes())
+	e.results(totals.Results)
+	e.forecasts(c.probes())
 	c.collectHealth(e)
 	c.collectUsage(e)
 }
 
 type emitter chan<- prometheus.Metric
-
-func (e emitter) probes(probes []execsync.Probe) {
-	for _, g := range probeGauges {
-		highest := map[execsync.Workload]float64{}
-		for _, p := range probes {
-			if value, known := g.value(p.Summary); known {
-				w := execsync.Workload{Namespace: p.Container.Pod.Namespace, Container: p.Container.Name}
-				highest[w] = max(highest[w], value)
-			}
-		}
-		for w, value := range highest {
-			e.gauge(g.desc, value, w.Namespace, w.Container)
-		}
-	}
-}
 
 func (e emitter) gauge(desc *prometheus.Desc, value float64, labels ...string) {
 	e.send(desc, prometheus.GaugeValue, value, labels)

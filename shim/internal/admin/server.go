@@ -21,6 +21,7 @@ import (
 	"github.com/criguard/criguard/shim/internal/eviction"
 	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/shim/internal/health"
+	"github.com/criguard/criguard/shim/internal/pods"
 	"github.com/criguard/criguard/shim/internal/relist"
 	"github.com/criguard/criguard/shim/internal/socket"
 	"github.com/criguard/criguard/shim/internal/stats"
@@ -63,6 +64,7 @@ type Options struct {
 	Control  Control
 	Runtime  func() *criguardv1.Runtime
 	Index    *index.Index
+	Pods     *pods.View
 	Execs    *execsync.Handler
 	Stats    *stats.Handler
 	Signals  *stats.Signals

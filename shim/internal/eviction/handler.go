@@ -15,6 +15,7 @@ import (
 	"github.com/criguard/criguard/runtime/evictionsignal"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/pods"
 	"github.com/criguard/criguard/shim/internal/proxy"
 )
 
@@ -30,6 +31,7 @@ type Options struct {
 	// Socket is the proxy's.
 	Socket string
 	Index  *index.Index
+	Pods   *pods.View
 	// Settings returns those in force.
 	Settings func() config.Eviction
 	// Node returns where the signals are read, with kubelet's settings.

@@ -51,7 +51,7 @@ func (h *Handler) track(ctx context.Context, id string, isStop func(*index.Conta
 		}
 		p, preempted := h.enter(c, arrived, grace, slices.ContainsFunc(h.opts.Signals(), func(s evictionsignal.Reading) bool { return s.Soft.Crossed() }))
 		defer h.leave(p, c)
-		if settings := h.opts.Settings(); preempted && settings.Mode == config.Enforce && !exempts(settings, c.Pod) {
+		if settings := h.opts.Settings(); preempted && settings.Mode == config.Enforce && !h.exempts(settings, c.Pod) {
 			h.stop(ctx, c)
 		}
 		<-ctx.Done()
@@ -129,16 +129,18 @@ func (h *Handler) situation(settings config.Eviction) Situation {
 		return len(p.calls) == 0 && age > retention && (over(p) || s.LastPass.IsZero() || age > time.Hour)
 	})
 	for _, p := range h.pods {
-		if over(p) {
+		// kubelet evicts no critical pod, so it cannot be waiting for one.
+		spec := h.opts.Pods.Pod(p.Pod)
+		if over(p) || spec != nil && spec.Critical {
 			continue
 		}
 		stop := Stop{Pod: p.UID, Began: p.began, Ended: p.ended, UnderSoft: p.underSoft, Preempted: p.preempted}
-		stop.Exempt = exempts(settings, p.Pod)
+		stop.Exempt, stop.Deleted = h.exempts(settings, p.Pod), spec != nil && !spec.GraceEnds.IsZero() && !spec.Evicted
 		s.Stops = append(s.Stops, stop)
 	}
 	return s
 }
 
-func exempts(settings config.Eviction, p index.Pod) bool {
-	return settings.Exempts(config.Subject{Namespace: p.Namespace, PodLabels: p.Labels})
+func (h *Handler) exempts(settings config.Eviction, p index.Pod) bool {
+	return settings.Exempts(config.Subject{Namespace: p.Namespace, PodLabels: h.opts.Pods.Pod(p).CurrentLabels(p)})
 }

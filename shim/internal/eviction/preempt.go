@@ -69,6 +69,7 @@ func (h *Handler) preempt(ctx context.Context, uid string, signal *evictionsigna
 		Kind: Kind{mode, signal.Name}, Time: time.Now(), Pod: p.Pod, Available: signal.Available, Threshold: signal.Hard.Value, GraceLeft: left,
 	})
 	if mode == config.Enforce {
+		h.opts.Pods.Event(p.Pod, "", "EvictionPreempted", "criguard ended the pod's grace period, as kubelet could not act on the hard threshold of "+signal.Name)
 		for c := range p.calls {
 			rescue.Go(func() { h.stop(ctx, c) })
 		}

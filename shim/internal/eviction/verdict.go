@@ -28,6 +28,8 @@ type Stop struct {
 	// UnderSoft is true if a soft threshold was crossed when it began.
 	UnderSoft bool
 	Exempt    bool
+	// Deleted is true if the pod is known to have been deleted, and not to have been evicted.
+	Deleted bool
 	// Preempted is when that was done, or zero.
 	Preempted time.Time
 }
@@ -58,7 +60,7 @@ const (
 	NotBlocked Verdict = iota
 	// BlockedByStop means that one of the suspects does.
 	BlockedByStop
-	// BlockedByExempt means that the stop of an exempt pod does, or may.
+	// BlockedByExempt means that the stop of an exempt or deleted pod does, or may.
 	BlockedByExempt
 	// BlockedByPreempted means that a pod still runs long after it was preempted.
 	BlockedByPreempted
@@ -77,7 +79,7 @@ func (s Situation) Judge() (Verdict, []string) {
 	}
 	// A pass that frees disk space first makes two readings, and its stop follows the second.
 	before := func(stop Stop) bool { return stop.Began.Sub(s.LastPass) < onset }
-	atOnset := func(stop Stop) bool { return before(stop) && stop.Began.Sub(s.LastPass) > -skew }
+	atOnset := func(stop Stop) bool { return !stop.Deleted && before(stop) && stop.Began.Sub(s.LastPass) > -skew }
 	inFlight := func(keep func(Stop) bool) (pods []string) {
 		for _, stop := range s.Stops {
 			if stop.Ended.IsZero() && keep(stop) {
@@ -108,7 +110,7 @@ func (s Situation) Judge() (Verdict, []string) {
 		verdict, candidate = BlockedOrHeld, before
 	}
 	// If kubelet may be waiting for a pod that cannot be preempted, no other is preempted in its place.
-	if exempt := inFlight(func(stop Stop) bool { return candidate(stop) && (stop.Exempt || stop.Pod == "") }); len(exempt) > 0 {
+	if exempt := inFlight(func(stop Stop) bool { return candidate(stop) && (stop.Exempt || stop.Deleted || stop.Pod == "") }); len(exempt) > 0 {
 		return BlockedByExempt, exempt
 	}
 	if suspects := inFlight(func(stop Stop) bool { return candidate(stop) && stop.UnderSoft }); len(suspects) > 0 {

@@ -112,7 +112,7 @@ func (h *Handler) judge(ctx context.Context) string {
 	case NotBlocked:
 		return ""
 	case BlockedByExempt:
-		return "the stop of a pod that is exempt or unknown: " + h.names(f.suspects)
+		return "the stop of a pod that is exempt, deleted or unknown: " + h.names(f.suspects)
 	case BlockedByPreempted:
 		return "a pod that was preempted, but does not end: " + h.names(f.suspects)
 	case BlockedOrHeld, Held:

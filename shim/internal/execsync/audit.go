@@ -50,14 +50,17 @@ func (a *auditor) note(s step, status process.Status) step {
 	case killOverrun:
 		a.takeSnapshot(status)
 		a.wouldFail(timeouts.RanTooLong)
+		a.registry.overdue(a.call, status.Started.Add(a.timeout))
 	case neverStarted:
 		a.neverStarted = time.Now()
 		a.wouldFail(timeouts.NeverStarted)
+		a.registry.overdue(a.call, a.neverStarted)
 	case answerHeld:
 		if a.exited = a.asked == 0 || status.ExitedAt.Sub(status.Started) < a.asked-grace; !a.exited {
 			// It was the runtime's timer that ended the first process.
 			a.found.started = status.Started
 			a.wouldFail(timeouts.RanTooLong)
+			a.registry.overdue(a.call, status.Started.Add(a.timeout))
 		}
 	case noReply, forget:
 		a.exited = true

@@ -68,6 +68,7 @@ func (c *call) awaitBackPressure(ctx context.Context) error {
 		return nil
 	}
 	c.logger().Warn("delaying a probe whose runs leave what cannot be removed", zap.String("cause", string(cause)), zap.Duration("atMost", longest))
+	c.delayEvent(cause)
 	c.registry.setDelayed(c, cause)
 	defer c.registry.setDelayed(c, notDelayed)
 	began := time.Now()

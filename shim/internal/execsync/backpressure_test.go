@@ -116,7 +116,7 @@ func TestBackPressureOfZombies(t *testing.T) {
 			id, reap = zombie(t)
 			recent := w.registry.containers["c1"].probes[0].recentResidue()
 			recent[len(recent)-1].add(Zombies, []proc.ID{id})
-			w.registry.zombiesOf(w.Cached("c1")).add([]proc.ID{id})
+			w.registry.zombiesOf(w.container("c1")).add([]proc.ID{id})
 		}
 		w.send(time.Minute, w.encode("c1", 1, "another")).after(passes.done)
 		time.AfterFunc(time.Minute-ms, reap)

@@ -14,6 +14,7 @@ import (
 	"github.com/criguard/criguard/runtime/proctree"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/pods"
 	"github.com/criguard/criguard/shim/internal/probestats"
 	"github.com/criguard/criguard/shim/internal/proxy"
 )
@@ -42,8 +43,14 @@ type call struct {
 	// asked is the request's own timeout, and timeout the one that it is held to,
 	// or would be. Either is zero if there is none that can be enforced.
 	asked, timeout time.Duration
-	// hash stands for the command and asked.
-	hash uint64
+	// key stands for the command and asked, and name is its script's or program's.
+	key  probestats.Key
+	name string
+	// pod is nil unless the view of pods has it. specs are its probes with this
+	// command, and kinds are those of them that this call may be.
+	pod   *pods.Pod
+	specs []probestats.Spec
+	kinds []probestats.Kind
 	// probe is nil unless asked is set.
 	probe *probe
 
@@ -68,7 +75,22 @@ func (c *call) classify() {
 	default:
 		c.kind = config.Hook
 	}
-	c.timeout, c.hash = c.settings.Limit(c.kind, c.asked), c.registry.hash(c)
+	c.timeout, c.key = c.settings.Limit(c.kind, c.asked), probestats.KeyOf(c.asked, c.request.GetCmd())
+	c.name, c.specs = c.registry.nameOf(c), c.pod.Probes(c.container.Name, c.key)
+}
+
+// complete adds to a run what is known of its call.
+func (c *call) complete(run probestats.Run) probestats.Run {
+	_, ready := c.pod.State(c.container.Name, c.container.ID)
+	run.Arrived, run.Kinds, run.Ready = c.arrived, c.kinds, ready
+	return run
+}
+
+func (c *call) workload() string {
+	if c.pod == nil {
+		return ""
+	}
+	return c.pod.Workload
 }
 
 func (c *call) findForkTags() {

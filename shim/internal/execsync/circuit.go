@@ -2,6 +2,7 @@ package execsync
 
 import (
 	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -22,6 +23,7 @@ const (
 // circuit is the node's breaker, and the answers that kubelet's retries get.
 type circuit struct {
 	settings func() config.Circuit
+	pods     Pods
 	log      *zap.Logger
 
 	mu      sync.Mutex
@@ -39,17 +41,17 @@ type heldAnswer struct {
 	given time.Time
 }
 
-func newCircuit(settings func() config.Circuit, log *zap.Logger) *circuit {
-	return &circuit{settings: settings, log: log, answers: map[breaker.Probe]*heldAnswer{}}
+func newCircuit(settings func() config.Circuit, pods Pods, log *zap.Logger) *circuit {
+	return &circuit{settings: settings, pods: pods, log: log, answers: map[breaker.Probe]*heldAnswer{}}
 }
 
 func (c *call) subject() breaker.Probe {
-	return breaker.Probe{Container: c.container.ID, Pod: c.container.Pod.UID, Started: c.container.Started, Command: c.hash}
+	return breaker.Probe{Container: c.container.ID, Pod: c.container.Pod.UID, Started: c.container.Started, Command: uint64(c.key)}
 }
 
 // arrive returns the answer to a retry, or nil if the command is to run.
 func (b *circuit) arrive(c *call) error {
-	if c.asked == 0 {
+	if c.asked == 0 || len(c.specs) == 1 && c.specs[0].Kind == probestats.Readiness {
 		return nil
 	}
 	b.mu.Lock()
@@ -74,9 +76,10 @@ func (b *circuit) finish(c *call, run probestats.Run) {
 }
 
 // timeOut notes a timeout, and returns why it is held back. One that is only
-// audited tells of the node too, but is never held.
+// audited tells of the node too, but is never held. A readiness probe's does neither:
+// it restarts nothing, and holding it would keep traffic on a dead replica.
 func (b *circuit) timeOut(c *call, reason timeouts.Reason) (breaker.Hold, breaker.State) {
-	if c.asked == 0 || reason == timeouts.CannotRun {
+	if c.asked == 0 || reason == timeouts.CannotRun || slices.Equal(c.kinds, []probestats.Kind{probestats.Readiness}) {
 		return breaker.NotHeld, breaker.State{}
 	}
 	b.mu.Lock()
@@ -107,6 +110,7 @@ func (b *circuit) tell(s breaker.State) {
 	switch open := !s.Opened.IsZero(); {
 	case open && b.logged.Opened.IsZero():
 		b.log.Error("the short circuit is open: timeouts of probes are held back from kubelet", counts...)
+		b.openEvent()
 	case !open && !b.logged.Opened.IsZero():
 		b.log.Warn("the short circuit has closed", counts...)
 	case s.Released > b.logged.Released:

@@ -22,6 +22,7 @@ import (
 	"github.com/criguard/criguard/runtime/proctree"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/journal"
+	"github.com/criguard/criguard/shim/internal/pods"
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/timeouts"
 )
@@ -129,11 +130,14 @@ type world struct {
 	// cri is the runtime's own ExecSync.
 	cri    func(context.Context) proxy.Reply
 	bypass atomic.Bool
+	// pod is that of every container, or nil.
+	pod atomic.Pointer[pods.Pod]
 
 	mu        sync.Mutex
 	processes []*fakeProcess
 	// forwarded has the timeout of each call that reached CRI.
 	forwarded []int64
+	events    []string
 }
 
 func newWorld(t *testing.T) *world {
@@ -142,7 +146,7 @@ func newWorld(t *testing.T) *world {
 	w := &world{t: t, logs: logs, journalDir: t.TempDir(), settings: config.Default().Exec.Base(), script: passes}
 	w.cri = criAnswers(10*ms, &runtimeapi.ExecSyncResponse{Stdout: []byte("cri")}, nil)
 	w.Handler = New(Options{
-		Containers: w, Runtime: w, Control: control{w}, Busy: func() {}, Log: zap.New(core),
+		Containers: w, Pods: w, Runtime: w, Control: control{w}, Busy: func() {}, Log: zap.New(core),
 		Journal: journal.New(journal.Options{Dir: w.journalDir, Problem: func(error) {}, Log: zap.NewNop()}),
 	})
 	t.Cleanup(w.shutDown)
@@ -172,16 +176,25 @@ func (w *world) Lookup(ctx context.Context, id string) (*index.Container, error)
 			return nil, err
 		}
 	}
-	return w.Cached(id), nil
+	return w.container(id), nil
 }
 
-func (w *world) Cached(id string) *index.Container {
-	if w.removed {
-		return nil
-	}
-	return &index.Container{ID: id, Name: "app", Pod: index.Pod{Namespace: "shop", Name: "pod-" + id, UID: id}, Host: w.host}
+func (w *world) container(id string) *index.Container {
+	return &index.Container{ID: id, Name: "app", Pod: index.Pod{Namespace: "shop", Name: "pod-" + id, UID: id}, Host: w.host, OfKubelet: w.pod.Load() != nil}
 }
 
+func (w *world) Pod(index.Pod) *pods.Pod { return w.pod.Load() }
+
+func (w *world) Event(_ index.Pod, _, reason, message string) { w.NodeEvent(reason, message) }
+
+func (w *world) NodeEvent(reason, message string) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.events = append(w.events, reason+": "+message)
+}
+
+func (w *world) Remember(string)                   {}
+func (w *world) Has(string) bool                   { return !w.removed }
 func (w *world) Runs(string) bool                  { return !w.removed }
 func (w *world) Dead(context.Context, string) bool { return w.dead }
 

@@ -19,6 +19,7 @@ import (
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/journal"
+	"github.com/criguard/criguard/shim/internal/pods"
 	"github.com/criguard/criguard/shim/internal/proxy"
 )
 
@@ -32,9 +33,17 @@ const (
 // Containers is an [index.Index].
 type Containers interface {
 	Lookup(ctx context.Context, id string) (*index.Container, error)
-	Cached(id string) *index.Container
+	Remember(id string)
+	Has(id string) bool
 	Runs(id string) bool
 	Dead(ctx context.Context, id string) bool
+}
+
+// Pods is a [pods.View].
+type Pods interface {
+	Pod(index.Pod) *pods.Pod
+	Event(pod index.Pod, container, reason, message string)
+	NodeEvent(reason, message string)
 }
 
 // Runtime runs commands, and has those that an earlier criguard started.
@@ -59,6 +68,7 @@ type Control interface {
 // Options configure a Handler.
 type Options struct {
 	Containers Containers
+	Pods       Pods
 	Runtime    Runtime
 	Control    Control
 	// Journal gets the probes in flight that the runtime runs.
@@ -91,7 +101,7 @@ type Handler struct {
 func New(opts Options) *Handler {
 	h := &Handler{
 		opts: opts, registry: newRegistry(), history: newHistory(), kills: newKillMetrics(),
-		circuit: newCircuit(opts.Control.Circuit, opts.Log), background: proxy.NewBackground(),
+		circuit: newCircuit(opts.Control.Circuit, opts.Pods, opts.Log), background: proxy.NewBackground(),
 	}
 	h.stopping, h.stop = context.WithCancel(context.Background())
 	return h
@@ -116,7 +126,16 @@ func (h *Handler) Handle(ctx context.Context, raw []byte, forward proxy.Forward)
 	if c == nil {
 		return forward(ctx, raw)
 	}
-	return h.serve(ctx, c)
+	if c.kind != config.Hook || c.settings.Mode != config.Enforce {
+		return h.serve(ctx, c)
+	}
+	ctx, cancel := c.untilGraceEnds(ctx)
+	defer cancel()
+	reply := h.serve(ctx, c)
+	if reply.Err != nil && errors.Is(context.Cause(ctx), errGraceOver) {
+		reply.Err = errGraceOver
+	}
+	return reply
 }
 
 func (h *Handler) serve(ctx context.Context, c *call) proxy.Reply {
@@ -185,6 +204,7 @@ func (h *Handler) newCall(ctx context.Context, raw []byte, forward proxy.Forward
 	if c.settings = h.opts.Control.Settings(c.container); c.settings.Mode == config.Off {
 		return nil
 	}
+	c.pod = h.opts.Pods.Pod(c.container.Pod)
 	c.classify()
 	if c.timeout > 0 {
 		c.throttledBefore = c.throttledSoFar()

@@ -64,14 +64,14 @@ func TestRecords(t *testing.T) {
 		<-grown
 		p := w.Probes()[0]
 		want(t, "runs and timeouts", [2]uint64{p.Runs, p.Timeouts}, [2]uint64{2, 1})
-		key := CountsKey{Workload{"shop", "app"}, config.Enforce}
-		want(t, "counts", w.Totals().Workloads[key], Counts{Execs: 2, Timeouts: 1})
+		key := CountsKey{ContainerName{"shop", "app"}, config.Enforce}
+		want(t, "counts", w.Totals().Counts[key], Counts{Execs: 2, Timeouts: 1})
 
 		w.Prune()
 		want(t, "probes of a container that exists", len(w.Probes()), 1)
 		w.removed = true
 		w.Prune()
-		want(t, "left of one that is gone", len(w.Probes())+len(w.Totals().Workloads), 0)
+		want(t, "left of one that is gone", len(w.Probes())+len(w.Totals().Counts), 0)
 		want(t, "the node's timeouts", w.Totals().Timeouts[Cause{config.Enforce, timeouts.RanTooLong}], 1)
 	})
 	inBubble(t, "are bounded, and keep what repeats", func(w *world) {

@@ -16,7 +16,7 @@ const remembered = 256
 
 // Timeout is an exec that timed out, or in mode audit would have.
 type Timeout struct {
-	// Sequence counts from 1.
+	// Sequence counts from 1, and goes on across restarts.
 	Sequence uint64
 	Time     time.Time
 	Mode     config.Mode
@@ -75,4 +75,12 @@ func (h *History) amend(c *call, f finding) {
 	detail := proto.CloneOf(h.timeouts[i].Err.Detail)
 	f.describeKill(detail)
 	h.timeouts[i].Err = &timeouts.Error{Detail: detail}
+}
+
+func (h *History) restore(timeouts []Timeout) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if h.timeouts = timeouts; len(timeouts) > 0 {
+		h.sequence = timeouts[len(timeouts)-1].Sequence
+	}
 }

@@ -2,7 +2,6 @@ package execsync
 
 import (
 	"cmp"
-	"hash/maphash"
 	"maps"
 	"slices"
 	"sync"
@@ -19,22 +18,6 @@ import (
 // has three at most, but people run others with crictl.
 const maxProbes = 16
 
-// Workload is the containers of one name in one namespace.
-type Workload struct {
-	Namespace, Container string
-}
-
-// Counts are of the execs of one workload in one mode.
-type Counts struct {
-	Execs, Timeouts uint64
-}
-
-// CountsKey says what Counts are of.
-type CountsKey struct {
-	Workload
-	Mode config.Mode
-}
-
 // Cause is a kind of timeout.
 type Cause struct {
 	Mode   config.Mode
@@ -44,13 +27,11 @@ type Cause struct {
 // registry holds the execs in flight, and sums up those that have ended. Its size
 // follows the number of containers.
 type registry struct {
-	// seed keeps a command's hash from telling anything about its arguments.
-	seed maphash.Seed
-
 	mu         sync.Mutex
 	inFlight   map[*call]DelayCause
 	containers map[string]*probed
 	counts     map[CountsKey]Counts
+	results    map[ResultsKey]Results
 	causes     map[Cause]uint64
 	delays     map[DelayCause]uint64
 	// lastRan is when the latest exec arrived that the runtime is known to have run.
@@ -71,10 +52,13 @@ type probed struct {
 // probe is the execs of one container that have one command and timeout.
 type probe struct {
 	// These are under the registry's lock.
-	hash    uint64
+	key     probestats.Key
 	command Command
 	arrived time.Time
 	record  *probestats.Record
+	// hungIn is the program in which its latest timeout hung. missing is set while its own is not found.
+	hungIn  string
+	missing bool
 
 	// mu guards what earlier runs have left. Using that reads /proc, which must
 	// not hold up other probes.
@@ -86,28 +70,13 @@ type probe struct {
 
 func newRegistry() *registry {
 	return &registry{
-		seed:       maphash.MakeSeed(),
+		results:    map[ResultsKey]Results{},
 		inFlight:   map[*call]DelayCause{},
 		containers: map[string]*probed{},
 		counts:     map[CountsKey]Counts{},
 		causes:     map[Cause]uint64{},
 		delays:     map[DelayCause]uint64{Unkillable: 0, StuckRuntime: 0, LeakedProcesses: 0, Zombies: 0},
 	}
-}
-
-func workloadOf(c *index.Container) Workload {
-	return Workload{Namespace: c.Pod.Namespace, Container: c.Name}
-}
-
-func (r *registry) hash(c *call) uint64 {
-	var h maphash.Hash
-	h.SetSeed(r.seed)
-	maphash.WriteComparable(&h, c.asked)
-	for _, arg := range c.request.GetCmd() {
-		maphash.WriteComparable(&h, len(arg))
-		_, _ = h.WriteString(arg)
-	}
-	return h.Sum64()
 }
 
 // begin returns how many execs are now in flight.
@@ -120,7 +89,10 @@ func (r *registry) begin(c *call) int {
 	if c.asked > 0 {
 		c.probe = r.probed(c.container).probe(c)
 		c.probe.command, c.probe.arrived = c.describeCommand(), c.arrived
+		c.probe.record.Expect(c.specs)
 		c.probe.record.Arrive(c.arrived)
+		started, _ := c.pod.State(c.container.Name, c.container.ID)
+		c.kinds = c.probe.record.KindsOf(c.arrived, started)
 	}
 	return len(r.inFlight)
 }
@@ -158,7 +130,7 @@ func (r *registry) setDelayed(c *call, cause DelayCause) {
 }
 
 func (pc *probed) probe(c *call) *probe {
-	if i := slices.IndexFunc(pc.probes, func(p *probe) bool { return p.hash == c.hash }); i >= 0 {
+	if i := slices.IndexFunc(pc.probes, func(p *probe) bool { return p.key == c.key }); i >= 0 {
 		return pc.probes[i]
 	}
 	if len(pc.probes) == maxProbes {
@@ -168,30 +140,54 @@ func (pc *probed) probe(c *call) *probe {
 		})
 		pc.probes = slices.DeleteFunc(pc.probes, func(p *probe) bool { return p == oldest })
 	}
-	p := &probe{hash: c.hash, record: probestats.New(c.asked)}
+	p := &probe{key: c.key, record: probestats.New(c.asked)}
 	pc.probes = append(pc.probes, p)
 	return p
 }
 
-func (r *registry) count(c *call, more Counts) {
-	key := CountsKey{workloadOf(c.container), c.settings.Mode}
-	r.counts[key] = Counts{r.counts[key].Execs + more.Execs, r.counts[key].Timeouts + more.Timeouts}
+// nameOf spares most calls the parsing of their script.
+func (r *registry) nameOf(c *call) string {
+	r.mu.Lock()
+	var name string
+	if pc := r.containers[c.container.ID]; pc != nil {
+		if i := slices.IndexFunc(pc.probes, func(p *probe) bool { return p.key == c.key }); i >= 0 {
+			name = pc.probes[i].command.Name
+		}
+	}
+	r.mu.Unlock()
+	if name == "" {
+		return commandName(c.request.GetCmd())
+	}
+	return name
 }
 
-func (r *registry) timeout(c *call, reason timeouts.Reason) {
+// overdue notes an audited call that enforcement would have failed at due.
+func (r *registry) overdue(c *call, due time.Time) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if c.probe != nil {
+		c.probe.record.Overdue(c.complete(probestats.Run{Due: due}))
+	}
+}
+
+func (r *registry) timeout(c *call, err *timeouts.Error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.count(c, Counts{Timeouts: 1})
-	r.causes[Cause{c.settings.Mode, reason}]++
+	r.causes[Cause{c.settings.Mode, err.Reason()}]++
+	if hung := err.HungProcess(); hung != nil && c.probe != nil {
+		c.probe.hungIn = hung.GetProgram()
+	}
 }
 
 // cannotRun is [probestats.Record.CannotRun].
-func (r *registry) cannotRun(c *call, answered time.Time) (periods int, retry bool) {
+func (r *registry) cannotRun(c *call, answered time.Time, missing bool) (periods int, retry bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if c.probe == nil {
 		return 0, false
 	}
+	c.probe.missing = missing
 	return c.probe.record.CannotRun(c.arrived, answered, r.lastRan)
 }
 
@@ -209,8 +205,9 @@ func (r *registry) end(c *call, answered time.Time, run probestats.Run) {
 		r.lastRan = c.arrived
 	}
 	if c.probe != nil {
-		run.Arrived, run.Answered = c.arrived, answered
-		c.probe.record.Add(run)
+		run.Answered, c.probe.missing = answered, c.probe.missing && run.Ran == nil
+		c.probe.record.Add(c.complete(run))
+		r.countResult(c, run.Enforced)
 	}
 }
 
@@ -221,10 +218,19 @@ func (h *Handler) Prune() {
 	r := h.registry
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	maps.DeleteFunc(r.containers, func(id string, _ *probed) bool { return h.opts.Containers.Cached(id) == nil })
-	live := map[Workload]bool{}
-	for _, c := range r.containers {
-		live[workloadOf(c.Container)] = true
+	maps.DeleteFunc(r.containers, func(id string, _ *probed) bool { return !h.opts.Containers.Has(id) })
+	type workload struct {
+		ContainerName
+		name string
 	}
-	maps.DeleteFunc(r.counts, func(key CountsKey, _ Counts) bool { return !live[key.Workload] })
+	live := map[workload]bool{}
+	for _, c := range r.containers {
+		name := ContainerName{c.Pod.Namespace, c.Name}
+		live[workload{name, ""}] = true
+		for _, p := range c.probes {
+			live[workload{name, p.command.Workload}] = true
+		}
+	}
+	maps.DeleteFunc(r.counts, func(key CountsKey, _ Counts) bool { return !live[workload{key.ContainerName, ""}] })
+	maps.DeleteFunc(r.results, func(key ResultsKey, _ Results) bool { return !live[workload{key.ContainerName, key.Workload}] })
 }

@@ -2,6 +2,7 @@ package execsync
 
 import (
 	"bytes"
+	"regexp"
 	"strings"
 	"time"
 
@@ -19,8 +20,9 @@ import (
 )
 
 const (
-	// timeoutStatus is the exit status that timeout(1) uses.
-	timeoutStatus   = 124
+	// These are the exit statuses of timeout(1), and of a shell that cannot run or find a program.
+	timeoutStatus, cannotRunStatus, notFoundStatus = 124, 126, 127
+
 	maxRuntimeError = 512
 	// maxReply is the largest message that containerd sends, and that kubelet takes.
 	maxReply = 16 << 20
@@ -133,8 +135,9 @@ func (c *call) pass(o outcome) proxy.Reply {
 	fails, retry := c.provesDead(o.reply.Err)
 	if run.Result == probestats.Errored {
 		var periods int
-		periods, retry = c.registry.cannotRun(c, o.answered)
-		f, fails = c.cannotRun(o.reply.Err), c.settings.FailAfterErrors > 0 && periods >= c.settings.FailAfterErrors
+		f = c.cannotRun(o.reply.Err)
+		periods, retry = c.registry.cannotRun(c, o.answered, f.programMissing)
+		fails = c.settings.FailAfterErrors > 0 && periods >= c.settings.FailAfterErrors
 	}
 	switch {
 	case !fails:
@@ -160,19 +163,30 @@ func (c *call) fail(f finding) proxy.Reply {
 		c.circuit.expectRetries(c, err.GRPCStatus().Err())
 	}
 	c.record(time.Now(), run)
-	if c.settings.Report == config.AsExitCode && !err.Held() {
-		return encode(process.Result{Times: process.Times{ExitCode: timeoutStatus}, Stderr: process.Output{[]byte("criguard: " + err.Error() + "\n")}})
+	exitCode := int32(timeoutStatus)
+	switch cannotRun := f.reason == timeouts.CannotRun; {
+	// kubelet would say of any DeadlineExceeded that the probe timed out.
+	case err.Held() || c.settings.Report != config.AsExitCode && (!cannotRun || !c.container.OfKubelet):
+		return proxy.Reply{Err: err.GRPCStatus().Err()}
+	case f.programMissing:
+		exitCode = notFoundStatus
+	case cannotRun:
+		exitCode = cannotRunStatus
 	}
-	return proxy.Reply{Err: err.GRPCStatus().Err()}
+	return encode(process.Result{Times: process.Times{ExitCode: exitCode}, Stderr: process.Output{[]byte("criguard: " + err.Summary() + "\n")}})
 }
+
+// notFound matches how runc and crun tell of a missing program.
+var notFound = regexp.MustCompile(`executable file .*not found|exec: .*: stat .*: no such file`)
 
 func (c *call) cannotRun(err error) finding {
 	cause := status.Convert(err).Message()
+	missing := notFound.MatchString(cause)
 	if command := c.request.GetCmd(); len(command) > 0 && !c.opts.ShowArgs && strings.ContainsAny(command[0], " \t\n=") {
 		// The runtime quotes it, in ways that differ, and it is more than a program's name.
 		cause = "its first element is a whole command line, not a program"
 	}
 	// The cause comes last, after the layers that passed it on.
 	cause = strings.TrimSpace(cause)
-	return finding{reason: timeouts.CannotRun, runtimeError: truncate(cause[max(0, len(cause)-maxRuntimeError):], maxRuntimeError)}
+	return finding{reason: timeouts.CannotRun, programMissing: missing, runtimeError: truncate(cause[max(0, len(cause)-maxRuntimeError):], maxRuntimeError)}
 }

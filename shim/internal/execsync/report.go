@@ -12,6 +12,7 @@ import (
 	"github.com/criguard/criguard/runtime/process"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/breaker"
+	"github.com/criguard/criguard/shim/internal/probestats"
 	"github.com/criguard/criguard/timeouts"
 )
 
@@ -30,8 +31,9 @@ type finding struct {
 	started time.Time // zero if not seen
 	processSnapshot
 	kill killState
-	// runtimeError goes with CannotRun.
-	runtimeError string
+	// These go with CannotRun.
+	runtimeError   string
+	programMissing bool
 }
 
 // killState is what has become of an exec's processes.
@@ -47,15 +49,21 @@ const (
 // report logs a timeout and adds it to the history.
 func (c *call) report(f finding) *timeouts.Error {
 	detail := &criguardv1.ExecTimeout{
-		Reason:       criguardv1.Reason(criguardv1.Reason_value["REASON_"+string(f.reason)]),
-		Container:    DescribeContainer(c.container),
-		Pod:          DescribePod(c.container),
-		Program:      program(c.request.GetCmd()),
-		Command:      c.command(),
-		Timeout:      durationpb.New(c.timeout),
-		Elapsed:      durationpb.New(time.Since(c.arrived)),
-		RuntimeError: f.runtimeError,
-		Hold:         describeHold(c.circuit.timeOut(c, f.reason)),
+		Reason:         criguardv1.Reason(criguardv1.Reason_value["REASON_"+string(f.reason)]),
+		Container:      DescribeContainer(c.container),
+		Pod:            DescribePod(c.container),
+		Name:           c.name,
+		ProgramMissing: f.programMissing,
+		Program:        program(c.request.GetCmd()),
+		Command:        c.command(),
+		Timeout:        durationpb.New(c.timeout),
+		Elapsed:        durationpb.New(time.Since(c.arrived)),
+		RuntimeError:   f.runtimeError,
+		Hold:           describeHold(c.circuit.timeOut(c, f.reason)),
+	}
+	detail.Pod.Workload = c.workload()
+	for _, kind := range c.kinds {
+		detail.ProbeKinds = append(detail.ProbeKinds, DescribeProbeKind(kind))
 	}
 	f.describeKill(detail)
 	if f.reason == timeouts.NeverStarted {
@@ -76,7 +84,8 @@ func (c *call) report(f finding) *timeouts.Error {
 		message = "exec would have timed out"
 	}
 	c.logger().Warn(message, zap.String("reason", string(f.reason)), zap.String("diagnosis", err.Error()))
-	c.registry.timeout(c, f.reason)
+	c.timeoutEvent(err)
+	c.registry.timeout(c, err)
 	c.history.add(c, err)
 	return err
 }
@@ -113,6 +122,11 @@ func DescribeContainer(c *index.Container) *criguardv1.Container {
 // DescribePod names the pod of c as the typed error does.
 func DescribePod(c *index.Container) *criguardv1.Pod {
 	return &criguardv1.Pod{Namespace: c.Pod.Namespace, Name: c.Pod.Name, Uid: c.Pod.UID}
+}
+
+// DescribeProbeKind names k as the typed error does.
+func DescribeProbeKind(k probestats.Kind) criguardv1.ProbeKind {
+	return criguardv1.ProbeKind(criguardv1.ProbeKind_value["PROBE_KIND_"+strings.ToUpper(string(k))])
 }
 
 // DescribeDelayCause names c as the typed error does.

@@ -14,8 +14,9 @@ import (
 // Totals are the handler's counters at one moment.
 type Totals struct {
 	InFlight int
-	// Workloads holds those that still have a container.
-	Workloads map[CountsKey]Counts
+	// Counts and Results hold those that still have a container.
+	Counts  map[CountsKey]Counts
+	Results map[ResultsKey]Results
 	// Timeouts and Delays are all since the start.
 	Timeouts map[Cause]uint64
 	Delays   map[DelayCause]uint64
@@ -28,20 +29,26 @@ func (h *Handler) Totals() Totals {
 	r := h.registry
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return Totals{InFlight: len(r.inFlight), Workloads: maps.Clone(r.counts), Timeouts: maps.Clone(r.causes), Delays: maps.Clone(r.delays), Orphans: h.kills.counts()}
+	return Totals{
+		InFlight: len(r.inFlight), Counts: maps.Clone(r.counts), Results: maps.Clone(r.results),
+		Timeouts: maps.Clone(r.causes), Delays: maps.Clone(r.delays), Orphans: h.kills.counts(),
+	}
 }
 
 // Command is what a call runs, and where.
 type Command struct {
 	Container *index.Container
-	Program   string
+	// Workload is empty unless the view of pods has its pod.
+	Workload string
+	// Name is that of the script or program, where Program may be a shell.
+	Program, Name string
 	// Args is nil unless arguments may be shown.
 	Args []string
 	Mode config.Mode
 }
 
 func (c *call) describeCommand() Command {
-	return Command{Container: c.container, Program: program(c.request.GetCmd()), Args: c.command(), Mode: c.settings.Mode}
+	return Command{Container: c.container, Workload: c.workload(), Program: program(c.request.GetCmd()), Name: c.name, Args: c.command(), Mode: c.settings.Mode}
 }
 
 // Exec is a call in flight.
@@ -72,6 +79,10 @@ func (h *Handler) Execs() []Exec {
 type Probe struct {
 	Command
 	probestats.Summary
+	// HungIn is the program in which its latest timeout hung, if that was seen.
+	HungIn string
+	// Missing is true while the runtime cannot find its program.
+	Missing bool
 }
 
 // Probes returns the record of each probe, by namespace, pod and container.
@@ -84,7 +95,7 @@ func (h *Handler) Probes() []Probe {
 			cmp.Compare(a.Name, b.Name), cmp.Compare(a.ID, b.ID))
 	}) {
 		for _, p := range c.probes {
-			probes = append(probes, Probe{p.command, p.record.Summary()})
+			probes = append(probes, Probe{p.command, p.record.Summary(time.Now()), p.hungIn, p.missing})
 		}
 	}
 	return probes

@@ -6,9 +6,8 @@ import (
 )
 
 const (
-	// remembered covers two periods of two probes with one command, with
-	// kubelet's three tries each.
-	remembered = 16
+	// remembered covers two periods of a probe, beside one that runs 20 times as often.
+	remembered = 48
 	// jitter is how far from kubelet's tick a call may arrive.
 	jitter = 150 * time.Millisecond
 )
@@ -55,4 +54,39 @@ func (c *cadence) end(run Run) {
 
 func (c *cadence) has(at time.Time) bool {
 	return slices.ContainsFunc(c.arrivals, func(t time.Time) bool { return t.Sub(at).Abs() <= jitter })
+}
+
+// couldBe reports whether a call can be from the prober with the period own, if
+// another with the period other sends the same command. Each of kubelet's probers
+// keeps its phase. So it is false only if the last two periods show every tick of
+// both, and in no way of sharing them out does the call fall on a tick of the first.
+func (c *cadence) couldBe(at time.Time, own, other time.Duration) bool {
+	from, until := at.Add(-2*max(own, other)), at.Add(-2*jitter)
+	// fits calls found with each phase whose ticks are all among calls, and the calls that are left.
+	fits := func(calls []time.Time, period time.Duration, found func(phase time.Time, left []time.Time)) {
+		for _, phase := range calls {
+			if phase.Before(from) || phase.After(from.Add(period+jitter)) {
+				continue
+			}
+			left, tick := slices.Clone(calls), phase
+			for ; tick.Before(until); tick = tick.Add(period) {
+				i := slices.IndexFunc(left, func(t time.Time) bool { return t.Sub(tick).Abs() <= jitter })
+				if i < 0 {
+					break
+				}
+				left = slices.Delete(left, i, i+1)
+			}
+			if !tick.Before(until) {
+				found(phase, left)
+			}
+		}
+	}
+	explained, onTick := false, false
+	fits(c.arrivals, own, func(phase time.Time, left []time.Time) {
+		fits(left, other, func(time.Time, []time.Time) {
+			since := at.Sub(phase)
+			explained, onTick = true, onTick || (since-since.Round(own)).Abs() <= 2*jitter
+		})
+	})
+	return onTick || !explained
 }

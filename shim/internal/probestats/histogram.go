@@ -11,44 +11,39 @@ import (
 const bucketsPerDoubling = 8
 
 // histogram holds the buckets that are in use, shortest first.
-type histogram struct {
-	buckets []bucket
-	total   uint64
-}
+type histogram []bucket
 
 type bucket struct {
 	index int
-	count uint64
+	count int64
 	// longest stands for all of the bucket's spans.
 	longest time.Duration
-	cutOff  bool
 }
 
-func (h *histogram) add(s Span) {
-	index := int(bucketsPerDoubling * math.Log2(float64(max(s.Length, time.Millisecond))))
-	i, found := slices.BinarySearchFunc(h.buckets, index, func(b bucket, index int) int { return cmp.Compare(b.index, index) })
+func (h *histogram) add(length time.Duration, count int64) {
+	index := int(bucketsPerDoubling * math.Log2(float64(max(length, time.Millisecond))))
+	i, found := slices.BinarySearchFunc(*h, index, func(b bucket, index int) int { return cmp.Compare(b.index, index) })
 	if !found {
-		h.buckets = slices.Insert(h.buckets, i, bucket{index: index})
+		*h = slices.Insert(*h, i, bucket{index: index})
 	}
-	b := &h.buckets[i]
-	b.count++
-	b.longest = max(b.longest, s.Length)
-	b.cutOff = b.cutOff || s.AtLeast
-	h.total++
+	b := &(*h)[i]
+	b.count, b.longest = b.count+count, max(b.longest, length)
 }
 
-// percentile is only a lower bound if a run at or below it was cut off, as
-// that one might have ended above it.
-func (h *histogram) percentile(p uint64) *Span {
-	var (
-		below  uint64
-		cutOff bool
-	)
-	for _, b := range h.buckets {
-		below += b.count
-		cutOff = cutOff || b.cutOff
-		if 100*below >= p*h.total {
-			return &Span{Length: b.longest, AtLeast: cutOff}
+// percentile is of the runs that finished and those that were cut off. It is only
+// a lower bound if one at or below it was cut off, as that might have ended above it.
+func percentile(p int64, finished, cutOff histogram) *Span {
+	all := slices.Clone(finished)
+	for _, b := range cutOff {
+		all.add(b.longest, b.count)
+	}
+	var total, below int64
+	for _, b := range all {
+		total += b.count
+	}
+	for _, b := range all {
+		if below += b.count; 100*below >= p*total {
+			return &Span{Length: b.longest, AtLeast: len(cutOff) > 0 && cutOff[0].index <= b.index}
 		}
 	}
 	return nil

@@ -3,7 +3,10 @@
 // and a Record does not grow with the number of runs.
 package probestats
 
-import "time"
+import (
+	"slices"
+	"time"
+)
 
 const (
 	// defaultPeriod is kubelet's, and stands in until the probe's is known.
@@ -46,17 +49,27 @@ type Run struct {
 	Result, Enforced Result
 	// Due is when enforcement would have answered, if it would have stepped in.
 	Due time.Time
+	// Kinds is empty unless the pod's spec is known.
+	Kinds []Kind
+	// Ready is true if the container was when the call arrived.
+	Ready bool
 }
 
 // Record is not safe for concurrent use.
 type Record struct {
 	timeout time.Duration
 
-	runs, timeouts uint64
-	spans          histogram
-	cadence        cadence
-	seen, enforced streak
-	errors         errorStreak
+	runs, timeouts, failures, errored uint64
+	// passed is set by the first pass, and lastPass is when the latest arrived.
+	passed           bool
+	lastPass         time.Time
+	finished, cutOff histogram
+	cadence          cadence
+	seen, enforced   streak
+	forecasts        []forecast
+	errors           errorStreak
+	// overdue are the runs in flight that enforcement would have failed by now.
+	overdue []Run
 }
 
 // New returns the record of a probe with the given timeout.
@@ -69,28 +82,64 @@ func (r *Record) Arrive(at time.Time) {
 	r.cadence.add(at)
 }
 
+// Overdue notes that enforcement would have failed a call that is still in flight.
+func (r *Record) Overdue(run Run) {
+	run.Enforced = TimedOut
+	r.overdue = append(r.overdue, run)
+}
+
 // Add notes how a call ended.
 func (r *Record) Add(run Run) {
+	r.overdue = slices.DeleteFunc(r.overdue, func(o Run) bool { return o.Arrived.Equal(run.Arrived) })
 	r.runs++
+	switch {
+	case run.Ran == nil:
+	case run.Ran.AtLeast:
+		r.cutOff.add(run.Ran.Length, 1)
+	default:
+		r.finished.add(run.Ran.Length, 1)
+	}
 	if run.Ran != nil {
-		r.spans.add(*run.Ran)
 		r.errors = errorStreak{}
 	}
-	if run.Enforced == TimedOut {
+	switch run.Enforced {
+	case Passed:
+		r.passed, r.lastPass = true, run.Arrived
+	case Failed:
+		r.failures++
+	case TimedOut:
 		r.timeouts++
+	case Errored:
+		r.errored++
+	case Abandoned:
 	}
 	r.cadence.end(run)
 	r.seen.add(run, run.Result, r.cadence.period, 0)
+	r.foretell(run, false)
+}
 
-	// Under enforcement kubelet would have gone on probing while this run hung.
-	cycle, overrun := r.cadence.period, time.Duration(0)
-	if !run.Due.IsZero() {
-		overrun = max(run.Answered.Sub(run.Due), 0)
-		if cycle > 0 {
-			cycle = max(cycle, run.Due.Sub(run.Arrived))
+func (r *Record) foretell(run Run, inFlight bool) {
+	// A later run has passed while this one hung, so it was not the app that stalled.
+	if !run.Due.IsZero() && r.lastPass.After(run.Due) {
+		run.Answered = run.Due
+	}
+	r.enforced.addEnforced(run, r.cadence.period)
+	for i := range r.forecasts {
+		if slices.Contains(run.Kinds, r.forecasts[i].Kind) {
+			r.forecasts[i].add(run, inFlight)
 		}
 	}
-	r.enforced.add(run, run.Enforced, cycle, overrun)
+}
+
+// asOf returns a copy in which the overdue runs count for as long as they have hung.
+func (r *Record) asOf(now time.Time) *Record {
+	c := *r
+	c.forecasts = slices.Clone(r.forecasts)
+	for _, run := range r.overdue {
+		run.Answered = now
+		c.foretell(run, true)
+	}
+	return &c
 }
 
 // Runs returns how many calls have ended.
@@ -106,26 +155,37 @@ type Summary struct {
 	Period time.Duration
 	// Timeouts counts the runs that criguard failed, or would have.
 	Runs, Timeouts uint64
+	// Failures counts the exits other than 0, and Errors the runs that the runtime could not start.
+	Failures, Errors uint64
 	// These are nil until a command has started. The percentiles are at most 9% too high.
 	P50, P99, Longest *Span
-	// Suggested is a timeout in whole seconds, never below the present one.
+	// Suggested is a timeout in whole seconds, never below the present one. It goes
+	// by the runs that finished, and is nil if they do not explain those that were cut off.
 	Suggested *Span
 	// InARow is the longest run of failures that the caller saw, and
 	// EnforcedInARow the longest that it would have seen under enforcement.
 	// Runs of failures with no timeout in them are left out: they are the same either way.
 	InARow, EnforcedInARow int
+	// Forecasts has one for each probe of the pod's spec with this command.
+	Forecasts []Forecast
 }
 
 // Summary returns the record so far.
-func (r *Record) Summary() Summary {
+func (r *Record) Summary(now time.Time) Summary {
+	r = r.asOf(now)
 	s := Summary{
-		Timeout: r.timeout, Period: r.cadence.period, Runs: r.runs, Timeouts: r.timeouts,
-		P50: r.spans.percentile(50), P99: r.spans.percentile(99), Longest: r.spans.percentile(100),
+		Timeout: r.timeout, Period: r.cadence.period, Runs: r.runs, Timeouts: r.timeouts, Failures: r.failures, Errors: r.errored,
+		P50: percentile(50, r.finished, r.cutOff), P99: percentile(99, r.finished, r.cutOff), Longest: percentile(100, r.finished, r.cutOff),
 		InARow: r.seen.longest, EnforcedInARow: r.enforced.longest,
 	}
-	if s.P99 != nil {
-		needed := (headroom*s.P99.Length + time.Second - 1).Truncate(time.Second)
-		s.Suggested = &Span{Length: max(needed, r.timeout), AtLeast: s.P99.AtLeast}
+	if p99 := percentile(99, r.finished, nil); p99 != nil {
+		needed := (headroom*p99.Length + time.Second - 1).Truncate(time.Second)
+		if needed > r.timeout || len(r.cutOff)+len(r.overdue) == 0 {
+			s.Suggested = &Span{Length: max(needed, r.timeout)}
+		}
+	}
+	for _, f := range r.forecasts {
+		s.Forecasts = append(s.Forecasts, f.Forecast)
 	}
 	return s
 }

@@ -60,7 +60,7 @@ func summarize(timeout time.Duration, runs []Run) Summary {
 	for _, e := range events {
 		e.do()
 	}
-	return r.Summary()
+	return r.Summary(time.Time{})
 }
 
 func TestAuditForetellsWhatEnforcementDoes(t *testing.T) {
@@ -126,14 +126,14 @@ func TestPercentilesAndSuggestion(t *testing.T) {
 		r.Add(Run{Ran: &Span{Length: length}})
 	}
 	slices.Sort(lengths)
-	s := r.Summary()
+	s := r.Summary(time.Time{})
 	for want, got := range map[time.Duration]*Span{lengths[49_999]: s.P50, lengths[98_999]: s.P99, lengths[99_999]: s.Longest} {
 		if got.AtLeast || got.Length < want || got.Length > want*110/100 {
 			t.Errorf("want %s, got %+v", want, got)
 		}
 	}
-	if *s.Suggested != (Span{Length: 4 * time.Second}) || len(r.spans.buckets) > 120 {
-		t.Errorf("suggested %+v, with %d buckets", s.Suggested, len(r.spans.buckets))
+	if *s.Suggested != (Span{Length: 4 * time.Second}) || len(r.finished) > 120 {
+		t.Errorf("suggested %+v, with %d buckets", s.Suggested, len(r.finished))
 	}
 }
 
@@ -142,13 +142,13 @@ func TestCutOffRunsMakeLowerBounds(t *testing.T) {
 	for range 98 {
 		r.Add(Run{Ran: &Span{Length: time.Millisecond}})
 	}
-	if got := r.Summary().Suggested; *got != (Span{Length: 5 * time.Second}) {
+	if got := r.Summary(time.Time{}).Suggested; *got != (Span{Length: 5 * time.Second}) {
 		t.Errorf("a timeout is never lowered, got %+v", got)
 	}
 	cutOff := Span{Length: 5 * time.Second, AtLeast: true}
 	r.Add(Run{Ran: &cutOff})
 	r.Add(Run{Ran: &Span{Length: 9 * time.Second}})
-	if s := r.Summary(); s.P50.AtLeast || *s.P99 != cutOff || *s.Longest != (Span{9 * time.Second, true}) || *s.Suggested != (Span{10 * time.Second, true}) {
+	if s := r.Summary(time.Time{}); s.P50.AtLeast || *s.P99 != cutOff || *s.Longest != (Span{9 * time.Second, true}) || *s.Suggested != (Span{Length: 18 * time.Second}) {
 		t.Errorf("got %+v %+v %+v %+v", s.P50, s.P99, s.Longest, s.Suggested)
 	}
 }

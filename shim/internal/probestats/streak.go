@@ -43,3 +43,15 @@ func (s *streak) add(run Run, result Result, cycle, overrun time.Duration) {
 		s.longest = max(s.longest, s.length)
 	}
 }
+
+// addEnforced is add under enforcement, where kubelet would have gone on probing while the run hung.
+func (s *streak) addEnforced(run Run, period time.Duration) {
+	cycle, overrun := period, time.Duration(0)
+	if !run.Due.IsZero() {
+		overrun = max(run.Answered.Sub(run.Due), 0)
+		if cycle > 0 {
+			cycle = max(cycle, run.Due.Sub(run.Arrived))
+		}
+	}
+	s.add(run, run.Enforced, cycle, overrun)
+}

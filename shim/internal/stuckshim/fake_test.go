@@ -65,7 +65,7 @@ func onNode(t *testing.T, names string, test func(*node)) {
 		n.containers[name] = &container{mode: config.Enforce}
 	}
 	n.h = New(Options{
-		Runtime: n, Index: index.New(n, nil), Log: zap.NewNop(),
+		Runtime: n, Index: index.New(n, nil), Event: func(index.Pod, string, string, string) {}, Log: zap.NewNop(),
 		FindShim: func(string, *index.Container) (Shim, error) { return n, n.findErr },
 		Mode: func(c *index.Container) (mode config.Mode) {
 			n.locked(func() { mode = n.containers[c.Name].mode })

@@ -45,7 +45,9 @@ type Options struct {
 	FindShim func(podID string, c *index.Container) (Shim, error)
 	// Mode returns the one in force for a container, which is off under the bypass.
 	Mode func(*index.Container) config.Mode
-	Log  *zap.Logger
+	// Event writes one about a pod, or a container of it.
+	Event func(pod index.Pod, container, reason, message string)
+	Log   *zap.Logger
 }
 
 // Handler is safe for concurrent use.

@@ -94,8 +94,13 @@ func (w *watch) logger() *zap.Logger {
 
 func (w *watch) record(kind Kind, c *index.Container) {
 	log, message := w.logger(), messages[kind.Action]
+	reason, container := "ShimKilled", ""
 	if c != nil {
+		reason, container = "StoppedBehindShim", c.Name
 		log = log.With(zap.String("container", c.Name))
+	}
+	if kind.Mode == config.Enforce {
+		w.opts.Event(w.pod, container, reason, "criguard "+message)
 	}
 	if kind.Mode == config.Audit {
 		message = "would have " + message

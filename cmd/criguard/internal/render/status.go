@@ -55,12 +55,12 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 	}
 	kills(t, s.GetKills())
 	for _, e := range s.GetDelayed() {
-		t.row("Back-pressure:", fmt.Sprintf("probe %s of %s, delayed for %s so far: %s", commandLine(e.GetProgram(), e.GetCommand()),
+		t.row("Back-pressure:", fmt.Sprintf("probe %s of %s, delayed for %s so far: %s", commandLine(nameOf(e), e.GetCommand()),
 			place(e.GetPod(), e.GetContainer()), duration(e.GetElapsed()), delayCause(e.GetDelayedBy())))
 	}
 	for _, e := range s.GetLongHooks() {
 		t.row("HOOK STILL RUNS:", fmt.Sprintf("%s of %s, for %s; kubelet cannot delete a pod in its postStart hook: enforce a hookTimeout",
-			commandLine(e.GetProgram(), e.GetCommand()), place(e.GetPod(), e.GetContainer()), duration(e.GetElapsed())))
+			commandLine(nameOf(e), e.GetCommand()), place(e.GetPod(), e.GetContainer()), duration(e.GetElapsed())))
 	}
 	for _, id := range s.GetHungStatuses() {
 		t.row("STATUS CALL HANGS:", fmt.Sprintf("for container or pod %.13s; such calls fail at once, so that other pods go on", id))
@@ -68,6 +68,7 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 	stuckShims(t, s.GetStuckShims())
 	t.row("Stats calls:", stats(s.GetStats()))
 	t.row("Kubelet:", kubelet(s.GetKubelet()))
+	t.row("View of pods:", podView(s.GetPodView()))
 	eviction(t, s.GetEviction())
 	t.row("Health lease:", lease(s.GetLease()))
 	t.row("Short circuit:", circuit(s.GetShortCircuit()))
@@ -75,6 +76,17 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 		t.row("Problem:", problem)
 	}
 	return t.Flush()
+}
+
+func podView(v *criguardv1.PodView) string {
+	switch {
+	case v == nil:
+		return "none; see --kubeconfig"
+	case !v.GetWatching():
+		return fmt.Sprintf("NOT WATCHING with %s; %d pods as last seen", v.GetKubeconfig(), v.GetPods())
+	default:
+		return fmt.Sprintf("%d on the node %s, with %s", v.GetPods(), v.GetNode(), v.GetKubeconfig())
+	}
 }
 
 func kills(t table, k *criguardv1.Kills) {

@@ -29,7 +29,7 @@ func Timeout(w io.Writer, timeout *criguardv1.Timeout) error {
 	t := newTable(w)
 	t.row(fmt.Sprintf("%s  %s (%s)  %s %s", timestamp(timeout.GetTime()),
 		place(d.GetPod(), d.GetContainer()), shortID(d.GetContainer()),
-		word(timeout.GetKind(), "EXEC_KIND"), commandLine(d.GetProgram(), d.GetCommand())))
+		purpose(timeout), commandLine(nameOf(d), d.GetCommand())))
 	t.row(fmt.Sprintf("  %s (timeout %s); %s; %s", cause(d), duration(d.GetTimeout()), throttling(d), outcome(timeout)))
 	if delay := d.GetDelay(); delay != nil {
 		t.row(fmt.Sprintf("  back-pressure delayed it by %s: %s", duration(delay.GetLength()), delayCause(delay.GetCause())))
@@ -65,6 +65,18 @@ func Timeout(w io.Writer, timeout *criguardv1.Timeout) error {
 	return t.Flush()
 }
 
+// purpose is as in "liveness probe of Deployment/web:", as far as that is known.
+func purpose(t *criguardv1.Timeout) string {
+	var kinds []string
+	for _, kind := range t.GetDetail().GetProbeKinds() {
+		kinds = append(kinds, word(kind, "PROBE_KIND"))
+	}
+	if len(kinds) == 0 {
+		return word(t.GetKind(), "EXEC_KIND")
+	}
+	return fmt.Sprintf("%s probe of %s:", strings.Join(kinds, " or "), t.GetDetail().GetPod().GetWorkload())
+}
+
 func cause(d *criguardv1.ExecTimeout) string {
 	switch d.GetReason() {
 	case criguardv1.Reason_REASON_NEVER_STARTED:
@@ -72,6 +84,9 @@ func cause(d *criguardv1.ExecTimeout) string {
 	case criguardv1.Reason_REASON_NO_REPLY:
 		return "exited, but the runtime had given no result after " + duration(d.GetElapsed())
 	case criguardv1.Reason_REASON_CANNOT_RUN:
+		if d.GetProgramMissing() {
+			return "program not found: " + d.GetProgram()
+		}
 		return "keeps failing to start: " + d.GetRuntimeError()
 	default:
 		return "ran too long"

@@ -1,0 +1,104 @@
+package execsync
+
+import (
+	"path"
+	"slices"
+	"strings"
+
+	"mvdan.cc/sh/v3/syntax"
+)
+
+const (
+	// maxScriptBytes bounds what is parsed for a name. A longer script goes by its shell's.
+	maxScriptBytes = 8 << 10
+	// maxShells is how many shells within shells are looked through.
+	maxShells = 3
+)
+
+var (
+	shellNames = []string{"sh", "ash", "dash", "bash", "ksh", "zsh"}
+	// wrappers run the rest of their arguments, after any options, assignments and numbers.
+	wrappers = []string{"exec", "command", "env", "timeout", "nice", "setsid", "nohup", "busybox"}
+	// scaffolding is what a script does around its check.
+	scaffolding = []string{":", ".", "[", "cd", "echo", "exit", "false", "printf", "read", "set", "source", "test", "trap", "true", "umask", "unset", "wait"}
+)
+
+// commandName returns the name of the script or program that a command is for,
+// where program may name only the shell around it. It never returns an argument.
+func commandName(command []string) string {
+	if name := innerName(command, maxShells); name != "" {
+		return name
+	}
+	return program(command)
+}
+
+// innerName returns nothing if it cannot tell.
+func innerName(words []string, depth int) string {
+	for len(words) > 0 && slices.Contains(wrappers, path.Base(words[0])) {
+		for words = words[1:]; len(words) > 0 && (strings.Contains(words[0], "=") || strings.IndexAny(words[0], "-0123456789") == 0); words = words[1:] {
+			// What follows may be the option's value.
+			if len(words[0]) > 1 && words[0][0] == '-' && !strings.Contains(words[0], "=") && (len(words) < 2 || strings.IndexAny(words[1], "0123456789") != 0) {
+				return ""
+			}
+		}
+	}
+	if len(words) == 0 || !slices.Contains(shellNames, path.Base(words[0])) {
+		return program(words)
+	}
+	inline := false
+	for i := 1; i < len(words); i++ {
+		switch word := words[i]; {
+		case strings.HasPrefix(word, "--"):
+		case strings.IndexAny(word, "-+") == 0:
+			if inline = inline || strings.Contains(word, "c"); strings.HasSuffix(word, "o") {
+				i++
+			}
+		case !inline:
+			return program(words[i:])
+		case depth > 0 && len(word) <= maxScriptBytes:
+			return scriptName(word, depth-1)
+		default:
+			return ""
+		}
+	}
+	return ""
+}
+
+// scriptName names the first command of a script that is more than scaffolding.
+func scriptName(script string, depth int) (name string) {
+	file, err := syntax.NewParser().Parse(strings.NewReader(script), "")
+	if err != nil {
+		return ""
+	}
+	syntax.Walk(file, func(node syntax.Node) bool {
+		if call, ok := node.(*syntax.CallExpr); ok && name == "" {
+			words := make([]string, len(call.Args))
+			for i, word := range call.Args {
+				words[i] = literal(word.Parts)
+			}
+			if found := innerName(words, depth); !slices.Contains(scaffolding, found) && !strings.Contains(found, "$") {
+				name = found
+			}
+		}
+		_, isFunction := node.(*syntax.FuncDecl)
+		return name == "" && !isFunction
+	})
+	return name
+}
+
+// literal returns a word without its quotes, and with "$" for each expansion.
+func literal(parts []syntax.WordPart) (text string) {
+	for _, part := range parts {
+		switch part := part.(type) {
+		case *syntax.Lit:
+			text += part.Value
+		case *syntax.SglQuoted:
+			text += part.Value
+		case *syntax.DblQuoted:
+			text += literal(part.Parts)
+		default:
+			text += "$"
+		}
+	}
+	return text
+}

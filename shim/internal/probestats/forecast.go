@@ -1,0 +1,128 @@
+package probestats
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"slices"
+	"time"
+)
+
+// Kind is what kubelet uses a probe for.
+type Kind string
+
+// These are the kinds of probe.
+const (
+	Liveness  Kind = "liveness"
+	Readiness Kind = "readiness"
+	Startup   Kind = "startup"
+)
+
+// Spec is what a pod's spec says of a probe, and CRI does not.
+type Spec struct {
+	Kind   Kind
+	Period time.Duration
+	// Threshold is its failureThreshold.
+	Threshold int
+}
+
+// Key stands for a command and its timeout, without keeping the arguments.
+type Key uint64
+
+// KeyOf is part of the stored record's format, and must not change.
+func KeyOf(timeout time.Duration, command []string) Key {
+	h := sha256.New()
+	_, _ = h.Write(binary.BigEndian.AppendUint64(nil, uint64(timeout)))
+	for _, arg := range command {
+		_, _ = h.Write(append(binary.BigEndian.AppendUint64(nil, uint64(len(arg))), arg...))
+	}
+	return Key(binary.BigEndian.Uint64(h.Sum(nil)))
+}
+
+// Verdict is what enforcement would change for a probe.
+type Verdict string
+
+// These are the verdicts.
+const (
+	NoChange       Verdict = "no_change"
+	WouldRestart   Verdict = "would_restart"
+	WouldGoUnready Verdict = "would_go_unready"
+)
+
+// Forecast is the verdict on one probe of a pod's spec.
+type Forecast struct {
+	Spec
+	Verdict Verdict
+	// Reached is true if kubelet has seen the threshold reached as things are.
+	Reached bool
+}
+
+// forecast counts failures as one of kubelet's probers does, and as it would under enforcement.
+type forecast struct {
+	Forecast
+	seen, enforced streak
+}
+
+func (f *forecast) add(run Run, inFlight bool) {
+	// A container that is not ready cannot go unready.
+	if f.Kind == Readiness && !run.Ready && f.seen.length+f.enforced.length == 0 {
+		return
+	}
+	if !inFlight {
+		f.seen.add(run, run.Result, f.Period, 0)
+	}
+	f.enforced.addEnforced(run, f.Period)
+	f.judge(f.seen.length, f.enforced.length)
+}
+
+// judge never takes a verdict back: that kubelet acts too, minutes later, is still a change.
+func (f *forecast) judge(seen, enforced int) {
+	switch {
+	case seen >= f.Threshold:
+		f.Reached = true
+	case enforced < f.Threshold:
+	case f.Kind == Readiness:
+		f.Verdict = WouldGoUnready
+	default:
+		f.Verdict = WouldRestart
+	}
+}
+
+// Expect says which probes of the pod's spec have this command. Only those get a forecast.
+func (r *Record) Expect(specs []Spec) {
+	for _, spec := range specs {
+		if !slices.ContainsFunc(r.forecasts, func(f forecast) bool { return f.Kind == spec.Kind }) {
+			// The spec may have become known late.
+			f := forecast{Forecast: Forecast{Spec: spec, Verdict: NoChange}}
+			f.judge(r.seen.longest, r.enforced.longest)
+			r.forecasts = append(r.forecasts, f)
+		}
+	}
+}
+
+// KindsOf returns the kinds of probe that a call may be, which has just arrived.
+// started is true if kubelet is known to be past the start-up probe.
+func (r *Record) KindsOf(arrived time.Time, started bool) []Kind {
+	periods := map[Kind]time.Duration{}
+	for _, f := range r.forecasts {
+		periods[f.Kind] = f.Period
+	}
+	liveness, readiness := periods[Liveness], periods[Readiness]
+	switch {
+	case periods[Startup] > 0 && (liveness+readiness == 0 || !started && !r.passed):
+		return []Kind{Startup}
+	case liveness+readiness == 0:
+		return nil
+	case readiness == 0:
+		return []Kind{Liveness}
+	case liveness == 0:
+		return []Kind{Readiness}
+	}
+	switch live, ready := r.cadence.couldBe(arrived, liveness, readiness), r.cadence.couldBe(arrived, readiness, liveness); {
+	case live == ready:
+		return []Kind{Liveness, Readiness}
+	case live:
+		return []Kind{Liveness}
+	default:
+		return []Kind{Readiness}
+	}
+}

@@ -1,0 +1,88 @@
+package probestats
+
+import "time"
+
+// Stored is a Record as it is kept on disk. Its JSON is a stored format.
+// Durations are in nanoseconds.
+type Stored struct {
+	Timeout   time.Duration    `json:"timeout"`
+	Period    time.Duration    `json:"period,omitzero"`
+	Runs      uint64           `json:"runs"`
+	Timeouts  uint64           `json:"timeouts,omitzero"`
+	Failures  uint64           `json:"failures,omitzero"`
+	Errors    uint64           `json:"errors,omitzero"`
+	Passed    bool             `json:"passed,omitzero"`
+	Finished  []storedBucket   `json:"finished,omitempty"`
+	CutOff    []storedBucket   `json:"cutOff,omitempty"`
+	Seen      storedStreak     `json:"seen,omitzero"`
+	Enforced  storedStreak     `json:"enforced,omitzero"`
+	Forecasts []storedForecast `json:"forecasts,omitempty"`
+}
+
+// storedBucket is its longest span, and its count.
+type storedBucket [2]int64
+
+type storedStreak struct {
+	Length   int       `json:"length,omitzero"`
+	Longest  int       `json:"longest,omitzero"`
+	TimedOut bool      `json:"timedOut,omitzero"`
+	Next     time.Time `json:"next,omitzero"`
+}
+
+type storedForecast struct {
+	Kind      Kind          `json:"kind"`
+	Period    time.Duration `json:"period"`
+	Threshold int           `json:"threshold"`
+	Verdict   Verdict       `json:"verdict"`
+	Reached   bool          `json:"reached,omitzero"`
+	Seen      storedStreak  `json:"seen,omitzero"`
+	Enforced  storedStreak  `json:"enforced,omitzero"`
+}
+
+// Store returns the record as of now, with what the overdue runs have shown so far.
+func (r *Record) Store(now time.Time) Stored {
+	r = r.asOf(now)
+	s := Stored{
+		Timeout: r.timeout, Period: r.cadence.period, Runs: r.runs, Timeouts: r.timeouts, Failures: r.failures, Errors: r.errored, Passed: r.passed,
+		Finished: r.finished.store(), CutOff: r.cutOff.store(), Seen: r.seen.store(), Enforced: r.enforced.store(),
+	}
+	for _, f := range r.forecasts {
+		s.Forecasts = append(s.Forecasts, storedForecast{f.Kind, f.Period, f.Threshold, f.Verdict, f.Reached, f.seen.store(), f.enforced.store()})
+	}
+	return s
+}
+
+// Load returns the record that s was made of.
+func (s Stored) Load() *Record {
+	r := &Record{
+		timeout: s.Timeout, cadence: cadence{period: max(s.Period, 0)}, runs: s.Runs, timeouts: s.Timeouts, failures: s.Failures, errored: s.Errors, passed: s.Passed,
+		finished: loadHistogram(s.Finished), cutOff: loadHistogram(s.CutOff), seen: s.Seen.load(), enforced: s.Enforced.load(),
+	}
+	for _, f := range s.Forecasts {
+		spec := Spec{f.Kind, max(f.Period, minPeriod), f.Threshold}
+		r.forecasts = append(r.forecasts, forecast{Forecast{spec, f.Verdict, f.Reached}, f.Seen.load(), f.Enforced.load()})
+	}
+	return r
+}
+
+func (s streak) store() storedStreak {
+	return storedStreak{s.length, s.longest, s.timedOut, s.next}
+}
+
+func (s storedStreak) load() streak {
+	return streak{s.Length, s.Longest, s.TimedOut, s.Next}
+}
+
+func (h histogram) store() (stored []storedBucket) {
+	for _, b := range h {
+		stored = append(stored, storedBucket{int64(b.longest), b.count})
+	}
+	return stored
+}
+
+func loadHistogram(stored []storedBucket) (h histogram) {
+	for _, b := range stored {
+		h.add(time.Duration(b[0]), max(b[1], 1))
+	}
+	return h
+}
