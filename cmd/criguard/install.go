@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"syscall"
 	"time"
 
@@ -17,8 +18,10 @@ import (
 
 func newInstall() *cobra.Command {
 	var (
-		flags   installFlags
-		enforce bool
+		flags        installFlags
+		opts         install.Options
+		kubeconfig   string
+		noKubeconfig bool
 	)
 	cmd := &cobra.Command{
 		Use:   "install",
@@ -27,14 +30,29 @@ func newInstall() *cobra.Command {
 gives kubelet the endpoint, and restart kubelet. Running pods go on.
 
 If kubelet does not come up, or on Ctrl-C, all of it is rolled back. It is safe
-to repeat. Where kubelet is not a systemd unit of its own, it prints the steps.`,
+to repeat. Where kubelet is not a systemd unit of its own, it prints the steps.
+
+criguard gets kubelet's credentials, to watch this node's pods and write their
+events. A repeat keeps the choice of --kubeconfig or --no-kubeconfig.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return flags.run(cmd, func(ctx context.Context, m *install.Machine) error { return m.Install(ctx, enforce) })
+			if noKubeconfig {
+				opts.Kubeconfig = new("")
+			} else if cmd.Flags().Changed("kubeconfig") {
+				path, err := filepath.Abs(kubeconfig)
+				if info, statErr := os.Stat(path); err != nil || statErr == nil && info.IsDir() {
+					return fmt.Errorf("--kubeconfig %q: want a file, or --no-kubeconfig for none", kubeconfig)
+				}
+				opts.Kubeconfig = &path
+			}
+			return flags.run(cmd, func(ctx context.Context, m *install.Machine) error { return m.Install(ctx, opts) })
 		},
 	}
 	flags.register(cmd)
-	cmd.Flags().BoolVar(&enforce, "enforce", false, "write a new configuration file with execs and eviction in mode enforce, not audit")
+	cmd.Flags().BoolVar(&opts.Enforce, "enforce", false, "write a new configuration file with execs and eviction in mode enforce, not audit")
+	cmd.Flags().StringVar(&kubeconfig, "kubeconfig", "", "the `file` with which criguard watches this node's pods (default: kubelet's)")
+	cmd.Flags().BoolVar(&noKubeconfig, "no-kubeconfig", false, "give criguard no credentials")
+	cmd.MarkFlagsMutuallyExclusive("kubeconfig", "no-kubeconfig")
 	return cmd
 }
 

@@ -13,6 +13,7 @@ import (
 // flags are those of kubelet's that matter here.
 type flags struct {
 	file, dropIns, rootDir string
+	kubeconfig, hostname   string
 	// changes are what the other flags do to the configuration, in order.
 	changes []func(*config) error
 }
@@ -27,6 +28,8 @@ func parseFlags(args []string) (*flags, error) {
 	})
 	set.StringVar(&f.file, "config", "", "")
 	set.StringVar(&f.dropIns, "config-dir", "", "")
+	set.StringVar(&f.kubeconfig, "kubeconfig", "", "")
+	set.StringVar(&f.hostname, "hostname-override", "", "")
 	set.StringVar(&f.rootDir, "root-dir", DefaultRootDir, "")
 
 	// first tells whether this is the flag's first use: later ones add to it.

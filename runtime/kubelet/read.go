@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"strings"
 
 	"sigs.k8s.io/json"
 	"sigs.k8s.io/yaml"
@@ -29,6 +30,18 @@ func (v view) path(name string) string {
 		return v.root + name
 	}
 	return v.cwd + "/" + name
+}
+
+// absolute returns a path that outlasts the process, or nothing if its directory cannot be read.
+func (v view) absolute(name string) string {
+	if name == "" || filepath.IsAbs(name) {
+		return name
+	}
+	dir, err := os.Readlink(v.cwd)
+	if err != nil {
+		return ""
+	}
+	return filepath.Join(dir, name)
 }
 
 // ReadPath returns the settings of a kubelet whose only flag is --config path,
@@ -85,6 +98,7 @@ func read(v view, args []string) (*Settings, error) {
 		return nil, err
 	}
 	s.Files, s.RootDir = files, f.rootDir
+	s.Kubeconfig, s.HostnameOverride = v.absolute(f.kubeconfig), strings.ToLower(strings.TrimSpace(f.hostname))
 	return s, nil
 }
 

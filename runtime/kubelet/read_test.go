@@ -161,3 +161,26 @@ func FuzzSettings(f *testing.F) {
 		}
 	})
 }
+
+func TestCredentials(t *testing.T) {
+	// As in /proc, the process's directory is a link.
+	v := view{cwd: filepath.Join(t.TempDir(), "cwd")}
+	if err := os.Symlink("/var/lib/kubelet", v.cwd); err != nil {
+		t.Fatal(err)
+	}
+	for flags, want := range map[string]string{
+		"":                                     ",",
+		"--bootstrap-kubeconfig=/boot.conf":    ",",
+		"--kubeconfig /not/there/yet":          "/not/there/yet,",
+		"--kubeconfig=/a --kubeconfig=../b":    "/var/lib/b,",
+		"--v 2 --hostname_override=Node-1.Lan": ",node-1.lan",
+	} {
+		s, err := read(v, strings.Fields(flags))
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got := s.Kubeconfig + "," + s.HostnameOverride; got != want {
+			t.Errorf("%q: got %q, want %q", flags, got, want)
+		}
+	}
+}

@@ -23,6 +23,12 @@ type Settings struct {
 	// Minor is the 34 of v1.34, or zero if that is unknown.
 	Minor int
 
+	// Kubeconfig is the absolute path of its credentials, or empty if it has none.
+	// The file does not exist until kubelet's bootstrap is done.
+	Kubeconfig string
+	// HostnameOverride is the node's name, or empty if kubelet goes by the host's.
+	HostnameOverride string
+
 	RootDir         string
 	RuntimeEndpoint string
 	// ImageEndpoint is empty if the image calls go to RuntimeEndpoint too.

@@ -4,6 +4,7 @@ package install_test
 
 import (
 	"bufio"
+	"fmt"
 	"io"
 	"os"
 	"os/exec"
@@ -34,6 +35,7 @@ func TestLifeOfAPackage(t *testing.T) {
 		{"Ctrl-C", interruptedInstall, false},
 		{"install", install, true},
 		{"again", installAgain, false},
+		{"the view is added", addView, false},
 		{"upgrade under load", c.upgrade, false},
 		{"kill -9", c.crash, false},
 		{"watchdog", watchdog, false},
@@ -93,6 +95,7 @@ func installPackage(t *testing.T) {
 	run(t, "dpkg", "--install", deb("0.0.1"))
 	wantNotInstalled(t)
 	wantGone(t, configFile)
+	suite.WantText(t, read(t, "/usr/share/criguard/monitoring/dashboard.json"), "criguard-fleet")
 	suite.WantText(t, property(t, "criguard", "Before"), "kubelet.service")
 }
 
@@ -161,6 +164,31 @@ func install(t *testing.T) {
 	suite.WantText(t, property(t, "kubelet", "After"), "criguard.socket", "criguard.service")
 	suite.WantText(t, read(t, pinFile), suite.Node.Direct.Endpoint())
 	suite.WantText(t, run(t, "stat", "--format", "%a %U", socket), "600 root")
+	awaitWatching(t)
+}
+
+func awaitWatching(t *testing.T) {
+	t.Helper()
+	eventually(t, func() error {
+		if s := status(t); !s.GetPodView().GetWatching() || s.GetPodView().GetPods() == 0 {
+			return fmt.Errorf("the view of pods is {%v}, with the problems %q", s.GetPodView(), s.GetProblems())
+		}
+		return nil
+	})
+}
+
+// addView begins with the file that an earlier release wrote, which has no credentials.
+func addView(t *testing.T) {
+	t.Helper()
+	defer keeping(t, "kubelet")()
+	suite.WantText(t, run(t, criguard, "install", "--no-kubeconfig"), "no view of pods")
+	if view := status(t).GetPodView(); view != nil {
+		t.Errorf("the view is still there: %v", view)
+	}
+	earlier, _, _ := strings.Cut(read(t, pinFile), "# Chosen")
+	write(t, pinFile, earlier)
+	suite.WantText(t, run(t, criguard, "install"), "finishes the calls in flight", "to watch this node's pods")
+	awaitWatching(t)
 }
 
 func installAgain(t *testing.T) {

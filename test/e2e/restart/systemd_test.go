@@ -4,6 +4,7 @@ package restart_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"os/exec"
@@ -14,8 +15,12 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/encoding/protojson"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/test/e2e/internal/suite"
 	"github.com/criguard/criguard/test/node"
 	"github.com/criguard/criguard/timeouts"
@@ -162,4 +167,65 @@ func TestSystemdHasItServingWithinASecond(t *testing.T) {
 	}
 	hung.Run(suite.Context(t, patience), client, c).WantTimeout(t, timeouts.RanTooLong)
 	suite.WantLeft(t, c, 0)
+}
+
+// TestNewFlagsBreakNoCall takes the steps of an install that adds the view of pods to a node that has none.
+func TestNewFlagsBreakNoCall(t *testing.T) {
+	suite.NeedDaemon(t)
+	s, c := startSystemd(t), suite.Pod(t, node.PodOptions{})
+	write := func(name, content string) {
+		suite.Must(t, os.WriteFile(filepath.Join(s.home, name), []byte(content), 0o644))
+	}
+	view := func() *criguardv1.PodView {
+		var reply criguardv1.GetStatusResponse
+		suite.Eventually(t, patience, func() error {
+			out, err := exec.CommandContext(t.Context(), s.program(), "status", "-o", "json").Output()
+			return errors.Join(err, protojson.Unmarshal(out, &reply))
+		})
+		return reply.GetPodView()
+	}
+	earlier := fmt.Sprintf("CRIGUARD_RUNTIME_ENDPOINT=%q\n", suite.Node.Direct.Endpoint())
+	write("runtime.env", earlier)
+	s.run(t, "start", service)
+	const waiting = "until [ -e /shared/done ]; do sleep 0.1; done"
+	call := func() <-chan suite.Result {
+		// An older connection may still lead to an older process.
+		client, err := node.Connect(unitSocket)
+		suite.Must(t, err)
+		t.Cleanup(client.Close)
+		answered, ctx := make(chan suite.Result, 1), suite.Context(t, patience)
+		go func() { answered <- suite.Exec(ctx, client, c.ID, 0, "sh", "-c", ": >/shared/began; "+waiting) }()
+		suite.Eventually(t, patience, func() error { return os.Remove(filepath.Join(c.Shared, "began")) })
+		return answered
+	}
+
+	answered, first := call(), s.mainPID(t)
+	write("runtime.env", earlier+"CRIGUARD_KUBECONFIG=\"/no such/kubelet.conf\"\nCRIGUARD_NODE_NAME=\"found\"\n")
+	write("criguard", "CRIGUARD_FLAGS=--node-name mine\n")
+	s.run(t, "kill", "--kill-who=main", "--signal=SIGUSR2", service)
+	suite.Eventually(t, patience, func() error {
+		if s.mainPID(t) == first {
+			return fmt.Errorf("%d has not handed over", first)
+		}
+		return nil
+	})
+	if v := view(); v != nil {
+		t.Errorf("a hand-over has changed the flags: %v", v)
+	}
+	s.run(t, "restart", service)
+	if v := view(); v.GetKubeconfig() != "/no such/kubelet.conf" || v.GetNode() != "mine" {
+		t.Errorf("want the file's kubeconfig and the user's node name, got %v", v)
+	}
+	if suite.Long() {
+		// The control is a restart alone. It outlasts the drain, and so shows that the first call does.
+		broken := call()
+		s.run(t, "restart", service)
+		if r := <-broken; status.Code(r.Err) != codes.Unavailable {
+			t.Errorf("a restart alone has kept its call: %s", r)
+		}
+	}
+	suite.Must(t, os.WriteFile(filepath.Join(c.Shared, "done"), nil, 0o644))
+	if r := <-answered; !r.Passed() {
+		t.Errorf("the call in flight: %s", r)
+	}
 }

@@ -22,7 +22,7 @@ To do it by hand:
    containerd, k3s or CRI-O have it by default, or if the node has two:
 
     CRIGUARD_RUNTIME_ENDPOINT=unix:///path/to/runtime.sock
-
+%[9]s
 3. Start criguard, and check that calls pass. In an image, leave out --now and the check.
 
     systemctl enable --now criguard.socket criguard.service
@@ -43,6 +43,14 @@ To do it by hand:
 
 `
 
+const viewSteps = `
+   For events and a forecast for each workload, name kubelet's kubeconfig in that
+   file, and the node too if kubelet has a --hostname-override:
+
+    %s="%s"
+    %s=
+`
+
 const uninstallSteps = `kubelet would be left with a dead socket under %[1]s:
 
 %[2]s
@@ -55,9 +63,16 @@ To take criguard out:
 
 `
 
-func (m *Machine) explainInstall(why error, enforce bool) {
-	fmt.Fprintf(m.Out, installSteps, why, config.SystemFile, indent(newConfig(enforce)), pinFile,
-		endpointFor(""), endpointFor(crio.EndpointSuffix), chosenMode(enforce), defaultModeFile)
+func (m *Machine) explainInstall(why error, opts Options) {
+	kubeconfig, forView := "/path/to/kubelet.conf", ""
+	if opts.Kubeconfig != nil {
+		kubeconfig = *opts.Kubeconfig
+	}
+	if kubeconfig != "" {
+		forView = fmt.Sprintf(viewSteps, kubeconfigKey, envEscape(kubeconfig), nodeNameKey)
+	}
+	fmt.Fprintf(m.Out, installSteps, why, config.SystemFile, indent(newConfig(opts.Enforce)), pinFile,
+		endpointFor(""), endpointFor(crio.EndpointSuffix), chosenMode(opts.Enforce), defaultModeFile, forView)
 }
 
 func (m *Machine) explainUninstall(users []string) {

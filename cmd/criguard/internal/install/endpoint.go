@@ -39,7 +39,12 @@ func endpointFor(current string) string {
 
 // pin returns the content of pinFile for a socket.
 func pin(socket string) string {
-	return fmt.Sprintf(pinFormat, strings.NewReplacer(`\`, `\\`, `"`, `\"`, "$", `\$`, "`", "\\`").Replace(socket))
+	return fmt.Sprintf(pinFormat, envEscape(socket))
+}
+
+// envEscape prepares a value for the double quotes of an environment file.
+func envEscape(value string) string {
+	return strings.NewReplacer(`\`, `\\`, `"`, `\"`, "$", `\$`, "`", "\\`").Replace(value)
 }
 
 // pinIsOurs reports whether install wrote pinFile.

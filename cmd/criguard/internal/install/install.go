@@ -19,10 +19,21 @@ var ErrByHand = errors.New("nothing was changed; follow the steps above")
 type target struct {
 	// command is its ExecStart, and endpoint the one that it uses now.
 	command, endpoint string
+	// kubeconfig and node are empty unless its flags have them.
+	kubeconfig, node string
+}
+
+// Options are the user's choices for Install.
+type Options struct {
+	// Enforce is the mode of a new configuration file, in place of audit.
+	Enforce bool
+	// Kubeconfig is an absolute path, or empty for no view of pods. If it is nil,
+	// an earlier install's choice holds, or else kubelet's own file is used.
+	Kubeconfig *string
 }
 
 // Install points kubelet at criguard. If it fails or ctx ends, it rolls back.
-func (m *Machine) Install(ctx context.Context, enforce bool) error {
+func (m *Machine) Install(ctx context.Context, opts Options) error {
 	end, err := m.begin(ctx)
 	if err != nil {
 		return err
@@ -34,17 +45,21 @@ func (m *Machine) Install(ctx context.Context, enforce bool) error {
 	}
 	t, err := m.findTarget(ctx, all.kubelet)
 	if err != nil {
-		m.explainInstall(err, enforce)
+		m.explainInstall(err, opts)
 		if m.DryRun {
 			return nil
 		}
 		return ErrByHand
 	}
-	configSteps, mode, err := m.planConfig(enforce, all.service.running)
+	v, err := m.wantedView(opts.Kubeconfig, t)
 	if err != nil {
 		return err
 	}
-	serviceSteps, err := m.planService(ctx, all, t, len(configSteps) > 0)
+	configSteps, mode, err := m.planConfig(opts.Enforce, all.service.running)
+	if err != nil {
+		return err
+	}
+	serviceSteps, err := m.planService(ctx, all, t, v, len(configSteps) > 0)
 	if err != nil {
 		return err
 	}
@@ -80,11 +95,11 @@ func (m *Machine) findTarget(ctx context.Context, u unit) (target, error) {
 	} else if err != nil {
 		return target{}, err
 	}
-	return target{command: command, endpoint: settings.RuntimeEndpoint}, nil
+	return target{command: command, endpoint: settings.RuntimeEndpoint, kubeconfig: settings.Kubeconfig, node: settings.HostnameOverride}, nil
 }
 
 // planService returns the steps that have criguard serve, in front of kubelet's runtime.
-func (m *Machine) planService(ctx context.Context, all units, t target, configIsNew bool) (steps []step, err error) {
+func (m *Machine) planService(ctx context.Context, all units, t target, v view, configIsNew bool) (steps []step, err error) {
 	for _, u := range []unit{all.socket, all.service, all.standby} {
 		if !u.loaded {
 			return nil, fmt.Errorf("%s is missing or masked: install the package, or copy deploy/systemd/* to /etc/systemd/system", u.name)
@@ -97,6 +112,7 @@ func (m *Machine) planService(ctx context.Context, all units, t target, configIs
 	}
 
 	served, moved := status.GetRuntime().GetSocket(), false
+	runtime := m.read(pinFile)
 	if !isCriguard(t.endpoint) {
 		socket, err := cri.SocketPath(t.endpoint)
 		if err != nil {
@@ -104,13 +120,14 @@ func (m *Machine) planService(ctx context.Context, all units, t target, configIs
 		}
 		moved = !cri.SameSocket(served, socket)
 		if !m.exists(pinFile) || m.pinIsOurs() {
-			steps = m.writing(pinFile, pin(socket))
+			runtime = pin(socket)
 		} else if !strings.Contains(m.read(pinFile), socket) {
 			return nil, fmt.Errorf("your %s does not name kubelet's runtime, %s: fix or remove it", pinFile, socket)
 		}
 	} else if served != "" && !m.exists(pinFile) {
-		steps = m.writing(pinFile, pin(served))
+		runtime = pin(served)
 	}
+	steps, stale := m.planPin(runtime, v, all.service)
 
 	if all.service.running && moved && len(steps) > 0 {
 		steps[0].undo = append(steps[0].undo, telling("restart", serviceUnit))
@@ -136,6 +153,8 @@ func (m *Machine) planService(ctx context.Context, all units, t target, configIs
 	switch {
 	case all.service.running && moved:
 		steps = append(steps, telling("restart", serviceUnit))
+	case stale:
+		steps = append(steps, renewService(all.service.pid))
 	case all.service.running && configIsNew:
 		steps = append(steps, telling("reload", serviceUnit))
 	}
@@ -177,6 +196,11 @@ func (m *Machine) report(ctx context.Context) error {
 	}
 	mode := strings.ToLower(strings.TrimPrefix(status.GetConfig().GetMode().String(), "MODE_"))
 	fmt.Fprintf(m.Out, "kubelet now calls %s through criguard. The mode is %s.\n", status.GetRuntime().GetSocket(), mode)
+	if file := status.GetPodView().GetKubeconfig(); file != "" {
+		fmt.Fprintf(m.Out, "criguard uses %s to watch this node's pods and write their events.\n", file)
+	} else {
+		fmt.Fprintln(m.Out, "criguard has no kubeconfig, so it has no view of pods and writes no events.")
+	}
 	if status.GetState() != criguardv1.State_STATE_ACTIVE {
 		fmt.Fprintln(m.Out, "For now criguard only forwards calls; 'criguard status' says why.")
 	}

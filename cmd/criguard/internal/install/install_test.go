@@ -14,10 +14,11 @@ func TestInstallInAnImage(t *testing.T) {
 	for dryRun, want := range map[bool]error{false: ErrByHand, true: nil} {
 		m, out := newMachine(t, nil)
 		m.DryRun = dryRun
-		if err := m.Install(t.Context(), true); !errors.Is(err, want) {
+		if err := m.Install(t.Context(), Options{Enforce: true}); !errors.Is(err, want) {
 			t.Errorf("dry run %t: got %v, want %v", dryRun, err, want)
 		}
-		if text := out.String(); !strings.Contains(text, "systemd is not running") || !strings.Contains(text, "mode: enforce") || strings.Contains(text, "%!") {
+		if text := out.String(); !strings.Contains(text, "systemd is not running") || !strings.Contains(text, "mode: enforce") ||
+			!strings.Contains(text, kubeconfigKey) || strings.Contains(text, "%!") {
 			t.Errorf("printed:\n%s", text)
 		}
 		if files := filesOf(t, m); len(files) > 0 {

@@ -1,0 +1,148 @@
+package install
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+	"unicode"
+)
+
+// criguard.service passes these variables of pinFile to --kubeconfig and --node-name.
+const (
+	kubeconfigKey = "CRIGUARD_KUBECONFIG"
+	nodeNameKey   = "CRIGUARD_NODE_NAME"
+
+	foundComment  = "# kubelet's credentials, to watch this node's pods and write their events."
+	chosenComment = "# Chosen with --kubeconfig or --no-kubeconfig, and kept by an install that has neither."
+
+	// handOverPoll is short, as a call that begins before the restart has only seconds to finish.
+	handOverPoll = 10 * time.Millisecond
+)
+
+// view is how criguard watches the node's pods. The zero value is not at all.
+type view struct {
+	kubeconfig, node string
+	// chosen is true if kubeconfig comes from a flag of this install or an earlier one.
+	chosen bool
+}
+
+// wantedView prefers this run's flag to an earlier run's, and that to kubelet's file.
+func (m *Machine) wantedView(flag *string, t target) (view, error) {
+	v := view{kubeconfig: t.kubeconfig, node: t.node}
+	if recorded := m.read(pinFile); flag != nil {
+		v.kubeconfig, v.chosen = *flag, true
+	} else if strings.Contains(recorded, chosenComment) {
+		v.kubeconfig, v.chosen = envValue(recorded, kubeconfigKey), true
+	}
+	if v.kubeconfig == "" {
+		v.node = ""
+	}
+	if strings.ContainsFunc(v.kubeconfig+v.node, unicode.IsControl) {
+		return view{}, fmt.Errorf("the kubeconfig %q or the node's name %q has a control character", v.kubeconfig, v.node)
+	}
+	return v, nil
+}
+
+// envValue returns the last value that an environment file gives to key.
+func envValue(content, key string) (value string) {
+	for line := range strings.Lines(content) {
+		if rest, ok := strings.CutPrefix(line, key+"="); ok {
+			value = strings.Join(words(rest), " ")
+		}
+	}
+	return value
+}
+
+// addTo returns the content of pinFile with the view in it. All other lines stay.
+func (v view) addTo(content string) string {
+	var b strings.Builder
+	for line := range strings.Lines(content) {
+		line = strings.TrimSuffix(line, "\n")
+		if key, _, _ := strings.Cut(line, "="); key != kubeconfigKey && key != nodeNameKey && line != foundComment && line != chosenComment {
+			b.WriteString(line + "\n")
+		}
+	}
+	switch {
+	case v.chosen:
+		b.WriteString(chosenComment + "\n")
+	case v.kubeconfig != "":
+		b.WriteString(foundComment + "\n")
+	default:
+		return b.String()
+	}
+	return b.String() + v.variables()
+}
+
+func (v view) variables() string {
+	return fmt.Sprintf("%s=\"%s\"\n%s=\"%s\"\n", kubeconfigKey, envEscape(v.kubeconfig), nodeNameKey, envEscape(v.node))
+}
+
+// runsWith reports whether the unit has started a process with the view. The
+// unit's own flags come first; any later ones are the user's CRIGUARD_FLAGS.
+func (m *Machine) runsWith(pid int, v view) bool {
+	args := strings.Split(m.read(fmt.Sprintf("/proc/%d/cmdline", pid)), "\x00")
+	first := func(flag string) string {
+		if i := slices.IndexFunc(args, func(arg string) bool { return strings.HasPrefix(arg, flag) }); i >= 0 {
+			return strings.TrimPrefix(args[i], flag)
+		}
+		return ""
+	}
+	return first("--kubeconfig=") == v.kubeconfig && first("--node-name=") == v.node
+}
+
+// passesView is false of a copy of an older unit, and of a drop-in with a command of its own.
+func (m *Machine) passesView(service unit) bool {
+	var command string
+	for _, file := range service.files {
+		if commands := serviceValues(m.read(file), "ExecStart"); len(commands) > 0 {
+			command = commands[len(commands)-1]
+		}
+	}
+	return strings.Contains(command, kubeconfigKey)
+}
+
+// planPin returns the step that writes pinFile, given what it is to say of the
+// runtime, and whether the running criguard has to start again for the view.
+func (m *Machine) planPin(runtime string, v view, service unit) (steps []step, stale bool) {
+	if m.exists(pinFile) && !m.pinIsOurs() {
+		if v.kubeconfig != envValue(m.read(pinFile), kubeconfigKey) {
+			fmt.Fprintf(m.Out, "Keeping your %s. For the view of pods, give it these lines and restart criguard:\n%s", pinFile, indent(v.variables()))
+		}
+		return nil, false
+	}
+	if runtime == "" {
+		return nil, false
+	}
+	passes := m.passesView(service)
+	if !passes && v.kubeconfig != "" {
+		fmt.Fprintf(m.Out, "Your %s does not pass on %s, so there is no view of pods. Compare it with the package's.\n", serviceUnit, kubeconfigKey)
+	}
+	return m.writing(pinFile, v.addTo(runtime)), passes && service.pid != 0 && !m.runsWith(service.pid, v)
+}
+
+// renewService gives criguard new flags. A hand-over alone would keep the old
+// ones, and a restart alone would break the long calls in flight. After a
+// hand-over those are with the old process, which a restart leaves to finish.
+func renewService(pid int) step {
+	return step{what: "restart " + serviceUnit + ", while its old process finishes the calls in flight", do: sequence(
+		systemctlAction("kill", "--kill-who=main", "--signal=SIGUSR2", serviceUnit),
+		func(ctx context.Context) error { return awaitSuccessor(ctx, pid) },
+		systemctlAction("restart", serviceUnit),
+	)}
+}
+
+func awaitSuccessor(ctx context.Context, old int) error {
+	for {
+		u, err := showUnit(ctx, serviceUnit)
+		switch {
+		case ctx.Err() != nil:
+			return errors.New("criguard has not handed over, and goes on with its old flags; see 'journalctl -u criguard'")
+		case err != nil || u.pid != old:
+			return err
+		}
+		time.Sleep(handOverPoll)
+	}
+}

@@ -1,0 +1,100 @@
+package install
+
+import (
+	"context"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+)
+
+func TestViewOnAnInstalledNode(t *testing.T) {
+	const (
+		socket, unitFile = "/run/containerd/containerd.sock", "/unit"
+		without          = "--kubeconfig= --node-name="
+		with             = "--kubeconfig=/k.conf --node-name=n1"
+		odd              = `/a b/"$x\.conf`
+	)
+	shipped, err := os.ReadFile("../../../../deploy/systemd/criguard.service")
+	if err != nil {
+		t.Fatal(err)
+	}
+	earlier := pin(socket) + "MINE=1\n"
+	found, refused := view{kubeconfig: "/k.conf", node: "n1"}.addTo(earlier), view{chosen: true}.addTo(earlier)
+	for name, test := range map[string]struct {
+		file, args, unit string
+		flag             *string
+		// want is the file's kubeconfig afterwards.
+		want, says string
+		renews     bool
+	}{
+		"an earlier release's file":    {file: earlier, want: "/k.conf", renews: true},
+		"a repeat":                     {file: found, args: with, want: "/k.conf"},
+		"a repeat, with user's flags":  {file: found, args: with + " --kubeconfig=/mine", want: "/k.conf"},
+		"a run that was killed":        {file: found, args: without, want: "/k.conf", renews: true},
+		"--no-kubeconfig":              {file: found, args: with, flag: new(""), renews: true},
+		"--no-kubeconfig, as before":   {file: earlier, flag: new("")},
+		"a repeat keeps the refusal":   {file: refused, args: without},
+		"--kubeconfig":                 {file: refused, args: without, flag: new(odd), want: odd, renews: true},
+		"a repeat keeps the choice":    {file: view{kubeconfig: odd, chosen: true}.addTo(earlier), args: without, want: odd, renews: true},
+		"the user's own file":          {file: "MINE=1\n", says: "Keeping your"},
+		"a unit of an earlier release": {file: earlier, unit: "[Service]\nExecStart=criguard serve\n", want: "/k.conf", says: "does not pass on"},
+	} {
+		if test.unit == "" {
+			test.unit = string(shipped)
+		}
+		m, out := newMachine(t, map[string]string{pinFile: test.file, unitFile: test.unit, "/proc/7/cmdline": strings.ReplaceAll("criguard "+test.args, " ", "\x00")})
+		m.Status = func(context.Context) (*criguardv1.GetStatusResponse, error) {
+			return &criguardv1.GetStatusResponse{Runtime: &criguardv1.Runtime{Socket: socket}}, nil
+		}
+		up := unit{loaded: true, enabled: true, running: true, pid: 7, files: []string{unitFile}}
+		kubelet := target{endpoint: endpointFor(""), kubeconfig: "/k.conf", node: "n1"}
+		v, err := m.wantedView(test.flag, kubelet)
+		if err != nil {
+			t.Fatal(err)
+		}
+		steps, err := m.planService(t.Context(), units{socket: up, service: up, standby: up}, kubelet, v, false)
+		if err != nil {
+			t.Fatal(err)
+		}
+		renews := slices.ContainsFunc(steps, func(s step) bool { return strings.HasPrefix(s.what, "restart") })
+		if err := m.run(t.Context(), slices.DeleteFunc(steps, func(s step) bool { return !strings.HasPrefix(s.what, "write") })); err != nil {
+			t.Fatal(err)
+		}
+		file := m.read(pinFile)
+		if envValue(file, kubeconfigKey) != test.want || renews != test.renews || !strings.Contains(file, "MINE=1\n") ||
+			strings.Count(file, kubeconfigKey) > 1 || !strings.Contains(out.String(), test.says) {
+			t.Errorf("%s: restarts is %t, with the file\n%s\nand the output\n%s", name, renews, file, out)
+		}
+	}
+}
+
+func TestAPathCannotAddALine(t *testing.T) {
+	m, _ := newMachine(t, nil)
+	if v, err := m.wantedView(new("/a\nCRIGUARD_FLAGS=x"), target{}); err == nil {
+		t.Errorf("got %+v", v)
+	}
+}
+
+func TestNoRestartWithoutAHandOver(t *testing.T) {
+	for mainPID, restarts := range map[string]bool{"7": false, "8": true} {
+		dir := t.TempDir()
+		script := "#!/bin/sh\necho \"$1\" >>\"$0.log\"\necho MainPID=" + mainPID + "\n"
+		if err := os.WriteFile(filepath.Join(dir, "systemctl"), []byte(script), 0o755); err != nil {
+			t.Fatal(err)
+		}
+		t.Setenv("PATH", dir)
+		m, _ := newMachine(t, nil)
+		if !restarts {
+			m.Timeout = 30 * handOverPoll
+		}
+		err := m.run(t.Context(), []step{renewService(7)})
+		log, _ := os.ReadFile(filepath.Join(dir, "systemctl.log"))
+		if (err == nil) != restarts || strings.Contains(string(log), "restart") != restarts || restarts && string(log) != "kill\nshow\nrestart\n" {
+			t.Errorf("with the main process %s: %v, after %q", mainPID, err, log)
+		}
+	}
+}
