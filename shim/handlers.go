@@ -196,7 +196,7 @@ func (h *handlers) lasting() []func(context.Context) {
 
 // watchers returns the loops that end when criguard stops taking calls.
 func (h *handlers) watchers() []func(context.Context) {
-	return []func(context.Context){h.signals.Run, h.stops.Run, h.health.Run, h.execs.WatchSurvivors}
+	return []func(context.Context){h.signals.Run, h.stops.Run, h.health.Run, h.health.FindSilentPods, h.execs.WatchSurvivors}
 }
 
 // shutdown waits for the work that has outlived its call, until ctx ends.

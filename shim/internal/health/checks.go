@@ -12,6 +12,9 @@ import (
 // connectTimeout is how long a kubelet may take to connect, after its start or ours.
 const connectTimeout = 30 * time.Second
 
+// maxLine is how much of a message node-problem-detector keeps, in bytes.
+const maxLine = 79
+
 // Result is what a check finds.
 type Result int
 
@@ -67,14 +70,29 @@ func (h *Handler) stuck(lease LeaseStatus) (Result, string) {
 	case lease.Lapsed:
 		return Unknown, "the whole runtime is unresponsive"
 	case len(pods) > 0:
-		return Problem, fmt.Sprintf("a stuck shim keeps %s from stopping (1 of %d)", pods[0], len(pods))
+		return Problem, naming("a stuck shim keeps ", pods, " from stopping")
 	case len(containers) > 0:
-		return Problem, fmt.Sprintf("no exec starts in %s (1 of %d)", containers[0], len(containers))
+		return Problem, naming("no exec starts in ", containers, "")
 	case h.opts.StatsStalled() >= timeout:
+		if silent := h.silent.list(silentAfter(timeout)); len(silent) > 0 {
+			return Problem, naming("no stats come from ", silent, "")
+		}
 		return Problem, "the runtime gives no stats, as when a shim is stuck; see criguard doctor"
 	default:
 		return OK, "no shim or exec start is known to be stuck"
 	}
+}
+
+// naming puts the first of names in a sentence. `criguard health` cuts a line at
+// maxLine, so a name that would not fit loses its middle: its end tells replicas apart.
+func naming(before string, names []string, after string) string {
+	const gap = "..."
+	name := names[0]
+	if room := maxLine - len(before); len(name) > room {
+		head := (room - len(gap)) / 2
+		name = strings.ToValidUTF8(name[:head]+gap+name[len(name)-(room-len(gap)-head):], "")
+	}
+	return fmt.Sprintf("%s%s%s (1 of %d)", before, name, after, len(names))
 }
 
 func (h *Handler) unkillable() (Result, string) {

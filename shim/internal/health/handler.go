@@ -50,6 +50,7 @@ type Options struct {
 type Handler struct {
 	opts    Options
 	started time.Time
+	silent  *silentPods
 
 	mu    sync.Mutex
 	lease *lease
@@ -57,9 +58,9 @@ type Handler struct {
 	lapsed bool
 }
 
-// New returns a handler. Run must follow.
+// New returns a handler. Run and FindSilentPods must follow.
 func New(opts Options) *Handler {
-	return &Handler{opts: opts, started: time.Now(), lease: newLease(time.Now())}
+	return &Handler{opts: opts, started: time.Now(), silent: &silentPods{runtime: opts.Runtime, open: map[string]statsCall{}}, lease: newLease(time.Now())}
 }
 
 func (h *Handler) terms() config.Health {

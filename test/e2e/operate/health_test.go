@@ -100,13 +100,15 @@ func TestStuckCheck(t *testing.T) {
 			t.Skip("CRI-O has no shims")
 		}
 		guard, c := suite.Operate(t, patient), suite.Pod(t, node.PodOptions{})
+		// This pod answers, and must be neither named nor counted.
+		suite.Pod(t, node.PodOptions{})
 		shim, err := c.Monitor()
 		suite.Must(t, err)
 		suite.Must(t, syscall.Kill(shim, syscall.SIGSTOP))
 		defer func() { _ = syscall.Kill(shim, syscall.SIGCONT) }()
 		_, err = guard.ListContainerStats(suite.Context(t, patience), &runtimeapi.ListContainerStatsRequest{})
 		suite.Must(t, err)
-		guard.AwaitHealth(t, "stuck", 1, "shim")
+		guard.AwaitHealth(t, "stuck", 1, "no stats come from "+node.Namespace+"/"+c.PodName+" (1 of 1)")
 		guard.AwaitHealth(t, "runtime", 0, "")
 		suite.Must(t, syscall.Kill(shim, syscall.SIGCONT))
 		guard.AwaitHealth(t, "stuck", 0, "")
