@@ -79,3 +79,16 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: kubelet on {{ $labels.instance }} cannot act on a hard eviction threshold.
+      # These two need the view of pods. Each fires once for a workload, on however many nodes it runs.
+      - alert: CriguardProbesTimingOut
+        expr: sum by (namespace, workload, container, kind, mode) (increase(criguard_probe_runs_total{result="timed_out"}[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The {{ $labels.kind }} probe of {{ $labels.workload }} in {{ $labels.namespace }} keeps timing out.
+      - alert: CriguardWouldRestart
+        expr: sum by (namespace, workload, container, kind) (criguard_probe_forecast{mode="audit", verdict="would_restart"}) > 0
+        for: 5m
+        labels: {severity: info}
+        annotations:
+          summary: Enforcing would restart {{ $labels.workload }} in {{ $labels.namespace }}, by its {{ $labels.kind }} probe.

@@ -217,3 +217,45 @@ tests:
           - exp_labels: {severity: critical, job: criguard, instance: sick}
             exp_annotations:
               summary: kubelet on sick cannot act on a hard eviction threshold.
+  # These two must fire once for the workload "sick", which is on two nodes, and for no other.
+  - name: CriguardProbesTimingOut
+    interval: 1m
+    input_series:
+      - series: 'criguard_probe_runs_total{instance="a", namespace="shop", workload="Deployment/sick", container="app", kind="liveness", mode="enforce", result="timed_out"}'
+        values: 0x4 1+1x25 26x30
+      - series: 'criguard_probe_runs_total{instance="b", namespace="shop", workload="Deployment/sick", container="app", kind="liveness", mode="enforce", result="timed_out"}'
+        values: 0x4 1+1x25 26x30
+      - series: 'criguard_probe_runs_total{instance="a", namespace="shop", workload="Deployment/once", container="app", kind="liveness", mode="enforce", result="timed_out"}'
+        values: 0x4 1x55
+      - series: 'criguard_probe_runs_total{instance="a", namespace="shop", workload="Deployment/failing", container="app", kind="liveness", mode="enforce", result="failed"}'
+        values: 0+6x60
+    alert_rule_test:
+      - {eval_time: 19m, alertname: CriguardProbesTimingOut, exp_alerts: []}
+      - eval_time: 20m
+        alertname: CriguardProbesTimingOut
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: shop, workload: Deployment/sick, container: app, kind: liveness, mode: enforce}
+            exp_annotations:
+              summary: The liveness probe of Deployment/sick in shop keeps timing out.
+      - {eval_time: 45m, alertname: CriguardProbesTimingOut, exp_alerts: []}
+  - name: CriguardWouldRestart
+    interval: 1m
+    input_series:
+      - series: 'criguard_probe_forecast{instance="a", namespace="shop", workload="Deployment/sick", container="app", kind="liveness", mode="audit", verdict="would_restart"}'
+        values: _x5 1x30
+      - series: 'criguard_probe_forecast{instance="b", namespace="shop", workload="Deployment/sick", container="app", kind="liveness", mode="audit", verdict="would_restart"}'
+        values: _x5 1x30
+      - series: 'criguard_probe_forecast{instance="a", namespace="shop", workload="Deployment/well", container="app", kind="liveness", mode="audit", verdict="no_change"}'
+        values: 1x30
+      - series: 'criguard_probe_forecast{instance="a", namespace="shop", workload="Deployment/unready", container="app", kind="readiness", mode="audit", verdict="would_go_unready"}'
+        values: 1x30
+      - series: 'criguard_probe_forecast{instance="a", namespace="shop", workload="Deployment/enforced", container="app", kind="liveness", mode="enforce", verdict="would_restart"}'
+        values: 1x30
+    alert_rule_test:
+      - {eval_time: 9m, alertname: CriguardWouldRestart, exp_alerts: []}
+      - eval_time: 10m
+        alertname: CriguardWouldRestart
+        exp_alerts:
+          - exp_labels: {severity: info, namespace: shop, workload: Deployment/sick, container: app, kind: liveness}
+            exp_annotations:
+              summary: Enforcing would restart Deployment/sick in shop, by its liveness probe.
