@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -25,7 +26,8 @@ func newDoctor() *cobra.Command {
 		Long: `Check the node for leaked execs, stuck shims and harmful settings.
 
 It works with or without the daemon, and changes nothing. It prints each finding
-with its fix, and exits 1 if any is a failure. Run it as root.`,
+with its fix, and exits 1 if any is a failure. Run it as root, on the node
+or in the pod of 'kubectl debug node --profile=sysadmin'.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			if cmd.Flags().Changed("node-monitor-grace-period") && opts.NodeMonitorGrace <= 0 {
@@ -37,6 +39,14 @@ with its fix, and exits 1 if any is a failure. Run it as root.`,
 				}
 			}
 			opts.Status = func(ctx context.Context) (*criguardv1.GetStatusResponse, error) { return statusIfRunning(ctx, &admin) }
+			opts.Probes = func(ctx context.Context) ([]*criguardv1.Probe, error) { return seenProbes(ctx, &admin) }
+			opts.Timeouts = func(ctx context.Context) ([]*criguardv1.Timeout, error) { return seenTimeouts(ctx, &admin) }
+			// A path in a flag is one of the file system that the user sees.
+			if !slices.ContainsFunc([]string{"runtime-endpoint", "state-dir", "kubelet-config", "config"}, cmd.Flags().Changed) {
+				if err := doctor.EnterHost(); err != nil {
+					fmt.Fprintln(cmd.ErrOrStderr(), "criguard:", err)
+				}
+			}
 
 			report := doctor.Examine(cmd.Context(), opts)
 			write := report.WriteText
@@ -65,4 +75,22 @@ func statusIfRunning(ctx context.Context, admin *adminFlags) (reply *criguardv1.
 		err = nil
 	}
 	return reply, err
+}
+
+func seenProbes(ctx context.Context, admin *adminFlags) (probes []*criguardv1.Probe, err error) {
+	err = admin.call(ctx, func(client criguardv1.AdminServiceClient) error {
+		reply, err := client.ListProbes(ctx, &criguardv1.ListProbesRequest{})
+		probes = reply.GetProbes()
+		return err
+	})
+	return probes, err
+}
+
+func seenTimeouts(ctx context.Context, admin *adminFlags) (timeouts []*criguardv1.Timeout, err error) {
+	err = admin.call(ctx, func(client criguardv1.AdminServiceClient) error {
+		reply, err := client.ListTimeouts(ctx, &criguardv1.ListTimeoutsRequest{})
+		timeouts = reply.GetTimeouts()
+		return err
+	})
+	return timeouts, err
 }

@@ -39,6 +39,8 @@ func (m Mounts) Container(id string, of []procfs.Cgroup) (Group, bool) {
 				if group, ok := m.directory(controller, path); ok {
 					return group, true
 				}
+			} else if group, ok := m.namespaceRoot(controller, id, cg.Path); ok {
+				return group, true
 			}
 		}
 	}

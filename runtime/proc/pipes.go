@@ -25,7 +25,11 @@ func PipeEnds(pid int) ([]PipeEnd, error) {
 	for _, fd := range fds {
 		// A descriptor may be closed at any time.
 		link := fmt.Sprintf("/proc/%d/fd/%d", pid, fd)
-		if file, _ := os.Readlink(link); strings.HasPrefix(file, "pipe:") {
+		file, linkErr := os.Readlink(link)
+		if errors.Is(linkErr, os.ErrPermission) {
+			return nil, fmt.Errorf("process %d: %w", pid, linkErr)
+		}
+		if strings.HasPrefix(file, "pipe:") {
 			// The link's own mode tells how the file was opened.
 			if info, err := os.Lstat(link); err == nil {
 				ends = append(ends, PipeEnd{Pipe: file, FD: int(fd), Reads: info.Mode()&0o400 != 0})

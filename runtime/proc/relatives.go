@@ -53,6 +53,13 @@ func comparePIDs(a, b int) (same, known bool) {
 	return nsA == nsB, errA == nil && errB == nil
 }
 
+// Inspectable returns nil if the kernel shows us a process's namespaces and
+// descriptors. For most processes that takes CAP_SYS_PTRACE.
+func Inspectable(pid int) error {
+	_, err := read(pid, func(procfs.Proc) (string, error) { return os.Readlink(fmt.Sprintf("/proc/%d/ns/pid", pid)) })
+	return err
+}
+
 // MountNamespace returns the inode number of a process's mount namespace.
 func MountNamespace(pid int) (uint32, error) {
 	return read(pid, func(procfs.Proc) (uint32, error) {

@@ -31,6 +31,10 @@ type alert struct {
 	Alert, Expr string
 }
 
+func (a alert) needsView() bool {
+	return a.Alert == "CriguardProbesTimingOut" || a.Alert == "CriguardWouldRestart"
+}
+
 func alerts(t *testing.T) []alert {
 	t.Helper()
 	var rules struct {
@@ -101,10 +105,11 @@ func TestMonitoringFitsCriguard(t *testing.T) {
 		})
 	}
 
+	// This criguard has no view of pods. TestDashboard has the alerts that need one.
 	_, page := guard.Get(t, "/metrics")
 	// A selector for one label is written as the page has it.
 	series := regexp.MustCompile(`criguard_\w+(\{\w+="[^"]*"\})?`)
-	for _, a := range alerts(t) {
+	for _, a := range slices.DeleteFunc(alerts(t), alert.needsView) {
 		for _, name := range series.FindAllString(a.Expr, -1) {
 			if !strings.Contains(page, "\n"+name+" ") && !strings.Contains(page, "\n"+name+"{") {
 				t.Errorf("%s: criguard has no %s", a.Alert, name)

@@ -22,7 +22,7 @@ func TestHealthyNode(t *testing.T) {
 	for _, check := range []string{"config", "leaks", "zombies", "shims", "cgroups", "pidfd", "ptrace"} {
 		r.want(t, check, "ok", "")
 	}
-	for _, check := range []string{"daemon", "kubelet", "endpoint", "heartbeat"} {
+	for _, check := range []string{"daemon", "kubelet", "endpoint", "heartbeat", "hooks", "probes"} {
 		r.want(t, check, "skipped", "")
 	}
 	if _, err := os.Stat(state); err == nil {
@@ -41,7 +41,11 @@ func TestKernelDenies(t *testing.T) {
 	r := doctorUnder(t, []string{helper, "deny", "pidfd_open", helper, "deny", "ptrace", helper, "deny", "bpf"})
 	r.want(t, "pidfd", "failure", "pidfd_open")
 	r.want(t, "ptrace", "warning", "the runtime itself would kill")
-	r.want(t, "ebpf", "warning", "daemons: kill")
+	if suite.OnContainerd() {
+		r.want(t, "ebpf", "ok", "not needed")
+	} else {
+		r.want(t, "ebpf", "warning", "daemons: kill")
+	}
 }
 
 func TestInsideAContainerOfItsOwn(t *testing.T) {
@@ -50,6 +54,7 @@ func TestInsideAContainerOfItsOwn(t *testing.T) {
 	r := doctorUnder(t, []string{"unshare", "--mount", "--propagation", "private", "sh", "-c", `while umount -l /sys/fs/cgroup; do :; done; exec "$@"`, "sh"})
 	r.want(t, "cgroups", "failure", "no cgroups")
 	r.want(t, "containers", "warning", "cannot see the processes of 1 container")
+	r.wantUnchecked(t, "leaks", "zombies")
 }
 
 func TestNoRuntime(t *testing.T) {
@@ -68,6 +73,7 @@ func TestRuntimeAndDaemonHang(t *testing.T) {
 	r := doctor(t, "--state-dir", guard.StateDir, "--runtime-endpoint", suite.Node.Direct.Endpoint())
 	r.want(t, "daemon", "failure", "cannot ask")
 	r.want(t, "runtime", "failure", "does not answer")
+	r.wantUnchecked(t, "config", "leaks", "zombies", "shims", "hooks", "probes", "ebpf")
 }
 
 func TestBadFlags(t *testing.T) {

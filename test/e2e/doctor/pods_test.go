@@ -47,11 +47,7 @@ func (l leftover) start(t *testing.T) *node.Container {
 	t.Helper()
 	c := suite.Pod(t, l.pod)
 	// containerd would wait seconds for their pipes, when it removes the pod.
-	t.Cleanup(func() {
-		for _, p := range suite.Running(c, "/bin/sleep 300") {
-			_ = syscall.Kill(p.PID, syscall.SIGKILL) // it may have ended with its exec
-		}
-	})
+	t.Cleanup(func() { killSleeps(c) })
 	for i := range l.times {
 		if l.sleeps == 0 {
 			if r := suite.Exec(suite.Context(t, waitTimeout), suite.Node.Direct, c.ID, 5, "sh", "-c", l.script); !r.Passed() {

@@ -86,6 +86,16 @@ func (r report) want(t *testing.T, check, level, text string) {
 	}
 }
 
+// wantUnchecked fails the test unless each check says that it could not tell, and gives no all-clear.
+func (r report) wantUnchecked(t *testing.T, checks ...string) {
+	t.Helper()
+	for _, check := range checks {
+		if r.want(t, check, "skipped", ""); slices.ContainsFunc(r.of(check), func(f finding) bool { return f.Level == "ok" }) {
+			t.Errorf("%s gives an all-clear: %+v", check, r.of(check))
+		}
+	}
+}
+
 // about returns the level and message of a check's findings for a pod.
 func (r report) about(check string, c *node.Container) string {
 	var text string

@@ -3,6 +3,7 @@ package doctor
 import (
 	"context"
 	"fmt"
+	"slices"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 )
@@ -48,4 +49,24 @@ func judgeDaemon(status *criguardv1.GetStatusResponse) []Finding {
 		}
 	}
 	return found
+}
+
+// whyUnseen says why the daemon knows nothing of kubelet's execs, or is empty if it does.
+func whyUnseen(status *criguardv1.GetStatusResponse, err error) string {
+	switch {
+	case err != nil:
+		return "criguard does not answer"
+	case status == nil:
+		return "criguard is not running"
+	case status.GetState() != criguardv1.State_STATE_ACTIVE:
+		return "criguard only forwards calls"
+	case status.GetConfig().GetMode() == criguardv1.Mode_MODE_OFF && status.GetConfig().GetRules() == 0:
+		return "the mode is off"
+	case slices.ContainsFunc(status.GetChecks(), func(c *criguardv1.Check) bool {
+		return c.GetName() == proxyCheck && c.GetResult() == criguardv1.CheckResult_CHECK_RESULT_PROBLEM
+	}):
+		return "kubelet bypasses criguard"
+	default:
+		return ""
+	}
 }

@@ -24,6 +24,9 @@ type Options struct {
 	NodeMonitorGrace time.Duration
 	// Status asks the daemon. Its reply is nil if none runs.
 	Status func(context.Context) (*criguardv1.GetStatusResponse, error)
+	// Probes and Timeouts ask the daemon for those that it has seen.
+	Timeouts func(context.Context) ([]*criguardv1.Timeout, error)
+	Probes   func(context.Context) ([]*criguardv1.Probe, error)
 }
 
 // exam is what the checks share. Each reading is taken once, by the first that needs it.
@@ -59,13 +62,14 @@ func Examine(ctx context.Context, opts Options) Report {
 		{"runtime", e.checkRuntime},
 		{"containers", e.checkContainers},
 		{"leaks", e.withWorkloads(checkLeaks)},
-		{"zombies", e.withWorkloads(checkZombies)},
+		{"zombies", e.withWorkloads(e.checkZombies)},
 		{"shims", e.withWorkloads(checkShims)},
 		{"hooks", e.checkHooks},
+		{"probes", e.checkProbes},
 		{"cgroups", checkCgroups},
 		{"pidfd", checkPidfd},
 		{"ptrace", checkPtrace},
-		{"ebpf", checkEBPF},
+		{"ebpf", e.checkEBPF},
 		{"kubelet", e.checkKubelet},
 		{"endpoint", e.withKubelet(e.checkEndpoint)},
 		{"cgroup-driver", e.withKubelet(e.checkDriver)},

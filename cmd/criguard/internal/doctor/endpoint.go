@@ -34,7 +34,13 @@ func (e *exam) checkEndpoint(ctx context.Context, k *kubelet.Settings) []Finding
 	default:
 		found = e.endpointWithoutDaemon(ctx, socket)
 	}
-	if r, err := e.runtime(); err == nil && r.name == crio.RuntimeName && !strings.HasSuffix(k.RuntimeEndpoint, crio.EndpointSuffix) {
+	if strings.HasSuffix(k.RuntimeEndpoint, crio.EndpointSuffix) {
+		return found
+	}
+	switch r, err := e.runtime(); {
+	case err != nil && found[0].Level == OK:
+		return skipped("kubelet points at criguard, but without the runtime it is unknown whether CRI-O needs another endpoint")
+	case err == nil && r.name == crio.RuntimeName:
 		if len(found) == 1 && found[0].Level == OK {
 			found = nil
 		}

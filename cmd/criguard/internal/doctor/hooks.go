@@ -12,9 +12,9 @@ const fixHooks = "kubelet cannot delete a pod during its postStart hook. Stop th
 
 // checkHooks needs the daemon, as only the call tells a hook from any other process.
 func (e *exam) checkHooks(context.Context) []Finding {
-	status, _ := e.daemon()
-	if status == nil {
-		return skipped("only a running criguard sees hooks")
+	status, err := e.daemon()
+	if why := whyUnseen(status, err); why != "" && len(status.GetLongHooks()) == 0 {
+		return skipped("hooks are not seen, as " + why)
 	}
 	return judgeHooks(status.GetLongHooks())
 }
@@ -26,5 +26,5 @@ func judgeHooks(hooks []*criguardv1.Exec) []Finding {
 		long[pod] = append(long[pod], fmt.Sprintf("the hook %s of container %s has run for %s",
 			hook.GetProgram(), hook.GetContainer().GetName(), hook.GetElapsed().AsDuration().Round(time.Second)))
 	}
-	return orOK(long.findings(Warning, fixHooks), "no hook is known to hang")
+	return orOK(long.findings(Warning, fixHooks), "no hook that criguard sees has run for long")
 }

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"context"
 	"testing"
 	"time"
 
@@ -106,5 +107,39 @@ func TestLongHooks(t *testing.T) {
 	want := Finding{Level: Warning, Pod: "shop/web-0", Message: "the hook sh of container app has run for 6m0s", Fix: fixHooks}
 	if len(found) != 1 || found[0] != want {
 		t.Errorf("got %+v", found)
+	}
+}
+
+func TestNoAllClearForWhatTheDaemonCannotSee(t *testing.T) {
+	const active = criguardv1.State_STATE_ACTIVE
+	for name, test := range map[string]struct {
+		status *criguardv1.GetStatusResponse
+		want   Level
+	}{
+		"active":      {&criguardv1.GetStatusResponse{State: active}, OK},
+		"not running": {nil, Skipped},
+		"bypassed":    {&criguardv1.GetStatusResponse{State: criguardv1.State_STATE_BYPASSED}, Skipped},
+		"off":         {&criguardv1.GetStatusResponse{State: active, Config: &criguardv1.Config{Mode: criguardv1.Mode_MODE_OFF}}, Skipped},
+		"not in use": {&criguardv1.GetStatusResponse{
+			State: active, Checks: []*criguardv1.Check{{Name: proxyCheck, Result: criguardv1.CheckResult_CHECK_RESULT_PROBLEM}},
+		}, Skipped},
+	} {
+		e := &exam{
+			Options: Options{Probes: func(context.Context) ([]*criguardv1.Probe, error) {
+				return []*criguardv1.Probe{{Container: &criguardv1.Container{Id: "runs"}}, {Container: &criguardv1.Container{Id: "ended"}, ProgramMissing: true}}, nil
+			}},
+			daemon:    func() (*criguardv1.GetStatusResponse, error) { return test.status, nil },
+			workloads: func() (*workloads, error) { return &workloads{running: map[string]bool{"runs": true}}, nil },
+		}
+		wantLevel(t, name, e.checkHooks(t.Context()), test.want)
+		wantLevel(t, name, e.checkProbes(t.Context()), test.want)
+	}
+}
+
+func TestNoAllClearForAContainerThatWasNotLookedUp(t *testing.T) {
+	for want, w := range map[Level]*workloads{OK: {}, Skipped: {unknown: []error{context.DeadlineExceeded}}} {
+		wantLevel(t, "leaks", checkLeaks(t.Context(), w), want)
+		wantLevel(t, "zombies", defaultExam().checkZombies(t.Context(), w), want)
+		wantLevel(t, "shims", checkShims(t.Context(), w), want)
 	}
 }

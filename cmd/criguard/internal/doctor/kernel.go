@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/criguard/criguard/runtime/cgroup"
+	"github.com/criguard/criguard/runtime/crio"
 	"github.com/criguard/criguard/runtime/forktag"
 	"github.com/criguard/criguard/runtime/kill"
 )
@@ -30,18 +31,24 @@ func checkPidfd(context.Context) []Finding {
 func checkPtrace(context.Context) []Finding {
 	if err := kill.CanTrace(); err != nil {
 		return warning("a hung exec loses only the processes that the runtime itself would kill: "+err.Error(),
-			"Allow ptrace: it takes CAP_SYS_PTRACE and a kernel.yama.ptrace_scope below 3. Or set 'kill: at-once', which can leave zombies and crash a PID 1 such as PostgreSQL.")
+			"Allow ptrace: it takes CAP_SYS_PTRACE and a kernel.yama.ptrace_scope below 3. Or set 'kill: at-once', which can leave zombies and crash a PID 1 such as PostgreSQL. "+
+				"In a pod this tells of the pod's rights, not of criguard's.")
 	}
 	return ok("clean kills are possible")
 }
 
 // checkEBPF loads the real program, as only the verifier can tell whether it runs here.
-func checkEBPF(context.Context) []Finding {
+func (e *exam) checkEBPF(context.Context) []Finding {
+	if r, err := e.runtime(); err != nil {
+		return skipped("only CRI-O needs it, and the runtime is unknown")
+	} else if r.name != crio.RuntimeName {
+		return ok("not needed with " + r.name)
+	}
 	var tagger forktag.Tagger
 	defer tagger.Unload()
 	if err := tagger.Load(); err != nil {
 		return warning("on CRI-O, 'daemons: kill' would miss the daemons that have lost their parent: "+err.Error(),
-			"If you want that setting, use Linux 5.13 or later with BTF, and allow the bpf call. Nothing else needs it, and containerd does not.")
+			"If you want that setting, use Linux 5.13 or later with BTF, and allow the bpf call. Nothing else needs it.")
 	}
 	return ok("'daemons: kill' is possible")
 }

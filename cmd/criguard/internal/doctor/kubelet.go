@@ -12,7 +12,7 @@ import (
 func (e *exam) checkKubelet(context.Context) []Finding {
 	switch k, err := e.kubelet(); {
 	case errors.Is(err, kubelet.ErrNotFound):
-		return skipped("no kubelet runs; name its file with --kubelet-config")
+		return skipped("no kubelet runs, or it cannot be seen from here; name its file with --kubelet-config")
 	case err != nil:
 		return failure("cannot read kubelet's settings: "+err.Error(), "Name a valid KubeletConfiguration with --kubelet-config.")
 	case k.PID == 0:

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/criguard/criguard/runtime/index"
@@ -20,16 +21,16 @@ func checkLeaks(_ context.Context, w *workloads) []Finding {
 	for _, c := range w.visible() {
 		h, err := readContainerProcesses(c, w.processes)
 		if err != nil {
-			unread.add(c, fmt.Sprintf("cannot read the processes of container %s: %v", c.Name, err))
+			unread.add(c, cannotRead(c, err))
 		} else if leaked := h.leaked(proc.Now() - proc.SinceBoot(settleTime)); len(leaked) > 0 {
 			leaks.add(c, fmt.Sprintf("execs have left %s in container %s: %s", count(len(leaked), "process", "processes"), c.Name, programs(leaked)))
 		}
 	}
-	return orOK(append(leaks.findings(Failure, fixLeaks), unread.findings(Skipped, "")...), "no exec has left a process behind")
+	return orOK(slices.Concat(leaks.findings(Failure, fixLeaks), unread.findings(Skipped, ""), w.unseen()), "no exec has left a process behind")
 }
 
 func readContainerProcesses(c *index.Container, processes map[int]proc.Process) (*containerProcesses, error) {
-	pids, err := c.Host.Cgroup.PIDs()
+	pids, err := memberPIDs(c)
 	if err != nil {
 		return nil, err
 	}
@@ -45,8 +46,10 @@ func readContainerProcesses(c *index.Container, processes map[int]proc.Process) 
 		return h, nil
 	}
 	for pid, p := range h.members {
-		if _, inside := h.members[p.Parent]; !inside && inPodPIDs(c, p.Parent) {
-			h.podInits[p.Parent] = true
+		if _, inside := h.members[p.Parent]; !inside {
+			if h.podInits[p.Parent], err = inPodPIDs(c, p.Parent); err != nil && !errors.Is(err, proc.ErrGone) {
+				return nil, err
+			}
 		}
 		if h.pipes[pid], err = proc.PipeEnds(pid); err != nil && !errors.Is(err, proc.ErrGone) {
 			return nil, err

@@ -2,15 +2,18 @@ package doctor
 
 import (
 	"context"
+	"errors"
 
 	"github.com/criguard/criguard/runtime/kubelet"
 )
 
 func (e *exam) checkProbeGate(_ context.Context, k *kubelet.Settings) []Finding {
 	// The check of the configuration reports the error.
-	switch s, _ := e.settings(); {
+	switch s, err := e.settings(); {
 	case !k.DiscardsTimeouts():
 		return ok("kubelet counts a timeout as a failed probe")
+	case errors.Is(err, errSettingsUnknown):
+		return skipped(kubelet.ProbeGate + " is off, and " + err.Error())
 	case s.exitCodes:
 		return ok(kubelet.ProbeGate + " is off, but criguard reports timeouts as exit codes")
 	default:

@@ -13,6 +13,9 @@ import (
 
 const fixConfig = "Fix the file until 'criguard config check' accepts it, then send criguard SIGHUP if it runs."
 
+// errSettingsUnknown means that a daemon may run with other settings than the file's.
+var errSettingsUnknown = errors.New("criguard does not answer, so the settings in force are unknown")
+
 // settings are those of criguard's that make up for some of kubelet's.
 type settings struct {
 	// source says where they come from.
@@ -25,7 +28,8 @@ type settings struct {
 
 // readSettings returns with an error those that hold in spite of it.
 func (e *exam) readSettings() (settings, error) {
-	if status, _ := e.daemon(); status != nil {
+	status, unanswered := e.daemon()
+	if status != nil {
 		return daemonSettings(status)
 	}
 	path := cmp.Or(e.ConfigFile, config.SystemFile)
@@ -34,6 +38,9 @@ func (e *exam) readSettings() (settings, error) {
 		c, path = config.Default(), "the defaults"
 	} else if err != nil {
 		return settings{}, err
+	}
+	if unanswered != nil {
+		return settings{}, errSettingsUnknown
 	}
 	return settings{
 		source:    path,
@@ -56,7 +63,9 @@ func daemonSettings(status *criguardv1.GetStatusResponse) (s settings, err error
 
 func (e *exam) checkConfig(context.Context) []Finding {
 	s, err := e.settings()
-	if err != nil {
+	if errors.Is(err, errSettingsUnknown) {
+		return skipped(err.Error())
+	} else if err != nil {
 		return failure("the configuration is refused: "+strings.ReplaceAll(err.Error(), "\n", "; "), fixConfig)
 	}
 	return ok("settings from " + s.source)

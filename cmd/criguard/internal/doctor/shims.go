@@ -3,6 +3,7 @@ package doctor
 import (
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"time"
 
@@ -25,7 +26,12 @@ func checkShims(ctx context.Context, w *workloads) []Finding {
 	calls.Wait()
 
 	stuck, unknown := byPod{}, byPod{}
+	unseen := len(w.unknown)
 	for i, c := range w.containers {
+		// CRI-O, whose containers have no runtime type, gives stats without conmon.
+		if c.Host == nil && c.RuntimeType == "" {
+			unseen++
+		}
 		w.noteStopped(c, stuck)
 		switch status.Code(errs[i]) {
 		case codes.OK, codes.NotFound:
@@ -35,7 +41,8 @@ func checkShims(ctx context.Context, w *workloads) []Finding {
 			unknown.add(c, fmt.Sprintf("the stats of container %s: %v", c.Name, errs[i]))
 		}
 	}
-	return orOK(append(stuck.findings(Failure, fixShims), unknown.findings(Skipped, "")...), "no shim or conmon is stuck")
+	return orOK(slices.Concat(stuck.findings(Failure, fixShims), unknown.findings(Skipped, ""), unchecked(unseen)),
+		"every container gives stats, and no shim or conmon is stopped")
 }
 
 // askStats keeps its deadline to itself. containerd, told of it, may answer with another error just before.

@@ -14,7 +14,6 @@ import (
 	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"github.com/criguard/criguard/runtime/cgroup"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/proc"
 )
@@ -27,6 +26,8 @@ type workloads struct {
 	client runtimeapi.RuntimeServiceClient
 	// containers are in the order of their pods' names.
 	containers []*index.Container
+	// running has the id of each, looked up or not.
+	running map[string]bool
 	// unknown has an error for each container that could not be looked up.
 	unknown   []error
 	processes map[int]proc.Process
@@ -37,7 +38,7 @@ func (e *exam) listWorkloads(ctx context.Context) (*workloads, error) {
 	if err != nil {
 		return nil, err
 	}
-	mounts, err := cgroup.ReadMounts()
+	mounts, err := nodeMounts()
 	if err != nil {
 		return nil, err
 	}
@@ -49,7 +50,10 @@ func (e *exam) listWorkloads(ctx context.Context) (*workloads, error) {
 	if err != nil {
 		return nil, fmt.Errorf("the runtime does not list its containers: %w", err)
 	}
-	w := &workloads{client: r.client}
+	w := &workloads{client: r.client, running: map[string]bool{}}
+	for _, c := range running.GetContainers() {
+		w.running[c.GetId()] = true
+	}
 	w.lookUp(ctx, index.New(r.client, mounts), running.GetContainers())
 	w.processes, err = proc.Census()
 	return w, err
@@ -97,7 +101,7 @@ func (e *exam) checkContainers(context.Context) []Finding {
 	}
 	if hidden := len(w.containers) - len(w.visible()); hidden > 0 {
 		found = append(found, warning("cannot see the processes of "+count(hidden, "container", "containers"),
-			"Run this in the runtime's PID namespace. Under Kata or gVisor they stay hidden, from criguard too.")...)
+			"Run this on the node, or in a hostPID pod that has the node's root at /host. Under Kata or gVisor they stay hidden, from criguard too.")...)
 	}
 	return orOK(found, count(len(w.containers), "container runs", "containers run"))
 }
@@ -120,6 +124,45 @@ func (w *workloads) visible() []*index.Container {
 // inPodPIDs reports whether a process is in a container's PID namespace, and
 // that is not the node's. With shareProcessNamespace the pod's PID 1 is, though
 // it is in none of its containers.
-func inPodPIDs(c *index.Container, pid int) bool {
-	return proc.SamePIDs(c.Host.Init, pid) && !proc.SamePIDs(pid, os.Getpid())
+func inPodPIDs(c *index.Container, pid int) (bool, error) {
+	// The node's own processes have one id, which anyone may read.
+	if inner := proc.InnerPID(pid); inner == pid || inner == 0 {
+		return false, nil
+	}
+	if err := cmp.Or(proc.Inspectable(c.Host.Init), proc.Inspectable(pid)); err != nil {
+		return false, err
+	}
+	return proc.SamePIDs(c.Host.Init, pid) && !proc.SamePIDs(pid, os.Getpid()), nil
+}
+
+// memberPIDs lists a container's processes. A cgroup that is out of reach looks
+// like one that has been removed, and only the first process tells them apart.
+func memberPIDs(c *index.Container) ([]int, error) {
+	pids, err := c.Host.Cgroup.PIDs()
+	if err == nil && !slices.Contains(pids, c.Host.Init) {
+		if first, err := proc.Read(c.Host.Init); err == nil && !first.Exited {
+			return nil, errors.New("its cgroup does not list them here")
+		}
+	}
+	return pids, err
+}
+
+func cannotRead(c *index.Container, err error) string {
+	message := fmt.Sprintf("cannot read the processes of container %s: %v", c.Name, err)
+	if errors.Is(err, os.ErrPermission) {
+		message += "; that takes CAP_SYS_PTRACE, as from 'kubectl debug --profile=sysadmin'"
+	}
+	return message
+}
+
+// unseen keeps a check of processes from an all-clear, if it has not seen every container's.
+func (w *workloads) unseen() []Finding {
+	return unchecked(len(w.unknown) + len(w.containers) - len(w.visible()))
+}
+
+func unchecked(containers int) []Finding {
+	if containers == 0 {
+		return nil
+	}
+	return skipped(count(containers, "container", "containers") + " went unchecked; the check 'containers' says why")
 }
