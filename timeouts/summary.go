@@ -35,7 +35,7 @@ func (e *Error) Summary() string {
 }
 
 // ids are what differs between two of the runtime's errors with one cause: exec ids, pids and times.
-var ids = regexp.MustCompile(`[0-9a-f]{32,}|\d[\d:.TZ-]{2,}`)
+var ids = regexp.MustCompile(`[0-9a-f]{32,}|\d[\d:.T-]+\dZ?`)
 
 func kinds(d *criguardv1.ExecTimeout) string {
 	var names []string

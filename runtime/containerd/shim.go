@@ -129,6 +129,15 @@ func (s *Shim) IgnoresState(ctx context.Context) bool {
 	return reply.GetProcess().GetStatus() == task.Status_UNKNOWN && time.Since(sent) > promptly && ctx.Err() == nil
 }
 
+// AnswersFor reports whether the shim promptly tells a container's state. That takes
+// the lock which is held for as long as a signal for the container is on its way.
+func (s *Shim) AnswersFor(ctx context.Context, c *index.Container) bool {
+	ctx, cancel := context.WithTimeout(inNamespace(ctx), promptly)
+	defer cancel()
+	reply, _ := s.inspector.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: c.ID})
+	return reply.GetProcess().GetStatus() != task.Status_UNKNOWN
+}
+
 // errExited means that a container's first process has.
 var errExited = errors.New("the container's first process has exited")
 

@@ -3,6 +3,7 @@ package config
 import (
 	"maps"
 	"slices"
+	"strings"
 )
 
 // annotationKeys are the settings that a pod's annotations stand for.
@@ -13,7 +14,7 @@ var annotationKeys = map[string]string{"criguard.io/mode": "mode", "criguard.io/
 func loosenings(annotations map[string]string, node Settings) (overrides []Override, ignored []Setting) {
 	strictness := func(m Mode) int { return slices.Index([]Mode{Off, Audit, Enforce}, m) }
 	for _, name := range slices.Sorted(maps.Keys(annotations)) {
-		o, err := Set(annotationKeys[name], annotations[name], "the pod's annotation "+name)
+		o, err := Set(annotationKeys[name], strings.ToLower(strings.TrimSpace(annotations[name])), "the pod's annotation "+name)
 		own := node
 		if err == nil {
 			o.apply(&own)

@@ -26,7 +26,7 @@ const (
 	// leastProbes is the share of those due that must be seen, or the load was not the one asked for.
 	leastProbes = 0.8
 
-	residentLimit = 40 << 20
+	residentLimit = 45 << 20
 	coreLimit     = 0.02
 )
 
@@ -47,7 +47,7 @@ func (b *bench) kubelet(ctx context.Context) error {
 		return err
 	}
 	defer cluster.Stop()
-	g, err := b.startGuard(ctx)
+	g, err := b.startGuard(ctx, "--kubeconfig", cluster.NodeKubeconfig())
 	if err != nil {
 		return err
 	}

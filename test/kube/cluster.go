@@ -70,6 +70,7 @@ func Start(ctx context.Context, n *node.Node) (*Cluster, error) {
 			"--service-account-signing-key-file", c.file("tls.key"),
 			"--service-cluster-ip-range", "10.96.0.0/24", "--endpoint-reconciler-type", "none",
 			"--kubelet-preferred-address-types", "InternalIP",
+			"--authorization-mode", "Node,RBAC", "--enable-admission-plugins", "NodeRestriction",
 			"--disable-admission-plugins", "ServiceAccount,TaintNodesByCondition", "--enable-priority-and-fairness=false")
 	}
 	if err != nil {
@@ -86,6 +87,11 @@ func (c *Cluster) Stop() {
 	}
 }
 
+// NodeKubeconfig is a file with credentials that allow only what a real kubelet's do.
+func (c *Cluster) NodeKubeconfig() string {
+	return c.file("node.kubeconfig")
+}
+
 func (c *Cluster) file(name string) string {
 	return filepath.Join(c.dir, name)
 }
@@ -98,10 +104,12 @@ func (c *Cluster) writeCredentials() error {
 	if c.http, err = trusting(certificate); err != nil {
 		return err
 	}
+	nodeToken := rand.Text()
 	return errors.Join(
 		os.WriteFile(c.file("tls.crt"), certificate, 0o600),
 		os.WriteFile(c.file("tls.key"), key, 0o600),
-		os.WriteFile(c.file("tokens.csv"), []byte(c.token+",admin,admin,system:masters\n"), 0o600),
+		os.WriteFile(c.file("tokens.csv"), fmt.Appendf(nil, "%s,admin,admin,system:masters\n%s,system:node:%s,node,system:nodes\n", c.token, nodeToken, node.Name), 0o600),
+		os.WriteFile(c.NodeKubeconfig(), fmt.Appendf(nil, kubeconfigFormat, apiURL, c.file("tls.crt"), nodeToken), 0o600),
 		os.WriteFile(c.file("kubeconfig"), fmt.Appendf(nil, kubeconfigFormat, apiURL, c.file("tls.crt"), c.token), 0o600),
 	)
 }

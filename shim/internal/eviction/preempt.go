@@ -83,8 +83,8 @@ func (h *Handler) stop(ctx context.Context, c *index.Container) {
 	// containerd drops its timer with the call, so this outlives what led to it.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), cri.RequestTimeout)
 	defer cancel()
-	h.opts.Shorten(c.ID, hardGrace*time.Second)
 	for range stopTries {
+		h.opts.Shorten(c.ID, hardGrace*time.Second)
 		_, err := h.opts.Runtime.StopContainer(ctx, &runtimeapi.StopContainerRequest{ContainerId: c.ID, Timeout: hardGrace})
 		if err == nil || h.opts.Settings().Mode != config.Enforce {
 			return

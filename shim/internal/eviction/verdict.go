@@ -110,7 +110,11 @@ func (s Situation) Judge() (Verdict, []string) {
 		verdict, candidate = BlockedOrHeld, before
 	}
 	// If kubelet may be waiting for a pod that cannot be preempted, no other is preempted in its place.
-	if exempt := inFlight(func(stop Stop) bool { return candidate(stop) && (stop.Exempt || stop.Deleted || stop.Pod == "") }); len(exempt) > 0 {
+	// kubelet can choose a pod that was deleted, but that is proved only if there is no other.
+	several := len(inFlight(candidate)) > 1
+	if exempt := inFlight(func(stop Stop) bool {
+		return candidate(stop) && (stop.Exempt || stop.Deleted && several || stop.Pod == "")
+	}); len(exempt) > 0 {
 		return BlockedByExempt, exempt
 	}
 	if suspects := inFlight(func(stop Stop) bool { return candidate(stop) && stop.UnderSoft }); len(suspects) > 0 {

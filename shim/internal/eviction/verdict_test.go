@@ -15,6 +15,7 @@ func TestJudge(t *testing.T) {
 	var (
 		evicted  = Stop{Pod: "evicted", Began: at(100.1), UnderSoft: true}
 		draining = Stop{Pod: "draining", Began: at(80), UnderSoft: true}
+		deleted  = Stop{Pod: "deleted", Began: at(100.5), UnderSoft: true, Deleted: true}
 		later    = Stop{Pod: "later", Began: at(106), UnderSoft: true}
 	)
 	with := func(s Stop, change func(*Stop)) Stop {
@@ -45,9 +46,13 @@ func TestJudge(t *testing.T) {
 		"a preemption did not free kubelet": {
 			200, 50, []Stop{draining, with(evicted, func(s *Stop) { s.Preempted, s.Ended = at(123), at(125) })}, Held, "[]",
 		},
-		"kubelet is only slow":         {140, 50, []Stop{draining}, NotBlocked, "[]"},
-		"the pod was stopping already": {146, 50, []Stop{draining, later}, BlockedOrHeld, "[draining]"},
-		"nothing is in flight":         {146, 50, nil, Held, "[]"},
+		"a deletion as the passes ceased":     {120, 105, []Stop{deleted, evicted}, BlockedByStop, "[evicted]"},
+		"only that deletion":                  {120, 105, []Stop{deleted}, NotBlocked, "[]"},
+		"the deleted pod is all that is left": {146, 50, []Stop{deleted}, BlockedOrHeld, "[deleted]"},
+		"it may be another":                   {146, 50, []Stop{deleted, draining}, BlockedByExempt, "[deleted]"},
+		"kubelet is only slow":                {140, 50, []Stop{draining}, NotBlocked, "[]"},
+		"the pod was stopping already":        {146, 50, []Stop{draining, later}, BlockedOrHeld, "[draining]"},
+		"nothing is in flight":                {146, 50, nil, Held, "[]"},
 	} {
 		s := Situation{Now: at(test.now), LastPass: at(100), HardSince: at(test.hardSince), HardTimeout: 15 * time.Second, SoftDue: true, Stops: test.stops}
 		if got, pods := s.Judge(); got != test.want || fmt.Sprint(pods) != test.pods {

@@ -43,3 +43,11 @@ func (h *Handler) Unstarted(d time.Duration) []string {
 	slices.Sort(names)
 	return names
 }
+
+// Stalled reports whether the container's latest exec was seen not to start.
+func (h *Handler) Stalled(containerID string) bool {
+	h.registry.mu.Lock()
+	defer h.registry.mu.Unlock()
+	c := h.registry.containers[containerID]
+	return c != nil && time.Since(c.stall.until) <= unstartedMemory
+}

@@ -95,6 +95,9 @@ func (r *Record) Expect(specs []Spec) {
 			f := forecast{Forecast: Forecast{Spec: spec, Verdict: NoChange}}
 			f.judge(r.seen.longest, r.enforced.longest)
 			r.forecasts = append(r.forecasts, f)
+			if r.cadence.period == 0 || spec.Period < r.cadence.period {
+				r.cadence.period = spec.Period
+			}
 		}
 	}
 }

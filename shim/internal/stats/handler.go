@@ -39,6 +39,8 @@ type Handler struct {
 	memory  *memory
 	calls   *calls
 	refresh chan struct{}
+	// walks has an entry for each writable layer that is being measured.
+	walks chan struct{}
 
 	// background has the calls to the runtime, which outlive their callers.
 	background *proxy.Background
@@ -56,7 +58,9 @@ type Handler struct {
 
 // New returns a handler. Run must follow.
 func New(opts Options) *Handler {
-	return &Handler{opts: opts, memory: newMemory(), calls: newCalls(), refresh: make(chan struct{}, 1), background: proxy.NewBackground()}
+	return &Handler{
+		opts: opts, memory: newMemory(), calls: newCalls(), refresh: make(chan struct{}, 1), walks: make(chan struct{}, maxWalks), background: proxy.NewBackground(),
+	}
 }
 
 // For returns the handler of a method, or nil if that is only to be forwarded.

@@ -14,6 +14,8 @@ const (
 	layerInterval = 10 * time.Second
 	// layerForAnswer is the age from which an answer has it measured again, as kubelet may be about to evict by it.
 	layerForAnswer = time.Second
+	// maxWalks is how many layers are measured at a time. It may be a saturated disk that keeps the runtime from answering.
+	maxWalks = 2
 )
 
 // Layers measures containerd's writable layers without asking a shim.
@@ -34,6 +36,12 @@ func (h *Handler) measureLayer(ctx context.Context, id string, maxAge, timeout t
 	}
 	h.await(ctx, timeout, func(ctx context.Context) {
 		defer done()
+		select {
+		case h.walks <- struct{}{}:
+			defer func() { <-h.walks }()
+		case <-ctx.Done():
+			return
+		}
 		began := time.Now()
 		bytes, inodes, err := h.opts.Layers.WritableLayer(ctx, id)
 		if err != nil {

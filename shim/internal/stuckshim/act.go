@@ -26,6 +26,10 @@ func (w *watch) advance(ctx context.Context, answers <-chan struct{}) {
 		return
 	}
 	w.prune()
+	if other := w.pointless(ctx, begins); other != "" {
+		w.spare("it keeps the probes from starting, and its end would kill container " + other + "; the app is left running, as it could not be started again")
+		return
+	}
 	w.release(func(s *stop) (outcome, bool) {
 		err := w.take(ctx, s, w.next(s))
 		if err != nil {
@@ -38,12 +42,32 @@ func (w *watch) advance(ctx context.Context, answers <-chan struct{}) {
 	}
 }
 
+// pointless returns a container that runs on, if every stop is about to begin and is
+// of a container that is blamed for the shim. To kill that would take a healthy app down for good.
+func (w *watch) pointless(ctx context.Context, begins func(*stop) bool) (other string) {
+	needed := func(s *stop) bool {
+		return !begins(s) || s.mode != config.Enforce || s.container == nil || !w.opts.BlamedForShim(s.container)
+	}
+	if len(w.stops) == 0 || slices.ContainsFunc(w.stops, needed) {
+		return ""
+	}
+	// Without a list, the stop goes on as it was asked for.
+	listed, _ := w.containersOf(ctx, w.podID)
+	for _, c := range listed {
+		asked := w.stopped[subject{c.GetId(), config.Enforce}] != nil || slices.ContainsFunc(w.stops, func(s *stop) bool { return s.container.ID == c.GetId() })
+		if mayRun(c) && !asked {
+			return c.GetMetadata().GetName()
+		}
+	}
+	return ""
+}
+
 // confirm asks the shim in another way before criguard acts. If it answers that, the stops are the runtime's.
 func (w *watch) confirm(ctx context.Context, answers <-chan struct{}) bool {
 	if w.shim.IgnoresState(ctx) {
 		return len(answers) == 0
 	}
-	w.answered(false)
+	w.answered(ctx, false)
 	w.release(func(s *stop) (outcome, bool) {
 		if s.done {
 			return conclude, true
@@ -79,7 +103,7 @@ func (w *watch) take(ctx context.Context, s *stop, next step) error {
 	if next == sendSignal {
 		s.graceFrom, w.signalled[s.subject()] = time.Now(), true
 	} else {
-		s.done, w.stopped[s.subject()] = true, time.Duration(s.grace.Load())
+		s.done, w.stopped[s.subject()] = true, s.request
 	}
 	return nil
 }
@@ -124,7 +148,9 @@ func (w *watch) judge(ctx context.Context) (v verdict, sparedFor string, ids []s
 		if ids = append(ids, c.GetId()); mayRun(c) {
 			m := member{name: c.GetMetadata().GetName()}
 			m.mode = w.opts.Mode(&index.Container{Name: m.name, Pod: w.pod})
-			m.grace, m.stopped = w.stopped[subject{c.GetId(), m.mode}]
+			if r := w.stopped[subject{c.GetId(), m.mode}]; r != nil {
+				m.grace, m.stopped = time.Duration(r.grace.Load()), true
+			}
 			members = append(members, m)
 		}
 	}

@@ -39,6 +39,8 @@ type node struct {
 	stuck, answersState bool
 	// onlyPings is set if it answers nothing else, even while it is not stuck.
 	onlyPings bool
+	// blamed is set if the containers fail their probes only because of the shim. killHangs is set if runc kill does.
+	blamed, killHangs bool
 	// starved is set while its silence is not its own.
 	starved bool
 	// blocks has a stop wait for the shim, as on containerd 1.6, where later releases fail it.
@@ -65,7 +67,8 @@ func onNode(t *testing.T, names string, test func(*node)) {
 		n.containers[name] = &container{mode: config.Enforce}
 	}
 	n.h = New(Options{
-		Runtime: n, Index: index.New(n, nil), Event: func(index.Pod, string, string, string) {}, Log: zap.NewNop(),
+		Runtime: n, Index: index.New(n, nil), BlamedForShim: func(*index.Container) bool { return n.is(&n.blamed) },
+		Event: func(index.Pod, string, string, string) {}, Log: zap.NewNop(),
 		FindShim: func(string, *index.Container) (Shim, error) { return n, n.findErr },
 		Mode: func(c *index.Container) (mode config.Mode) {
 			n.locked(func() { mode = n.containers[c.Name].mode })
@@ -125,8 +128,10 @@ func (n *node) Ping(ctx context.Context) {
 func (n *node) CouldAnswer(context.Context) bool { return !n.is(&n.starved) }
 
 func (n *node) IgnoresState(ctx context.Context) bool {
-	return !n.until(ctx, stateTimeout, func() bool { return !n.stuck || n.answersState })
+	return !n.until(ctx, stateTimeout, func() bool { return !n.stuck && !n.onlyPings || n.answersState })
 }
+
+func (n *node) AnswersFor(context.Context, *index.Container) bool { return !n.is(&n.killHangs) }
 
 func (n *node) Exited(c *index.Container) bool { return n.is(&n.containers[c.ID].dead) }
 
@@ -217,7 +222,9 @@ func (n *node) forwardStop(ctx context.Context, raw []byte) proxy.Reply {
 	if err != nil || n.is(&c.exited) {
 		return proxy.Reply{Err: err}
 	}
-	if r.GetTimeout() > 0 {
+	if r.GetTimeout() > 0 && n.is(&n.killHangs) {
+		n.until(ctx, forever, func() bool { return false })
+	} else if r.GetTimeout() > 0 {
 		n.locked(func() { n.signal("containerd", id) })
 		n.until(ctx, cri.Grace(&r), func() bool { return c.dead && !n.stuck })
 	}

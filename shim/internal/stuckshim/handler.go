@@ -31,6 +31,7 @@ type Shim interface {
 	Ping(context.Context)
 	CouldAnswer(context.Context) bool
 	IgnoresState(context.Context) bool
+	AnswersFor(context.Context, *index.Container) bool
 	Exited(*index.Container) bool
 	Signal(context.Context, *index.Container) error
 	KillContainer(context.Context, *index.Container) error
@@ -45,6 +46,9 @@ type Options struct {
 	FindShim func(podID string, c *index.Container) (Shim, error)
 	// Mode returns the one in force for a container, which is off under the bypass.
 	Mode func(*index.Container) config.Mode
+	// BlamedForShim reports whether kubelet is known to be restarting a container
+	// only because its probes do not start.
+	BlamedForShim func(*index.Container) bool
 	// Event writes one about a pod, or a container of it.
 	Event func(pod index.Pod, container, reason, message string)
 	Log   *zap.Logger
@@ -94,8 +98,9 @@ const (
 // request is a StopContainer or StopPodSandbox in flight.
 type request struct {
 	// id is the request's, of a container unless ofPod is set.
-	id    string
-	ofPod bool
+	id      string
+	ofPod   bool
+	arrived time.Time
 	// grace is the request's timeout in nanoseconds, or less after Shorten.
 	grace atomic.Int64
 }
@@ -155,6 +160,7 @@ func (h *Handler) StopPodSandbox(ctx context.Context, raw []byte, forward proxy.
 }
 
 func (h *Handler) handle(ctx context.Context, r *request, raw, final []byte, forward proxy.Forward) proxy.Reply {
+	r.arrived = time.Now()
 	defer h.register(r)()
 	for {
 		switch reply, o := h.try(ctx, r, raw, forward); o {

@@ -49,6 +49,41 @@ func TestEndingsOfOneStop(t *testing.T) {
 			7200, func(n *node) { time.AfterFunc(100500*time.Millisecond, func() { n.h.Shorten("app", 2*time.Second) }) },
 			"criguard signals app at 11, criguard kills app at 101, criguard kills the shim at 103, app gets OK at 103", "", allThree,
 		},
+		"it exits, and then its stop is preempted": {
+			7200, func(n *node) {
+				n.containers["app"].obeys = true
+				time.AfterFunc(100500*time.Millisecond, func() { n.h.Shorten("app", 2*time.Second) })
+			},
+			"criguard signals app at 11, criguard kills the shim at 103, app gets OK at 103", "", "enforce:signal enforce:kill_shim",
+		},
+		"it is blamed for the shim, and can be restarted": {
+			30, func(n *node) { n.blamed = true },
+			"criguard signals app at 11, criguard kills app at 41, criguard kills the shim at 43, app gets OK at 43", "", allThree,
+		},
+		"the shim sticks with the signal on its way": {
+			30, func(n *node) {
+				n.stuck, n.killHangs = false, true
+				n.after(4500*time.Millisecond, func() { n.stuck = true })
+			},
+			"criguard signals app at 15, criguard kills app at 45, criguard kills the shim at 47, app gets OK at 47", "", allThree,
+		},
+		"the shim answers the ping at the last moment": {
+			30, func(n *node) {
+				n.after(42490*time.Millisecond, func() { n.stuck, n.onlyPings = false, true })
+				n.after(44*time.Second, func() { n.onlyPings = false })
+			},
+			"criguard signals app at 11, criguard kills app at 41, app gets OK at 44", "", "enforce:signal enforce:kill_container",
+		},
+		"the shim is starved for longer than the call can wait": {
+			300, func(n *node) { n.starved = true; n.after(150*time.Second, func() { n.stuck = false }) }, "app gets DeadlineExceeded at 111", "", "",
+		},
+		"the bypass comes on when the shim is back": {
+			300, func(n *node) {
+				n.after(20500*time.Millisecond, func() { n.stuck = false })
+				n.after(30500*time.Millisecond, func() { n.containers["app"].mode = config.Off })
+			},
+			"criguard signals app at 11, containerd signals app at 31, containerd kills app at 331, app gets OK at 331", "", "enforce:signal",
+		},
 		"the shim is well": {
 			30, func(n *node) { n.stuck = false },
 			"containerd signals app at 0, containerd kills app at 30, app gets OK at 30", "", "",
@@ -86,7 +121,7 @@ func TestEndingsOfOneStop(t *testing.T) {
 		},
 		"the shim answers another request": {
 			2, func(n *node) { n.answersState = true },
-			"app gets DeadlineExceeded at 122", "", "",
+			"app gets DeadlineExceeded at 111", "", "",
 		},
 		"the shim outlives SIGKILL": {
 			2, func(n *node) { n.killErr = containerd.ErrShimSurvived },

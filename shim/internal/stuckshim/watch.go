@@ -5,13 +5,19 @@ import (
 	"slices"
 	"time"
 
+	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
 )
 
-// tick is how often a shim is pinged during a stop, and the unit in which its silence is counted.
-const tick = time.Second
+const (
+	// tick is how often a shim is pinged during a stop, and the unit in which its silence is counted.
+	tick = time.Second
+	// longestHold is how long an error is withheld with nothing done. Sent again
+	// any later, the stop would reach kubelet's deadline before its grace period ends.
+	longestHold = cri.RequestTimeout - 10*time.Second
+)
 
 // watch follows one pod's shim while a stop is in flight or a ping is open. A
 // stuck shim keeps every request that it is sent, so at most one ping is open.
@@ -32,9 +38,9 @@ type watch struct {
 	pinged  time.Time
 	silence time.Duration
 	// signalled holds the containers that have had their stop signal, and stopped the
-	// grace periods of those whose stop is done. Both outlast the calls, which kubelet repeats.
+	// requests of those whose stop is done. Both outlast the calls, which kubelet repeats.
 	signalled map[subject]bool
-	stopped   map[subject]time.Duration
+	stopped   map[subject]*request
 	// spared says why the shim still runs, or is empty. settled is set once it has been killed, or would have been.
 	spared  string
 	settled map[config.Mode]bool
@@ -49,7 +55,7 @@ type subject struct {
 func newWatch(h *Handler, c *index.Container, shim Shim) *watch {
 	return &watch{
 		Handler: h, pod: c.Pod, podID: c.PodID, shim: shim, woken: make(chan struct{}, 1),
-		signalled: map[subject]bool{}, stopped: map[subject]time.Duration{}, settled: map[config.Mode]bool{},
+		signalled: map[subject]bool{}, stopped: map[subject]*request{}, settled: map[config.Mode]bool{},
 	}
 }
 
@@ -82,7 +88,7 @@ func (w *watch) run(ctx context.Context) {
 			return
 		case <-w.woken:
 		case <-answers:
-			w.answered(time.Since(w.pinged) < tick)
+			w.answered(ctx, time.Since(w.pinged) < tick)
 			w.pinged = time.Time{}
 		case <-ticker.C:
 			if w.pinged.IsZero() {
@@ -140,6 +146,8 @@ func (w *watch) prune() {
 	answering := w.pinged.IsZero()
 	w.release(func(s *stop) (outcome, bool) {
 		switch {
+		case w.weakestMode(s.subjects) != s.mode && s.failed.Load() && answering && !s.over():
+			return repeat, true
 		case w.weakestMode(s.subjects) != s.mode:
 			return passOn, true
 		case s.mode == config.Audit:
@@ -150,6 +158,8 @@ func (w *watch) prune() {
 			return conclude, answering
 		case s.takenOver || !s.failed.Load():
 			return passOn, false
+		case !answering && time.Since(s.arrived) > longestHold:
+			return passOn, true
 		case s.sawSilence:
 			return repeat, answering
 		default:
@@ -181,13 +191,13 @@ func (w *watch) abandon() {
 	}
 }
 
-// answered starts the silence anew. A prompt answer means that the runtime has
-// also got the stop signal through for each call that it has not failed.
-func (w *watch) answered(prompt bool) {
+// answered starts the silence anew. If the shim promptly answers for a container too,
+// the runtime has got the stop signal through for a call that it has not failed.
+func (w *watch) answered(ctx context.Context, prompt bool) {
 	w.silence, w.spared = 0, ""
 	for _, s := range w.stops {
 		s.silence, s.sawSilence = 0, s.sawSilence || !prompt
-		if prompt && s.graceFrom.IsZero() && !s.failed.Load() {
+		if prompt && s.graceFrom.IsZero() && !s.failed.Load() && (s.container == nil || w.shim.AnswersFor(ctx, s.container)) {
 			s.graceFrom = time.Now()
 		}
 	}

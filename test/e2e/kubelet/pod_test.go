@@ -40,7 +40,7 @@ func seconds(n int) int32 {
 }
 
 // run creates a pod whose PID 1 sleeps unless container has a command.
-func (c *cluster) run(t *testing.T, container corev1.Container, grace int64) *pod {
+func (c *cluster) run(t *testing.T, container corev1.Container, grace int64, adjust ...func(*corev1.Pod)) *pod {
 	t.Helper()
 	p := &pod{cluster: c, name: "pod-" + strings.ToLower(rand.Text()[:8]), shared: t.TempDir()}
 	container.Name, container.Image = cmp.Or(container.Name, node.ContainerName), node.Image
@@ -48,7 +48,7 @@ func (c *cluster) run(t *testing.T, container corev1.Container, grace int64) *po
 	if container.Command == nil {
 		container.Command = []string{"sleep", "2147483647"}
 	}
-	suite.Must(t, c.CreatePod(t.Context(), &corev1.Pod{
+	spec := &corev1.Pod{
 		ObjectMeta: metav1.ObjectMeta{Name: p.name, Labels: map[string]string{"app": container.Name}},
 		Spec: corev1.PodSpec{
 			Containers:                    []corev1.Container{container},
@@ -63,7 +63,11 @@ func (c *cluster) run(t *testing.T, container corev1.Container, grace int64) *po
 				Name: inMemory, VolumeSource: corev1.VolumeSource{EmptyDir: &corev1.EmptyDirVolumeSource{Medium: corev1.StorageMediumMemory}},
 			}},
 		},
-	}))
+	}
+	for _, f := range adjust {
+		f(spec)
+	}
+	suite.Must(t, c.CreatePod(t.Context(), spec))
 	t.Cleanup(func() {
 		if t.Failed() {
 			events, _ := c.Events(context.Background(), p.name)

@@ -34,6 +34,7 @@ func preemptsASlowHook(t *testing.T, control *kube.Cluster) {
 	}
 	slow.wantPreempted(t, full, "the hard threshold")
 	slow.awaitFile(t, "term")
+	slow.awaitEvent(t, "EvictionPreempted", "nodefs.available")
 	next.awaitEvent(t, "Evicted", "ephemeral-storage")
 	n.wantPreemptions(t, criguardv1.Mode_MODE_ENFORCE, "nodefs.available", slow)
 	t.Logf("\n%s", n.guard.Run(t, "status"))
@@ -124,19 +125,35 @@ func preemptsASidecarToo(t *testing.T, control *kube.Cluster) {
 func preemptsAPodThatWasDraining(t *testing.T, control *kube.Cluster) {
 	t.Helper()
 	n := press(t, control, enforce, strings.Replace(memoryThresholds, `"1s"`, `"15s"`, 1))
-	big, small := n.slowHook(t, 20), n.slowHook(t, 1)
+	big, small := n.slowHook(t, 20), n.start(t, corev1.Container{}, sevenHours, 1, markStop)
 	n.ready(t, big)
 	takeMemory(t, 130)
-	for _, v := range []*victim{small, big} {
-		suite.Must(t, n.DeletePod(t.Context(), v.name))
-		v.awaitStop(t)
-	}
+	suite.Must(t, n.DeletePod(t.Context(), big.name))
+	big.awaitStop(t)
 	time.Sleep(40 * time.Second)
 	takeMemory(t, 200)
 	if big.gone(t, time.Now(), waitTimeout) == 0 || !small.runs() {
-		t.Error("want the pod preempted that uses more")
+		t.Error("want only the pod preempted that was stopping")
 	}
 	n.wantPreemptions(t, criguardv1.Mode_MODE_ENFORCE, "allocatableMemory.available", big)
+}
+
+// sparesADeletedPod deletes one that uses more, just as kubelet begins to evict another.
+func sparesADeletedPod(t *testing.T, control *kube.Cluster) {
+	t.Helper()
+	n := press(t, control, enforce, diskThresholds)
+	evicted, deleted := n.slowHook(t, 30), n.slowHook(t, 1)
+	n.ready(t, evicted)
+	n.fillDisk(t, "soft", 40)
+	evicted.awaitStop(t)
+	suite.Must(t, n.DeletePod(t.Context(), deleted.name))
+	if r := suite.Exec(t.Context(), suite.Node.Direct, deleted.id, 0, "sh", "-c", "head -c 60m /dev/zero >/scratch/more"); !r.Passed() {
+		t.Fatal(r)
+	}
+	evicted.wantPreempted(t, n.fillDisk(t, "hard", 50), "the hard threshold")
+	if !deleted.runs() {
+		t.Error("the deleted pod lost its grace")
+	}
 }
 
 func graceRunsInFull(t *testing.T, control *kube.Cluster) {
@@ -222,6 +239,7 @@ func TestEvictionPreemption(t *testing.T) {
 		{"one after another", preemptsOneAfterAnother, true},
 		{"a sidecar", preemptsASidecarToo, true},
 		{"was draining", preemptsAPodThatWasDraining, true},
+		{"a deleted pod", sparesADeletedPod, true},
 		{"memory", preemptsForMemory, true},
 		{"below the hard threshold", graceRunsInFull, true},
 		{"other stops", sparesOtherStops, true},

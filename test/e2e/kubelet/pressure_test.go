@@ -54,7 +54,7 @@ func press(t *testing.T, control *kube.Cluster, config, thresholds string) *pres
 	suite.Must(t, err)
 	n, via := &pressed{}, suite.Node.Direct
 	if config != "" {
-		n.guard = suite.Operate(t, config, "--log-level", "debug")
+		n.guard = suite.Operate(t, config, "--log-level", "debug", "--kubeconfig", control.NodeKubeconfig())
 		via = n.guard.Client
 	}
 	var flags []string

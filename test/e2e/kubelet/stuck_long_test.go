@@ -34,8 +34,9 @@ func sidecarOnly() []corev1.Container {
 
 func TestAPodWithAStuckShimCanGo(t *testing.T) {
 	needLongOnContainerd(t)
-	guard := suite.Operate(t, "exec: {startAllowance: 2s}\nrules: [{match: {container: audited}, exec: {mode: audit}}]")
-	c := startKubelet(t, startCluster(t), guard.Client)
+	control := startCluster(t)
+	guard := suite.Operate(t, "exec: {startAllowance: 2s}\nrules: [{match: {container: audited}, exec: {mode: audit}}]", "--kubeconfig", control.NodeKubeconfig())
+	c := startKubelet(t, control, guard.Client)
 	c.forceDelete = true
 	liveness := corev1.Container{LivenessProbe: probe(1, "true")}
 	hook := &corev1.Lifecycle{PreStop: &corev1.LifecycleHandler{Exec: &corev1.ExecAction{Command: []string{"sleep", "300"}}}}
@@ -81,6 +82,7 @@ func TestAPodWithAStuckShimCanGo(t *testing.T) {
 				return err
 			})
 			restarted.wantActs(t, guard, allThreeActs)
+			restarted.awaitEvent(t, "ShimKilled", "unresponsive shim")
 		},
 		"restarted beside a container that runs on": func(t *testing.T) { sparesASidecar(t, spared, guard) },
 		"audit": func(t *testing.T) {
@@ -108,12 +110,12 @@ func sparesASidecar(t *testing.T, d *doomed, guard *suite.Operated) {
 	d.stick(t)
 	d.awaitEvent(t, "Killing", "liveness")
 	time.Sleep(d.grace + goneWithin)
-	d.wantWholeGrace(t)
-	d.wantActs(t, guard, "enforce:signal enforce:kill_container")
+	d.wantUntouched(t)
+	d.wantActs(t, guard, "")
 	if !d.shimRuns() || len(node.Processes(containerID(p.Status.InitContainerStatuses[0]))) == 0 {
 		t.Error("the shim or the sidecar has gone")
 	}
-	suite.WantText(t, guard.Run(t, "status"), "would kill container sidecar, which is not being stopped")
+	suite.WantText(t, guard.Run(t, "status"), "would kill container sidecar; the app is left running")
 	guard.AwaitHealth(t, "stuck", 1, "from stopping")
 	d.wantGone(t, d.stickAndDelete(t))
 }

@@ -1,0 +1,146 @@
+//go:build e2e
+
+package kubelet_test
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/test/e2e/internal/suite"
+	"github.com/criguard/criguard/test/node"
+)
+
+const (
+	// waits is a check that hangs for as long as the app stalls. containerd does not end one in a child.
+	waits        = "while [ -e /shared/stall ]; do /bin/sleep 0.4; done"
+	waitsInChild = "(" + waits + "); true"
+	stallSeconds = 9
+)
+
+// workload is a container's probes, and the verdicts on them in the order of its spec.
+type workload struct {
+	container corev1.Container
+	verdicts  string
+}
+
+func workloads() map[string]workload {
+	check := func(period, threshold int, script string) *corev1.Probe {
+		p := probe(int32(threshold), "sh", "-c", script)
+		p.PeriodSeconds = seconds(period)
+		return p
+	}
+	patient := check(2, 3, waitsInChild)
+	patient.TimeoutSeconds = seconds(2 * stallSeconds)
+	const failsTwice = "[ -e /shared/stall ] || exit 0; echo >>/shared/n; [ $(wc -l </shared/n) -gt 2 ] || exit 1; "
+	slowStart := []string{"sh", "-c", fmt.Sprintf("sleep %d; : >/tmp/up; exec sleep 2147483647", seconds(stallSeconds))}
+	return map[string]workload{
+		"healthy":          {corev1.Container{LivenessProbe: check(2, 1, "true")}, "no change"},
+		"live":             {corev1.Container{LivenessProbe: check(2, 3, waitsInChild)}, "would restart"},
+		"live-tolerant":    {corev1.Container{LivenessProbe: check(2, 7, waitsInChild)}, "no change"},
+		"live-seldom":      {corev1.Container{LivenessProbe: check(6, 3, waitsInChild)}, "no change"},
+		"live-patient":     {corev1.Container{LivenessProbe: patient}, "no change"},
+		"live-as-is":       {corev1.Container{LivenessProbe: check(2, 3, waits)}, "no change"},
+		"live-after-exits": {corev1.Container{LivenessProbe: check(2, 4, failsTwice+waitsInChild)}, "would restart"},
+		"ready":            {corev1.Container{ReadinessProbe: check(2, 3, waitsInChild)}, "would go unready"},
+		"ready-tolerant":   {corev1.Container{ReadinessProbe: check(2, 7, waitsInChild)}, "no change"},
+		"ready-as-is":      {corev1.Container{ReadinessProbe: check(2, 2, "[ ! -e /shared/stall ]")}, "no change"},
+		"one-command":      {corev1.Container{LivenessProbe: check(4, 5, waitsInChild), ReadinessProbe: check(2, 2, waitsInChild)}, "no change, would go unready"},
+		"expanded": {corev1.Container{
+			Env: []corev1.EnvVar{{Name: "CHECK", Value: waits}}, LivenessProbe: check(2, 3, "($(CHECK)); true $$ $(UNSET)"),
+		}, "would restart"},
+		"start-up": {corev1.Container{Command: slowStart, StartupProbe: check(1, 3, "(until [ -e /tmp/up ]; do /bin/sleep 0.4; done); true")}, "would restart"},
+	}
+}
+
+// ofDeployment makes a pod look like one of a Deployment's, in a mode.
+func ofDeployment(name, mode string) func(*corev1.Pod) {
+	return func(p *corev1.Pod) {
+		p.Labels, p.Spec.HostNetwork = map[string]string{"mode": mode, "pod-template-hash": "7c9f6d5b84"}, true
+		p.OwnerReferences = []metav1.OwnerReference{{APIVersion: "apps/v1", Kind: "ReplicaSet", Name: name + "-7c9f6d5b84", UID: "1", Controller: new(true)}}
+	}
+}
+
+// suffered reports whether the container has restarted, and whether the pod has gone unready since a time.
+func (p *pod) suffered(t *testing.T, since time.Time) (restarted, unready bool) {
+	t.Helper()
+	got, err := p.Pod(t.Context(), p.name)
+	suite.Must(t, err)
+	return got.Status.ContainerStatuses[0].RestartCount > 0, slices.ContainsFunc(got.Status.Conditions, func(c corev1.PodCondition) bool {
+		return c.Type == corev1.PodReady && c.LastTransitionTime.After(since)
+	})
+}
+
+// forecastIsTrue gives each workload the same stall in audit and under enforcement.
+func (c *viewed) forecastIsTrue(t *testing.T) {
+	if !suite.OnContainerd() {
+		t.Skip("CRI-O ends these probes on time by itself, so enforcement changes nothing")
+	}
+	all, audited, enforced := workloads(), map[string]*pod{}, map[string]*pod{}
+	for name, w := range all {
+		audited[name], enforced[name] = c.run(t, w.container, 1, ofDeployment(name, "audit")), c.run(t, w.container, 1, ofDeployment(name, "enforce"))
+	}
+	each := func(f func(*pod)) {
+		for name := range all {
+			if name != "start-up" {
+				f(audited[name])
+				f(enforced[name])
+			}
+		}
+	}
+	each(func(p *pod) { p.await(t, "ready", ready) })
+	began := time.Now()
+	each(func(p *pod) { p.touch(t, "stall") })
+	time.Sleep(time.Duration(seconds(stallSeconds)) * time.Second)
+	each(func(p *pod) { suite.Must(t, os.Remove(p.file("stall"))) })
+
+	// A restart takes kubelet some seconds to report.
+	suite.Eventually(t, waitTimeout, func() error {
+		time.Sleep(node.Scale(2 * time.Second))
+		var reply criguardv1.ListProbesResponse
+		c.guard.JSON(t, &reply, "probes")
+		for name, w := range all {
+			var verdicts, outcomes []string
+			restartedAsIs, unreadyAsIs := audited[name].suffered(t, began)
+			restarted, unready := enforced[name].suffered(t, began)
+			first := ""
+			for _, p := range reply.GetProbes() {
+				if p.GetPod().GetName() != audited[name].name || first != "" && first != p.GetContainer().GetId() {
+					continue
+				}
+				first = p.GetContainer().GetId()
+				verdicts = append(verdicts, strings.ReplaceAll(strings.ToLower(strings.TrimPrefix(p.GetVerdict().String(), "VERDICT_")), "_", " "))
+				switch readiness := p.GetKind() == criguardv1.ProbeKind_PROBE_KIND_READINESS; {
+				case !readiness && restarted && !restartedAsIs:
+					outcomes = append(outcomes, "would restart")
+				case readiness && unready && !unreadyAsIs:
+					outcomes = append(outcomes, "would go unready")
+				default:
+					outcomes = append(outcomes, "no change")
+				}
+			}
+			if strings.Join(verdicts, ", ") != w.verdicts || !slices.Equal(verdicts, outcomes) {
+				return fmt.Errorf("%s: want %q, got the verdicts %q and the outcomes %q", name, w.verdicts, verdicts, outcomes)
+			}
+		}
+		return nil
+	})
+
+	row := func(name string) string {
+		return strings.Join(strings.Fields(c.guard.Run(t, "probes", "-n", "default", "--pod", audited[name].name)), " ")
+	}
+	suite.WantText(t, row("live"), "Deployment/live liveness would restart audit", " - sleep hung in sleep")
+	suite.WantText(t, row("ready-as-is"), "has reached its threshold")
+	c.guard.WantMetrics(t, map[string]float64{
+		`criguard_probe_forecast{container="app",kind="liveness",mode="audit",namespace="default",verdict="would_restart",workload="Deployment/live"}`:       1,
+		`criguard_probe_runs_total{container="app",kind="liveness",mode="audit",namespace="default",result="failed",workload="Deployment/live-after-exits"}`: 2,
+	})
+	audited["live"].awaitEvent(t, "ExecProbeWouldTimeOut", `liveness probe "sleep" timed out`)
+}
