@@ -17,6 +17,8 @@ const (
 	// sameStop is the longest gap between two calls of one stop, as between a
 	// hook and its StopContainer, or a container and its sidecar.
 	sameStop = 2 * time.Second
+	// viewLag is how much later than kubelet criguard may learn of a deletion.
+	viewLag = 2 * time.Second
 	// retention is how long after its last call a stop is remembered, at least.
 	retention = time.Minute
 )
@@ -28,6 +30,8 @@ type pod struct {
 	// deadline is when the grace period is over.
 	deadline  time.Time
 	underSoft bool
+	// deleted is set if the pod was when its stop began. One that is deleted later may have been evicted first.
+	deleted bool
 	// preempted is zero until it has been. audited is set once it would have been.
 	preempted time.Time
 	audited   bool
@@ -93,7 +97,7 @@ func (h *Handler) enter(c *index.Container, arrived time.Time, grace time.Durati
 	p := h.pods[c.Pod.UID]
 	if p == nil || len(p.calls) == 0 && (began.Sub(p.ended) > sameStop || c.Started.After(p.began)) {
 		p = &pod{Pod: c.Pod, began: began, underSoft: underSoft, calls: map[*index.Container]int{}}
-		h.pods[p.UID] = p
+		h.pods[p.UID], p.deleted = p, h.opts.Pods.Pod(c.Pod).Deleted()
 		h.passes.StopBegins(began)
 	}
 	p.calls[c]++
@@ -134,8 +138,9 @@ func (h *Handler) situation(settings config.Eviction) Situation {
 		if over(p) || spec != nil && spec.Critical {
 			continue
 		}
+		p.deleted = p.deleted || now.Sub(p.began) < viewLag && spec.Deleted()
 		stop := Stop{Pod: p.UID, Began: p.began, Ended: p.ended, UnderSoft: p.underSoft, Preempted: p.preempted}
-		stop.Exempt, stop.Deleted = h.exempts(settings, p.Pod), spec != nil && !spec.GraceEnds.IsZero() && !spec.Evicted
+		stop.Exempt, stop.Deleted = h.exempts(settings, p.Pod), p.deleted
 		s.Stops = append(s.Stops, stop)
 	}
 	return s

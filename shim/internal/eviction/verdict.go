@@ -28,7 +28,7 @@ type Stop struct {
 	// UnderSoft is true if a soft threshold was crossed when it began.
 	UnderSoft bool
 	Exempt    bool
-	// Deleted is true if the pod is known to have been deleted, and not to have been evicted.
+	// Deleted is true if the pod is known to have been deleted by the time that its stop began.
 	Deleted bool
 	// Preempted is when that was done, or zero.
 	Preempted time.Time
@@ -101,7 +101,9 @@ func (s Situation) Judge() (Verdict, []string) {
 
 	verdict, candidate := BlockedByStop, atOnset
 	if len(inFlight(atOnset)) == 0 || !s.SoftDue {
-		if quiet < longSilence {
+		// kubelet may have been waiting for a deleted pod that has just ended.
+		justEnded := func(stop Stop) bool { return stop.Deleted && before(stop) && s.Now.Sub(stop.Ended) < cleanup }
+		if quiet < longSilence || slices.ContainsFunc(s.Stops, justEnded) {
 			return NotBlocked, nil
 		}
 		if slices.ContainsFunc(s.Stops, atOnset) || !s.SoftDue {

@@ -49,6 +49,7 @@ func TestJudge(t *testing.T) {
 		"a deletion as the passes ceased":     {120, 105, []Stop{deleted, evicted}, BlockedByStop, "[evicted]"},
 		"only that deletion":                  {120, 105, []Stop{deleted}, NotBlocked, "[]"},
 		"the deleted pod is all that is left": {146, 50, []Stop{deleted}, BlockedOrHeld, "[deleted]"},
+		"the deleted pod has just ended":      {161, 50, []Stop{draining, with(deleted, func(s *Stop) { s.Ended = at(160) })}, NotBlocked, "[]"},
 		"it may be another":                   {146, 50, []Stop{deleted, draining}, BlockedByExempt, "[deleted]"},
 		"kubelet is only slow":                {140, 50, []Stop{draining}, NotBlocked, "[]"},
 		"the pod was stopping already":        {146, 50, []Stop{draining, later}, BlockedOrHeld, "[draining]"},

@@ -46,10 +46,10 @@ type call struct {
 	// key stands for the command and asked, and name is its script's or program's.
 	key  probestats.Key
 	name string
-	// pod is nil unless the view of pods has it. specs are its probes with this
-	// command, and kinds are those of them that this call may be.
+	// workload is empty unless the view of pods has the pod, or had it for an earlier criguard.
+	workload string
+	// pod is nil unless the view of pods has it. kinds are those of its probes that this call may be.
 	pod   *pods.Pod
-	specs []probestats.Spec
 	kinds []probestats.Kind
 	// probe is nil unless asked is set.
 	probe *probe
@@ -76,21 +76,14 @@ func (c *call) classify() {
 		c.kind = config.Hook
 	}
 	c.timeout, c.key = c.settings.Limit(c.kind, c.asked), probestats.KeyOf(c.asked, c.request.GetCmd())
-	c.name, c.specs = c.registry.nameOf(c), c.pod.Probes(c.container.Name, c.key)
+	c.name = c.registry.nameOf(c)
 }
 
 // complete adds to a run what is known of its call.
 func (c *call) complete(run probestats.Run) probestats.Run {
 	_, ready := c.pod.State(c.container.Name, c.container.ID)
-	run.Arrived, run.Kinds, run.Ready = c.arrived, c.kinds, ready
+	run.Arrived, run.Kinds, run.Ready = c.arrived, c.kinds, ready || c.pod == nil
 	return run
-}
-
-func (c *call) workload() string {
-	if c.pod == nil {
-		return ""
-	}
-	return c.pod.Workload
 }
 
 func (c *call) findForkTags() {

@@ -51,7 +51,7 @@ func (c *call) subject() breaker.Probe {
 
 // arrive returns the answer to a retry, or nil if the command is to run.
 func (b *circuit) arrive(c *call) error {
-	if c.asked == 0 || len(c.specs) == 1 && c.specs[0].Kind == probestats.Readiness {
+	if c.asked == 0 {
 		return nil
 	}
 	b.mu.Lock()

@@ -3,6 +3,7 @@ package execsync
 import (
 	"context"
 	"math"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -20,6 +21,7 @@ import (
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/process"
 	"github.com/criguard/criguard/runtime/proctree"
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/journal"
 	"github.com/criguard/criguard/shim/internal/pods"
@@ -159,7 +161,10 @@ func inBubble(t *testing.T, name string, test func(*world)) {
 	t.Run(name, func(t *testing.T) {
 		synctest.Test(t, func(t *testing.T) {
 			t.Helper()
-			test(newWorld(t))
+			before := rescue.Count()
+			if test(newWorld(t)); rescue.Count() > before && !strings.Contains(t.Name(), "Panic") {
+				t.Error("a panic was recovered")
+			}
 		})
 	})
 }

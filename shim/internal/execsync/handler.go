@@ -204,7 +204,9 @@ func (h *Handler) newCall(ctx context.Context, raw []byte, forward proxy.Forward
 	if c.settings = h.opts.Control.Settings(c.container); c.settings.Mode == config.Off {
 		return nil
 	}
-	c.pod = h.opts.Pods.Pod(c.container.Pod)
+	if c.pod = h.opts.Pods.Pod(c.container.Pod); c.pod != nil {
+		c.workload = c.pod.Workload
+	}
 	c.classify()
 	if c.timeout > 0 {
 		c.throttledBefore = c.throttledSoFar()

@@ -21,6 +21,8 @@ var (
 	wrappers = []string{"exec", "command", "env", "timeout", "nice", "setsid", "nohup", "busybox"}
 	// scaffolding is what a script does around its check.
 	scaffolding = []string{":", ".", "[", "cd", "echo", "exit", "false", "printf", "read", "set", "source", "test", "trap", "true", "umask", "unset", "wait"}
+	// utilities name a script only if it runs nothing else.
+	utilities = []string{"awk", "basename", "cat", "cut", "date", "dirname", "grep", "head", "hostname", "sed", "sleep", "tail", "tr", "wc"}
 )
 
 // commandName returns the name of the script or program that a command is for,
@@ -48,7 +50,10 @@ func innerName(words []string, depth int) string {
 	inline := false
 	for i := 1; i < len(words); i++ {
 		switch word := words[i]; {
-		case strings.HasPrefix(word, "--"):
+		case word == "--" || word == "--login" || word == "--noprofile" || word == "--norc":
+		case strings.IndexAny(word, "-+") == 0 && (strings.HasPrefix(word, "--") || strings.ContainsAny(word, "sO")):
+			// What follows may be a value or an argument.
+			return ""
 		case strings.IndexAny(word, "-+") == 0:
 			if inline = inline || strings.Contains(word, "c"); strings.HasSuffix(word, "o") {
 				i++
@@ -70,18 +75,20 @@ func scriptName(script string, depth int) (name string) {
 	if err != nil {
 		return ""
 	}
+	open := func() bool { return name == "" || slices.Contains(utilities, name) }
 	syntax.Walk(file, func(node syntax.Node) bool {
-		if call, ok := node.(*syntax.CallExpr); ok && name == "" {
+		if call, ok := node.(*syntax.CallExpr); ok && open() {
 			words := make([]string, len(call.Args))
 			for i, word := range call.Args {
 				words[i] = literal(word.Parts)
 			}
-			if found := innerName(words, depth); !slices.Contains(scaffolding, found) && !strings.Contains(found, "$") {
+			found := innerName(words, depth)
+			if found != "" && !slices.Contains(scaffolding, found) && !strings.Contains(found, "$") && (name == "" || !slices.Contains(utilities, found)) {
 				name = found
 			}
 		}
 		_, isFunction := node.(*syntax.FuncDecl)
-		return name == "" && !isFunction
+		return open() && !isFunction
 	})
 	return name
 }

@@ -15,7 +15,7 @@ func TestCommandName(t *testing.T) {
 		{"ping.sh", []string{"sh", "-c", "/health/ping.sh 5"}},
 		{"ping.sh", []string{"/bin/bash", "-e", "/health/ping.sh", "secret"}},
 		{"pg_isready", []string{"/bin/sh", "-c", "-e", "exec pg_isready -U secret"}},
-		{"mysqladmin", []string{"bash", "-euo", "pipefail", "-c", "PASSWORD='a secret'\nif [[ -f x ]]; then :; fi\nmysqladmin status -p\"$PASSWORD\""}},
+		{"mysqladmin", []string{"bash", "-euo", "pipefail", "-c", "PASSWORD='a secret'\nif [[ -f x ]]; then PASSWORD=$(cat x); fi\nmysqladmin status -p\"$PASSWORD\""}},
 		{"redis-cli", []string{"sh", "-ec", `[ "$(timeout 5 redis-cli -a secret ping)" = PONG ]`}},
 		{"check", []string{"timeout", "-k", "1", "5s", "env", "TOKEN=secret", "sh", "-c", `cd /app && "$HOME/bin/check" | grep -q ok`}},
 		{"env", []string{"env", "-u", "secret", "check"}},
@@ -23,6 +23,9 @@ func TestCommandName(t *testing.T) {
 		{"sh", []string{"sh", "-c", "test -e /tmp/secret"}},
 		{"sh", []string{"sh", "-c", "PASSWORD='an open secret"}},
 		{"sh", []string{"sh", "-c", strings.Repeat("(", 1<<20)}},
+		{"sh", []string{"sh", "-s", "secret"}},
+		{"bash", []string{"bash", "-O", "extglob", "-c", "check"}},
+		{"cat", []string{"sh", "-c", "cat /tmp/healthy | grep ok"}},
 		{"sh", []string{"sh"}},
 		{"", nil},
 	} {

@@ -197,8 +197,9 @@ func TestStoredRecord(t *testing.T) {
 			for i, p := range next.Probes() {
 				want(t, "the same", reflect.DeepEqual(p.Summary, w.Probes()[i].Summary) && p.Workload == "Pod/web", true)
 			}
-			next.probe()
-			want(t, "probes after another run", len(next.Probes()), 4)
+			// The view has yet to list the pods.
+			next.probe().wantOutput("ok")
+			want(t, "after another run", fmt.Sprint(len(next.Probes()), next.Probes()[3].Workload), "4Pod/web")
 		}
 	})
 	inBubble(t, "is bounded", func(w *world) {

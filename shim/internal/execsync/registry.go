@@ -88,8 +88,9 @@ func (r *registry) begin(c *call) int {
 	r.count(c, Counts{Execs: 1})
 	if c.asked > 0 {
 		c.probe = r.probed(c.container).probe(c)
+		c.workload = cmp.Or(c.workload, c.probe.command.Workload)
 		c.probe.command, c.probe.arrived = c.describeCommand(), c.arrived
-		c.probe.record.Expect(c.specs)
+		c.probe.record.Expect(c.pod.Probes(c.container.Name, c.key))
 		c.probe.record.Arrive(c.arrived)
 		started, _ := c.pod.State(c.container.Name, c.container.ID)
 		c.kinds = c.probe.record.KindsOf(c.arrived, started)

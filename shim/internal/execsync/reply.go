@@ -182,7 +182,7 @@ var notFound = regexp.MustCompile(`executable file .*not found|exec: .*: stat .*
 func (c *call) cannotRun(err error) finding {
 	cause := status.Convert(err).Message()
 	missing := notFound.MatchString(cause)
-	if command := c.request.GetCmd(); len(command) > 0 && !c.opts.ShowArgs && strings.ContainsAny(command[0], " \t\n=") {
+	if command := c.request.GetCmd(); len(command) > 0 && strings.ContainsAny(command[0], " \t\n=") {
 		// The runtime quotes it, in ways that differ, and it is more than a program's name.
 		cause = "its first element is a whole command line, not a program"
 	}

@@ -61,7 +61,7 @@ func (c *call) report(f finding) *timeouts.Error {
 		RuntimeError:   f.runtimeError,
 		Hold:           describeHold(c.circuit.timeOut(c, f.reason)),
 	}
-	detail.Pod.Workload = c.workload()
+	detail.Pod.Workload = c.workload
 	for _, kind := range c.kinds {
 		detail.ProbeKinds = append(detail.ProbeKinds, DescribeProbeKind(kind))
 	}

@@ -53,7 +53,7 @@ func (r *registry) countResult(c *call, result probestats.Result) {
 	for i, kind := range c.kinds {
 		kinds[i] = string(kind)
 	}
-	key := ResultsKey{c.countsKey(), c.pod.Workload, strings.Join(kinds, "+")}
+	key := ResultsKey{c.countsKey(), c.workload, strings.Join(kinds, "+")}
 	results := r.results[key]
 	results[result]++
 	r.results[key] = results

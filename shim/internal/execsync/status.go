@@ -48,7 +48,7 @@ type Command struct {
 }
 
 func (c *call) describeCommand() Command {
-	return Command{Container: c.container, Workload: c.workload(), Program: program(c.request.GetCmd()), Name: c.name, Args: c.command(), Mode: c.settings.Mode}
+	return Command{Container: c.container, Workload: c.workload, Program: program(c.request.GetCmd()), Name: c.name, Args: c.command(), Mode: c.settings.Mode}
 }
 
 // Exec is a call in flight.

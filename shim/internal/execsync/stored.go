@@ -102,7 +102,7 @@ func (r *registry) store() (probes []storedProbe) {
 }
 
 // Restore takes up a stored record, before the first call. The short circuit's
-// state holds only if no call was missed, which seamless says.
+// state, and the runs in flight, hold only if no call was missed, which seamless says.
 func (h *Handler) Restore(data []byte, seamless bool) error {
 	var s stored
 	if err := json.Unmarshal(data, &s); err != nil {
@@ -125,7 +125,7 @@ func (h *Handler) Restore(data []byte, seamless bool) error {
 		c := h.registry.probed(&index.Container{ID: p.ContainerID, Name: p.Container, Pod: index.Pod{Namespace: p.Namespace, Name: p.Pod, UID: p.PodUID}})
 		if len(c.probes) < maxProbes {
 			c.probes = append(c.probes, &probe{
-				key: p.Key, arrived: p.Arrived, hungIn: p.HungIn, missing: p.Missing, record: p.Record.Load(),
+				key: p.Key, arrived: p.Arrived, hungIn: p.HungIn, missing: p.Missing, record: p.Record.Load(seamless),
 				command: Command{Container: c.Container, Workload: p.Workload, Program: p.Program, Name: p.Name, Mode: p.Mode},
 			})
 		}

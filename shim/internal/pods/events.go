@@ -14,9 +14,9 @@ import (
 
 const (
 	component = "criguard"
-	// An object gets eventBurst events of one reason, and then one a minute.
+	// An object gets eventBurst events of one reason, and then one in five minutes.
 	eventBurst = 10
-	eventRate  = 1.0 / 60
+	eventRate  = 1.0 / 300
 	// rememberedEvents is how many are kept for merging with their repeats.
 	rememberedEvents = 512
 )

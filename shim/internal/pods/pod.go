@@ -34,8 +34,6 @@ type Pod struct {
 	Annotations map[string]string
 	// Critical is true if kubelet never evicts it.
 	Critical bool
-	// Evicted is true if kubelet has said that it is evicting it.
-	Evicted bool
 	// GraceEnds is zero unless the pod has been deleted.
 	GraceEnds  time.Time
 	containers []container
@@ -79,6 +77,11 @@ func (p *Pod) CurrentLabels(sandbox index.Pod) map[string]string {
 	return current
 }
 
+// Deleted reports whether the pod is known to have been.
+func (p *Pod) Deleted() bool {
+	return p != nil && !p.GraceEnds.IsZero()
+}
+
 // Probes returns those of a container that have a command. A nil Pod has none.
 func (p *Pod) Probes(container string, command probestats.Key) (specs []probestats.Spec) {
 	for _, probe := range p.container(container).probes {
@@ -116,9 +119,6 @@ func Summarize(pod *corev1.Pod) *Pod {
 	if pod.DeletionTimestamp != nil && !static {
 		p.GraceEnds = pod.DeletionTimestamp.Time
 	}
-	p.Evicted = pod.Status.Reason == "Evicted" || slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool {
-		return c.Type == corev1.DisruptionTarget && c.Reason == corev1.PodReasonTerminationByKubelet
-	})
 	for key, value := range pod.Annotations {
 		if strings.HasPrefix(key, annotationPrefix) {
 			if p.Annotations == nil {

@@ -67,10 +67,13 @@ func (f *forecast) add(run Run, inFlight bool) {
 	if f.Kind == Readiness && !run.Ready && f.seen.length+f.enforced.length == 0 {
 		return
 	}
+	f.enforced.addEnforced(run, f.Period)
 	if !inFlight {
 		f.seen.add(run, run.Result, f.Period, 0)
+	} else if f.seen.length+1 >= f.Threshold {
+		// kubelet acts on this run as things are, once it has the answer.
+		return
 	}
-	f.enforced.addEnforced(run, f.Period)
 	f.judge(f.seen.length, f.enforced.length)
 }
 
@@ -91,9 +94,11 @@ func (f *forecast) judge(seen, enforced int) {
 func (r *Record) Expect(specs []Spec) {
 	for _, spec := range specs {
 		if !slices.ContainsFunc(r.forecasts, func(f forecast) bool { return f.Kind == spec.Kind }) {
-			// The spec may have become known late.
+			// The spec may have become known late. The failures so far tell nothing if they may be a start-up probe's.
 			f := forecast{Forecast: Forecast{Spec: spec, Verdict: NoChange}}
-			f.judge(r.seen.longest, r.enforced.longest)
+			if len(specs) == 1 || !slices.ContainsFunc(specs, func(s Spec) bool { return s.Kind == Startup }) {
+				f.judge(r.seen.longest, r.enforced.longest)
+			}
 			r.forecasts = append(r.forecasts, f)
 			if r.cadence.period == 0 || spec.Period < r.cadence.period {
 				r.cadence.period = spec.Period

@@ -92,6 +92,36 @@ func TestRunsThatAreStillHanging(t *testing.T) {
 	}
 }
 
+func TestStallThatEndsForAnotherProberFirst(t *testing.T) {
+	r, run := tell(Spec{Liveness, 10 * time.Second, 3}, []Run{quick(0, Passed)}), hung(10, 71)
+	run.Kinds = []Kind{Liveness}
+	r.Overdue(run)
+	r.Add(quick(70, Passed))
+	if r.Add(run); verdict(r) != WouldRestart {
+		t.Error(verdict(r))
+	}
+}
+
+func TestLastFailureInFlightIsNoChange(t *testing.T) {
+	r, run := tell(Spec{Liveness, 10 * time.Second, 3}, []Run{hung(0, 2), hung(10, 12)}), hung(20, 22)
+	run.Kinds = []Kind{Liveness}
+	if r.Overdue(run); r.Summary(run.Answered).Forecasts[0].Verdict != NoChange {
+		t.Error("kubelet restarts it as things are")
+	}
+}
+
+func TestStallAcrossAnUpgrade(t *testing.T) {
+	r, run := tell(Spec{Liveness, 10 * time.Second, 3}, []Run{quick(0, Passed)}), hung(10, 100)
+	run.Kinds = []Kind{Liveness}
+	r.Overdue(run)
+	for callsGoOn, want := range map[bool]Verdict{true: WouldRestart, false: NoChange} {
+		next := r.Store(at(15 * time.Second)).Load(callsGoOn)
+		if next.Arrive(run.Answered); verdict(next) != want || next.timeouts != 1 {
+			t.Errorf("with calls that go on (%t): got %+v", callsGoOn, next)
+		}
+	}
+}
+
 func TestOnlyAReadyContainerCanGoUnready(t *testing.T) {
 	r, run := tell(Spec{Readiness, time.Second, 3}, nil), hung(0, 60)
 	run.Kinds = []Kind{Readiness}
@@ -104,6 +134,14 @@ func TestSpecThatComesLate(t *testing.T) {
 	r := New(time.Second)
 	r.Add(hung(0, 60))
 	if r.Expect([]Spec{{Liveness, 10 * time.Second, 3}}); verdict(r) != WouldRestart {
+		t.Error(verdict(r))
+	}
+}
+
+func TestLateSpecWithASharedStartUpCommand(t *testing.T) {
+	r := New(time.Second)
+	r.Add(hung(0, 60))
+	if r.Expect([]Spec{{Liveness, 10 * time.Second, 3}, {Startup, 10 * time.Second, 30}}); verdict(r) != NoChange {
 		t.Error(verdict(r))
 	}
 }
@@ -169,7 +207,7 @@ func TestStoredRecordIsTheSame(t *testing.T) {
 	if err != nil || json.Unmarshal(data, &stored) != nil {
 		t.Fatal(err)
 	}
-	loaded := stored.Load()
+	loaded := stored.Load(true)
 	for _, r := range []*Record{r, loaded} {
 		r.Add(hung(55, 90))
 	}

@@ -60,16 +60,22 @@ type Record struct {
 	timeout time.Duration
 
 	runs, timeouts, failures, errored uint64
-	// passed is set by the first pass, and lastPass is when the latest arrived.
-	passed           bool
-	lastPass         time.Time
-	finished, cutOff histogram
-	cadence          cadence
-	seen, enforced   streak
-	forecasts        []forecast
-	errors           errorStreak
+	passed                            bool
+	finished, cutOff                  histogram
+	cadence                           cadence
+	seen, enforced                    streak
+	forecasts                         []forecast
+	errors                            errorStreak
 	// overdue are the runs in flight that enforcement would have failed by now.
-	overdue []Run
+	overdue []overdue
+}
+
+type overdue struct {
+	Run
+	// counted is set once a later pass has shown that the app's stall is over.
+	counted bool
+	// inherited is set if an earlier criguard has the call. Only the next arrival shows that it has ended.
+	inherited bool
 }
 
 // New returns the record of a probe with the given timeout.
@@ -79,18 +85,23 @@ func New(timeout time.Duration) *Record {
 
 // Arrive notes a call. Add must follow.
 func (r *Record) Arrive(at time.Time) {
+	r.endInherited(func(Run) time.Time { return at })
 	r.cadence.add(at)
 }
 
 // Overdue notes that enforcement would have failed a call that is still in flight.
 func (r *Record) Overdue(run Run) {
 	run.Enforced = TimedOut
-	r.overdue = append(r.overdue, run)
+	r.overdue = append(r.overdue, overdue{Run: run})
 }
 
 // Add notes how a call ended.
 func (r *Record) Add(run Run) {
-	r.overdue = slices.DeleteFunc(r.overdue, func(o Run) bool { return o.Arrived.Equal(run.Arrived) })
+	counted := false
+	r.overdue = slices.DeleteFunc(r.overdue, func(o overdue) bool {
+		counted = counted || o.counted && o.Arrived.Equal(run.Arrived)
+		return o.Arrived.Equal(run.Arrived)
+	})
 	r.runs++
 	switch {
 	case run.Ran == nil:
@@ -104,7 +115,8 @@ func (r *Record) Add(run Run) {
 	}
 	switch run.Enforced {
 	case Passed:
-		r.passed, r.lastPass = true, run.Arrived
+		r.passed = true
+		r.countOverdue(run.Arrived)
 	case Failed:
 		r.failures++
 	case TimedOut:
@@ -115,14 +127,32 @@ func (r *Record) Add(run Run) {
 	}
 	r.cadence.end(run)
 	r.seen.add(run, run.Result, r.cadence.period, 0)
-	r.foretell(run, false)
+	if !counted {
+		r.foretell(run, false)
+	}
+}
+
+// countOverdue counts the runs that were overdue by a time, as if they ended then.
+func (r *Record) countOverdue(by time.Time) {
+	for i, o := range r.overdue {
+		if !o.counted && !by.Before(o.Due) {
+			o.Answered, r.overdue[i].counted = by, true
+			r.foretell(o.Run, true)
+		}
+	}
+}
+
+func (r *Record) endInherited(at func(Run) time.Time) {
+	for _, o := range slices.Clone(r.overdue) {
+		if o.inherited {
+			o.Answered, o.Result = at(o.Run), TimedOut
+			r.cadence.inFlight++
+			r.Add(o.Run)
+		}
+	}
 }
 
 func (r *Record) foretell(run Run, inFlight bool) {
-	// A later run has passed while this one hung, so it was not the app that stalled.
-	if !run.Due.IsZero() && r.lastPass.After(run.Due) {
-		run.Answered = run.Due
-	}
 	r.enforced.addEnforced(run, r.cadence.period)
 	for i := range r.forecasts {
 		if slices.Contains(run.Kinds, r.forecasts[i].Kind) {
@@ -134,11 +164,8 @@ func (r *Record) foretell(run Run, inFlight bool) {
 // asOf returns a copy in which the overdue runs count for as long as they have hung.
 func (r *Record) asOf(now time.Time) *Record {
 	c := *r
-	c.forecasts = slices.Clone(r.forecasts)
-	for _, run := range r.overdue {
-		run.Answered = now
-		c.foretell(run, true)
-	}
+	c.forecasts, c.overdue = slices.Clone(r.forecasts), slices.Clone(r.overdue)
+	c.countOverdue(now)
 	return &c
 }
 

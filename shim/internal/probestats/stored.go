@@ -17,6 +17,16 @@ type Stored struct {
 	Seen      storedStreak     `json:"seen,omitzero"`
 	Enforced  storedStreak     `json:"enforced,omitzero"`
 	Forecasts []storedForecast `json:"forecasts,omitempty"`
+	Overdue   []storedRun      `json:"overdue,omitempty"`
+}
+
+// storedRun was still in flight at Stored.
+type storedRun struct {
+	Arrived time.Time `json:"arrived"`
+	Due     time.Time `json:"due"`
+	Stored  time.Time `json:"stored"`
+	Kinds   []Kind    `json:"kinds,omitempty"`
+	Ready   bool      `json:"ready,omitzero"`
 }
 
 // storedBucket is its longest span, and its count.
@@ -39,9 +49,8 @@ type storedForecast struct {
 	Enforced  storedStreak  `json:"enforced,omitzero"`
 }
 
-// Store returns the record as of now, with what the overdue runs have shown so far.
+// Store returns the record as of now.
 func (r *Record) Store(now time.Time) Stored {
-	r = r.asOf(now)
 	s := Stored{
 		Timeout: r.timeout, Period: r.cadence.period, Runs: r.runs, Timeouts: r.timeouts, Failures: r.failures, Errors: r.errored, Passed: r.passed,
 		Finished: r.finished.store(), CutOff: r.cutOff.store(), Seen: r.seen.store(), Enforced: r.enforced.store(),
@@ -49,11 +58,17 @@ func (r *Record) Store(now time.Time) Stored {
 	for _, f := range r.forecasts {
 		s.Forecasts = append(s.Forecasts, storedForecast{f.Kind, f.Period, f.Threshold, f.Verdict, f.Reached, f.seen.store(), f.enforced.store()})
 	}
+	for _, o := range r.overdue {
+		if !o.counted {
+			s.Overdue = append(s.Overdue, storedRun{o.Arrived, o.Due, now, o.Kinds, o.Ready})
+		}
+	}
 	return s
 }
 
-// Load returns the record that s was made of.
-func (s Stored) Load() *Record {
+// Load returns the record that s was made of. callsGoOn is true after an upgrade,
+// which breaks none. Otherwise those in flight count as far as they were seen.
+func (s Stored) Load(callsGoOn bool) *Record {
 	r := &Record{
 		timeout: s.Timeout, cadence: cadence{period: max(s.Period, 0)}, runs: s.Runs, timeouts: s.Timeouts, failures: s.Failures, errored: s.Errors, passed: s.Passed,
 		finished: loadHistogram(s.Finished), cutOff: loadHistogram(s.CutOff), seen: s.Seen.load(), enforced: s.Enforced.load(),
@@ -61,6 +76,13 @@ func (s Stored) Load() *Record {
 	for _, f := range s.Forecasts {
 		spec := Spec{f.Kind, max(f.Period, minPeriod), f.Threshold}
 		r.forecasts = append(r.forecasts, forecast{Forecast{spec, f.Verdict, f.Reached}, f.Seen.load(), f.Enforced.load()})
+	}
+	for _, o := range s.Overdue {
+		run := Run{Arrived: o.Arrived, Due: o.Due, Answered: o.Stored, Enforced: TimedOut, Kinds: o.Kinds, Ready: o.Ready}
+		r.overdue = append(r.overdue, overdue{Run: run, inherited: true})
+	}
+	if !callsGoOn {
+		r.endInherited(func(run Run) time.Time { return run.Answered })
 	}
 	return r
 }
