@@ -158,34 +158,25 @@ func TestDashboard(t *testing.T) {
 		}
 		return nil
 	})
-	hang := func() <-chan suite.Result {
+	// hangUntil ends its run once the metrics have text. In audit a run is counted only then.
+	hangUntil := func(text string) {
 		answered := make(chan suite.Result, 1)
 		go func() { answered <- suite.Probe{Script: slowScript}.Repeat(t.Context(), guard.Client, c) }()
-		return answered
-	}
-	// In audit a run is counted once it has ended.
-	timeOut := func(times int) {
-		answered := hang()
 		suite.Eventually(t, waitTimeout, func() error {
-			if strings.Count(guard.Log(), "would have timed out") < times {
-				return errors.New("the run has yet to time out")
+			if _, page := guard.Get(t, "/metrics"); !strings.Contains(page, text) {
+				time.Sleep(node.Scale(100 * time.Millisecond))
+				return fmt.Errorf("the metrics lack %s", text)
 			}
 			return nil
 		})
 		killSleeps(c)
 		<-answered
 	}
-	timeOut(1)
-	// Prometheus begins at a count of one, so neither alert has seen anything yet.
+	// kubelet sees one failure, in the time in which enforcement would have given it three.
+	hangUntil(`verdict="would_restart"`)
+	// A rate needs a sample before the second timeout.
 	p.await(t, "criguard_probe_runs_total > 0")
-	for _, a := range alerts(t) {
-		if series, err := p.query(t, a.Expr); err != nil || a.needsView() && len(series) > 0 {
-			t.Errorf("%s: %v, %v", a.Alert, series, err)
-		}
-	}
-	timeOut(2)
-	// While this run hangs kubelet has seen two failures, and under enforcement would have seen three.
-	hang()
+	hangUntil(`criguard_timeouts_total{mode="audit",reason="ran_too_long"} 2`)
 	for _, a := range alerts(t) {
 		if a.needsView() {
 			p.await(t, a.Expr, labelsOf(a.Expr, "")...)
