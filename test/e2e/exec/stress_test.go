@@ -108,7 +108,7 @@ func (s *stress) run(execs int) {
 			select {
 			case <-done:
 				return
-			case <-time.After(node.Scale(time.Duration(random.IntN(360)) * time.Millisecond)):
+			case <-time.After(node.Scale(time.Duration(random.IntN(280)) * time.Millisecond)):
 				c := s.containers[random.IntN(stressContainers)]
 				streamer.Go(func() { s.stream(c) })
 			}
