@@ -8,9 +8,11 @@ include deploy/package/dist.mk
 export CGO_ENABLED := 0
 include test/bench/bench.mk
 
-# Timing tests need the machine to themselves, so the node's suites run one at a time.
 UNIT = $(shell go list -f '{{if or .TestGoFiles .XTestGoFiles}}{{.ImportPath}}{{end}}' ./...)
-E2E := CRIGUARD_TEST_REQUIRE="node $(CRIGUARD_TEST_REQUIRE)" go test -tags e2e -count=1 -p 1
+E2E := CRIGUARD_TEST_REQUIRE="node $(CRIGUARD_TEST_REQUIRE)" go test -tags e2e -count=1
+# Suites that check deadlines run two at a time, and those that keep the cores busy alone.
+BUSY := ./test/e2e/kubelet ./test/e2e/plugin
+QUIET = $(filter-out $(BUSY) ./test/e2e/internal ./test/e2e/critest,$(wildcard ./test/e2e/*))
 # These mostly wait, and their limits are in seconds, so they share the machine.
 PATIENT_eviction := TestEviction
 PATIENT_faults := TestCrash|TestStalledNode
@@ -38,7 +40,9 @@ demo: $(NODE_TOOLS)
 	@$(TOOLS)/bin/demo
 
 test: $(NODE_TOOLS) tracee-helper
-	$(E2E) -timeout 15m -v -skip '$(PATIENT)' ./test/e2e/... | $(SUMMARY)
+	go build -o $(TOOLS)/bin ./cmd/criguard
+	$(E2E) -p 2 -timeout 15m -v $(QUIET) | $(SUMMARY)
+	$(E2E) -p 1 -timeout 15m -v -skip '$(PATIENT)' $(BUSY) ./test/e2e/critest | $(SUMMARY)
 	$(MAKE) --no-print-directory -j 3 --output-sync test-eviction test-critest test-unit test-faults
 	CRIGUARD_TEST_RACE=1 $(E2E) -run 'Stress' ./test/e2e/exec
 
@@ -54,7 +58,7 @@ test-eviction test-faults test-critest: test-%:
 	$(E2E) -timeout 15m -v -run '$(PATIENT_$*)' ./test/e2e/$(if $(filter critest,$*),critest,kubelet) | $(SUMMARY)
 
 test-plugin: $(NODE_TOOLS) tracee-helper
-	CRIGUARD_TEST_RUNTIMES=plugin $(E2E) -timeout 30m -v ./test/e2e/{serve,exec,stats,kubelet} | $(SUMMARY)
+	CRIGUARD_TEST_RUNTIMES=plugin $(E2E) -p 1 -timeout 30m -v ./test/e2e/{serve,exec,stats,kubelet} | $(SUMMARY)
 
 SOAK ?= 20m
 soak: $(NODE_TOOLS)
@@ -65,7 +69,7 @@ test-vm: $(NODE_TOOLS) tracee-helper
 	test/vm/run
 
 test-long: $(NODE_TOOLS) $(CRITEST) tracee-helper
-	CRIGUARD_TEST_LONG=1 $(E2E) -v -timeout 90m ./test/e2e/...
+	CRIGUARD_TEST_LONG=1 $(E2E) -p 1 -v -timeout 3h ./test/e2e/...
 
 # A cache that another checkout has filled holds that one's paths, which the exclusions miss.
 lint: $(TOOLS)/bin/golangci-lint
