@@ -2,11 +2,13 @@ package shim
 
 import (
 	"context"
+	"slices"
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/containerd"
+	"github.com/criguard/criguard/runtime/evictionsignal"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/kubelet"
 	"github.com/criguard/criguard/shim/config"
@@ -66,12 +68,13 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Log:     opts.Log,
 	}
 	s.shims = stuckshim.New(stuckshim.Options{
-		Runtime:  client,
-		Index:    s.index,
-		FindShim: func(podID string, c *index.Container) (stuckshim.Shim, error) { return inspector.Shim(podID, c) },
-		Mode:     s.mode,
-		Event:    s.control.pods.Event,
-		Log:      opts.Log,
+		Runtime:       client,
+		Index:         s.index,
+		FindShim:      func(podID string, c *index.Container) (stuckshim.Shim, error) { return inspector.Shim(podID, c) },
+		Mode:          s.mode,
+		BlamedForShim: s.blamedForShim,
+		Event:         s.control.pods.Event,
+		Log:           opts.Log,
 	})
 	s.stops = eviction.New(eviction.Options{
 		Runtime:     client,
@@ -180,6 +183,13 @@ func (s *Shim) mode(c *index.Container) config.Mode {
 		return config.Off
 	}
 	return s.control.nodeSettings(c).Mode
+}
+
+// blamedForShim needs the view of pods, as a deletion or an eviction sends the same calls.
+func (s *Shim) blamedForShim(c *index.Container) bool {
+	pod := s.control.pods.Pod(c.Pod)
+	return s.control.pods.Status().Watching && pod.HasExecLiveness(c.Name) && !pod.Deleted() && s.execs.Stalled(c.ID) &&
+		!slices.ContainsFunc(s.signals.Read(), func(r evictionsignal.Reading) bool { return r.Soft.Crossed() || r.Hard.Crossed() })
 }
 
 // ping takes the locks that every probe needs, so that a deadlock shows.

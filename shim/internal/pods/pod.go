@@ -92,6 +92,11 @@ func (p *Pod) Probes(container string, command probestats.Key) (specs []probesta
 	return specs
 }
 
+// HasExecLiveness reports whether a container has an exec probe that restarts it.
+func (p *Pod) HasExecLiveness(container string) bool {
+	return slices.ContainsFunc(p.container(container).probes, func(p probe) bool { return p.Kind != probestats.Readiness })
+}
+
 // IsPostStart reports whether a command is the container's postStart hook.
 func (p *Pod) IsPostStart(container string, command probestats.Key) bool {
 	return command != 0 && p.container(container).postStart == command
