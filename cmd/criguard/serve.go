@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/criguard/criguard/cmd/criguard/internal/install"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim"
 )
@@ -47,8 +48,9 @@ now at the same path, and drops no call.`,
 	stateDirFlag(cmd, (*string)(&opts.StateDir))
 	flags.StringVar(&opts.ConfigFile, "config", "", "a YAML `file` of settings, read again on SIGHUP")
 	flags.StringVar(&opts.KubeletConfig, "kubelet-config", "", "kubelet's configuration `file`, or directory of drop-ins (default: ask the running kubelet)")
-	flags.StringVar(&opts.Kubeconfig, "kubeconfig", "", "a kubeconfig `file`, such as kubelet's, to watch this node's pods and write their events")
-	flags.StringVar(&opts.NodeName, "node-name", "", "this node's `name` (default: that of the credentials, or else the host's)")
+	// The unit gives these two as variables, which a release without the flags ignores after a downgrade.
+	flags.StringVar(&opts.Kubeconfig, "kubeconfig", os.Getenv(install.KubeconfigVariable), "a kubeconfig `file`, such as kubelet's, to watch this node's pods and write their events")
+	flags.StringVar(&opts.NodeName, "node-name", os.Getenv(install.NodeNameVariable), "this node's `name` (default: that of the credentials, or else the host's)")
 	flags.StringVar(&opts.MetricsAddress, "metrics-address", "", "serve /metrics and /healthz on this `host:port`")
 	flags.DurationVar(&allowance, "start-allowance", 0,
 		"fail an exec that has not started this long past its timeout (default: wait as long as the caller does)")

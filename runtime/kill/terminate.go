@@ -124,11 +124,12 @@ func (v *victim) censor(tid int) {
 	case unix.SYS_EXIT_GROUP:
 		*first = exitStatus
 	case unix.SYS_KILL:
-		// Of a process group, only the process itself is to get the signal.
-		if self, target := proc.InnerPID(v.PID), int(int32(*first)); self > 0 && target <= 0 && target != -1 {
-			*first = uint64(self)
-		} else if target != self {
+		// Of its own process group, only the process itself is to get the signal.
+		self, target := proc.InnerPID(v.PID), int(int32(*first))
+		if self == 0 || target != self && target != -self && target != 0 || unix.Signal(*second) == unix.SIGKILL && v.parent == nil {
 			*second = 0
+		} else {
+			*first = uint64(self)
 		}
 	case unix.SYS_PIDFD_SEND_SIGNAL:
 		*second = 0

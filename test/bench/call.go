@@ -22,7 +22,7 @@ type call struct {
 
 // time gives the call a deadline, as kubelet does.
 func (c call) time(ctx context.Context, r *route) (time.Duration, error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	took, err := c.send(ctx, r)
 	if err != nil {

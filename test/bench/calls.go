@@ -127,7 +127,7 @@ func (b *bench) compareCgroupStats(ctx context.Context, table *callsTable, c com
 // awaitGathered waits for a new criguard's first whole answer. On a large node
 // it may take more than one call to find every container's cgroup.
 func awaitGathered(ctx context.Context, stats call, g *guard) error {
-	ctx, cancel := context.WithTimeout(ctx, patience/4)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout/4)
 	defer cancel()
 	return node.Await(ctx, func() error {
 		// The wait's end must not hide what the last reply lacked.

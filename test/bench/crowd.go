@@ -43,7 +43,7 @@ func startCrowd(ctx context.Context, n int, command func(i int) []string) (crowd
 		}
 		c = append(c, cmd)
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	for i := range c {
 		if err := node.Await(ctx, func() error { return c.sleeps(i) }); err != nil {

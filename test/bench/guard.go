@@ -25,7 +25,7 @@ type guard struct {
 
 // startGuard returns once criguard's start-up work is over. flags are added to `criguard serve`.
 func (b *bench) startGuard(ctx context.Context, flags ...string) (*guard, error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	g, err := b.node.StartGuard(ctx, flags...)
 	if err != nil {
@@ -63,7 +63,7 @@ func (g *guard) stop() {
 
 // statsAnswers tells who has answered the stats calls so far.
 func (g *guard) statsAnswers(ctx context.Context) (*criguardv1.Stats, error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	status, err := g.admin.GetStatus(ctx, &criguardv1.GetStatusRequest{})
 	return status.GetStats(), err

@@ -16,8 +16,8 @@ import (
 	"github.com/criguard/criguard/timeouts"
 )
 
-// killPatience is how long after its answer a probe's processes may still run.
-const killPatience = 10 * time.Second
+// killTimeout is how long after its answer a probe's processes may still run.
+const killTimeout = 10 * time.Second
 
 // hungScript never ends, and is that many processes.
 func hungScript(processes int) string {
@@ -37,7 +37,7 @@ type timeout struct {
 
 // hangProbe runs script, and fails unless the answer is that it ran too long.
 func hangProbe(ctx context.Context, r *route, c *node.Container, script string) (timeout, error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	mark := "started-" + rand.Text()
 	sent := time.Now()
@@ -70,13 +70,13 @@ func awaitEnded(ctx context.Context, c *node.Container) error {
 	if err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(ctx, killPatience)
+	ctx, cancel := context.WithTimeout(ctx, killTimeout)
 	defer cancel()
 	return node.Await(ctx, func() error {
 		all, err := proc.AllProcs()
 		for _, p := range all {
 			if stat, err := p.Stat(); err == nil && p.PID != 1 && stat.State != "Z" {
-				return fmt.Errorf("%s of a hung probe still runs %s after the answer", stat.Comm, killPatience)
+				return fmt.Errorf("%s of a hung probe still runs %s after the answer", stat.Comm, killTimeout)
 			}
 		}
 		return err

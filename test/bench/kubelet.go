@@ -20,9 +20,9 @@ import (
 const (
 	probePeriod   = 10 * time.Second
 	kubeletWindow = time.Minute
-	// readyPatience is for all pods together.
-	readyPatience = 10 * time.Minute
-	readyPoll     = 500 * time.Millisecond
+	// readyTimeout is for all pods together.
+	readyTimeout = 10 * time.Minute
+	readyPoll    = 500 * time.Millisecond
 	// leastProbes is the share of those due that must be seen, or the load was not the one asked for.
 	leastProbes = 0.8
 
@@ -37,7 +37,7 @@ func (b *bench) kubelet(ctx context.Context) error {
 		return nil
 	}
 	b.progress("Starting a control plane and kubelet")
-	starting, cancel := context.WithTimeout(ctx, readyPatience)
+	starting, cancel := context.WithTimeout(ctx, readyTimeout)
 	defer cancel()
 	cluster, err := kube.Start(starting, b.node)
 	if errors.Is(err, kube.ErrNotInstalled) {
@@ -116,7 +116,7 @@ func (b *bench) watchGuard(ctx context.Context, g *guard, cluster *kube.Cluster)
 	// In less than a period, some pods would not be probed at all.
 	window := max(b.stretch(kubeletWindow), probePeriod)
 	b.progress(fmt.Sprintf("Watching criguard for %s", window))
-	ctx, cancel := context.WithTimeout(ctx, window+patience)
+	ctx, cancel := context.WithTimeout(ctx, window+waitTimeout)
 	defer cancel()
 	before, err := tallyProbes(ctx, g)
 	if err != nil {

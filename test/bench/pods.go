@@ -11,8 +11,8 @@ import (
 	"github.com/criguard/criguard/test/node"
 )
 
-// patience bounds any one step, so that a hang is an error.
-const patience = 2 * time.Minute
+// waitTimeout bounds any one step, so that a hang is an error.
+const waitTimeout = 2 * time.Minute
 
 func podName(i int) string {
 	return fmt.Sprintf("storefront-7c9f6d5b84-%05d", i)
@@ -71,7 +71,7 @@ func inParallel(ctx context.Context, n int, step func(context.Context, int) erro
 	group.SetLimit(min(2*runtime.NumCPU(), 16))
 	for i := range n {
 		group.Go(func() error {
-			ctx, cancel := context.WithTimeout(ctx, patience)
+			ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 			defer cancel()
 			return step(ctx, i)
 		})

@@ -92,7 +92,7 @@ func startProxy(ctx context.Context, name, socket, program string, args ...strin
 		client.Close()
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := context.WithTimeout(ctx, waitTimeout)
 	defer cancel()
 	if err := r.proxy.AwaitReady(ctx, func(ctx context.Context) error {
 		_, err := r.Version(ctx, &runtimeapi.VersionRequest{})

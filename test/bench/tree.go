@@ -30,8 +30,8 @@ type tree struct {
 	sleepers crowd
 	// cpu is in nanoseconds, by id. It stands still while the process sleeps.
 	cpu map[string]uint64
-	// folders are those that were made, parents first.
-	folders []string
+	// directories are those that were made, parents first.
+	directories []string
 }
 
 func unifiedCgroups() bool {
@@ -39,7 +39,7 @@ func unifiedCgroups() bool {
 	return err == nil
 }
 
-// groupsAt returns the folders of a path in the hierarchies that count usage. CPU's is first.
+// groupsAt returns the directories of a path in the hierarchies that count usage. CPU's is first.
 func groupsAt(path string) []string {
 	if unifiedCgroups() {
 		return []string{filepath.Join(cgroupRoot, path)}
@@ -92,11 +92,11 @@ func (t *tree) grow(ctx context.Context, n int) (err error) {
 }
 
 func (t *tree) makeGroup(path string) error {
-	for _, folder := range groupsAt(path) {
-		if err := os.Mkdir(folder, 0o755); err != nil {
+	for _, directory := range groupsAt(path) {
+		if err := os.Mkdir(directory, 0o755); err != nil {
 			return err
 		}
-		t.folders = append(t.folders, folder)
+		t.directories = append(t.directories, directory)
 	}
 	return nil
 }
@@ -128,8 +128,8 @@ func (t *tree) check(s *runtimeapi.ContainerStats) error {
 func (t *tree) remove() error {
 	t.sleepers.end()
 	var err error
-	for _, folder := range slices.Backward(t.folders) {
-		err = errors.Join(err, os.Remove(folder))
+	for _, directory := range slices.Backward(t.directories) {
+		err = errors.Join(err, os.Remove(directory))
 	}
 	return err
 }

@@ -21,8 +21,8 @@ import (
 
 const (
 	timeoutSeconds = 1
-	// crictlPatience is how long past the timeout crictl waits. kubelet waits 2 minutes.
-	crictlPatience = 2 * time.Second
+	// crictlTimeout is how long past the timeout crictl waits. kubelet waits 2 minutes.
+	crictlTimeout = 2 * time.Second
 	// aftermath is how long the runtime gets to clean up before processes are counted.
 	aftermath = 300 * time.Millisecond
 )
@@ -83,7 +83,7 @@ ZOMBIES wait for a PID 1 that never reaps. Only it can reap a child that it has 
 criguard's error for %q:
   %s
 
-`, crictlPatience, hang.ChildHoldsStdout.Name, diagnosis)
+`, crictlTimeout, hang.ChildHoldsStdout.Name, diagnosis)
 	return nil
 }
 
@@ -102,13 +102,13 @@ func probe(ctx context.Context, n *node.Node, via *node.Client, shape hang.Shape
 		return outcome{}, err
 	}
 	start := time.Now()
-	output, err := exec.CommandContext(ctx, crictl, "--runtime-endpoint", via.Endpoint(), "--timeout", crictlPatience.String(),
+	output, err := exec.CommandContext(ctx, crictl, "--runtime-endpoint", via.Endpoint(), "--timeout", crictlTimeout.String(),
 		"exec", "--sync", "--timeout", fmt.Sprint(timeoutSeconds), c.ID, "sh", "-c", shape.Script).CombinedOutput()
 	o := outcome{took: time.Since(start)}
 	switch text := string(output); {
 	case err == nil:
 		o.answer = "exit 0"
-	case o.took >= timeoutSeconds*time.Second+crictlPatience:
+	case o.took >= timeoutSeconds*time.Second+crictlTimeout:
 		o.answer = "no answer"
 	case strings.Contains(text, "DeadlineExceeded"):
 		o.answer = "timeout"

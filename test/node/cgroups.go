@@ -42,7 +42,7 @@ func newCgroupTree() (*cgroupTree, error) {
 		return nil, err
 	}
 	// No other run may sweep while this tree is made but not yet locked.
-	top, err := lockFolder(all[0].Mountpoint, unix.LOCK_EX)
+	top, err := lockDirectory(all[0].Mountpoint, unix.LOCK_EX)
 	if err != nil {
 		return nil, err
 	}
@@ -55,7 +55,7 @@ func newCgroupTree() (*cgroupTree, error) {
 			return nil, errors.Join(fmt.Errorf("%w: create its cgroup: %w", ErrUnavailable, err), t.remove())
 		}
 	}
-	if t.lock, err = lockFolder(t.folder(all[0]), unix.LOCK_EX); err != nil {
+	if t.lock, err = lockDirectory(t.directory(all[0]), unix.LOCK_EX); err != nil {
 		return nil, errors.Join(err, t.remove())
 	}
 	return t, nil
@@ -63,16 +63,16 @@ func newCgroupTree() (*cgroupTree, error) {
 
 // sweep removes the trees of runs that were killed too hard to do so.
 func sweep(all []*mountinfo.Info) {
-	folders, _ := filepath.Glob(filepath.Join(all[0].Mountpoint, CgroupPrefix+"*"))
-	for _, folder := range folders {
-		if lock, err := lockFolder(folder, unix.LOCK_EX|unix.LOCK_NB); err == nil {
-			stale := cgroupTree{name: filepath.Base(folder), hierarchies: all, lock: lock}
+	directories, _ := filepath.Glob(filepath.Join(all[0].Mountpoint, CgroupPrefix+"*"))
+	for _, directory := range directories {
+		if lock, err := lockDirectory(directory, unix.LOCK_EX|unix.LOCK_NB); err == nil {
+			stale := cgroupTree{name: filepath.Base(directory), hierarchies: all, lock: lock}
 			_ = stale.remove()
 		}
 	}
 }
 
-func lockFolder(path string, how int) (*os.File, error) {
+func lockDirectory(path string, how int) (*os.File, error) {
 	f, err := os.Open(path)
 	if err != nil {
 		return nil, err
@@ -83,12 +83,12 @@ func lockFolder(path string, how int) (*os.File, error) {
 	return f, nil
 }
 
-func (t *cgroupTree) folder(h *mountinfo.Info) string {
+func (t *cgroupTree) directory(h *mountinfo.Info) string {
 	return filepath.Join(h.Mountpoint, t.name)
 }
 
 func (t *cgroupTree) create(h *mountinfo.Info) error {
-	if err := os.Mkdir(t.folder(h), 0o755); err != nil {
+	if err := os.Mkdir(t.directory(h), 0o755); err != nil {
 		return err
 	}
 	if !slices.Contains(strings.Split(h.VFSOptions, ","), "cpuset") {
@@ -100,7 +100,7 @@ func (t *cgroupTree) create(h *mountinfo.Info) error {
 		if err != nil {
 			return err
 		}
-		if err := os.WriteFile(filepath.Join(t.folder(h), file), value, 0); err != nil {
+		if err := os.WriteFile(filepath.Join(t.directory(h), file), value, 0); err != nil {
 			return err
 		}
 	}
@@ -111,7 +111,7 @@ func (t *cgroupTree) create(h *mountinfo.Info) error {
 func (t *cgroupTree) groups() []string {
 	var groups []string
 	for _, h := range t.hierarchies {
-		_ = filepath.WalkDir(t.folder(h), func(path string, entry fs.DirEntry, err error) error {
+		_ = filepath.WalkDir(t.directory(h), func(path string, entry fs.DirEntry, err error) error {
 			if err == nil && entry.IsDir() {
 				groups = append(groups, path)
 			}
@@ -151,7 +151,7 @@ func (t *cgroupTree) remove() error {
 
 func (t *cgroupTree) join() error {
 	for _, h := range t.hierarchies {
-		if err := moveSelf(t.folder(h)); err != nil {
+		if err := moveSelf(t.directory(h)); err != nil {
 			return err
 		}
 	}

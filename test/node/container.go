@@ -20,7 +20,7 @@ const ContainerName = "app"
 // Container is a running container, alone in its pod.
 type Container struct {
 	ID, PodID, PodName string
-	// Shared is a folder of the node that the container has as /shared.
+	// Shared is a directory of the node that the container has as /shared.
 	Shared string
 	// Init is the pid of the container's first process on the node.
 	Init int
@@ -112,7 +112,7 @@ func (c *Container) LimitPIDs(n int) error {
 	return writeExisting(filepath.Join(dir, "pids.max"), strconv.Itoa(n))
 }
 
-// cgroup returns the container's folder for a controller.
+// cgroup returns the container's directory for a controller.
 func (c *Container) cgroup(controller string) (dir string, v1 bool, err error) {
 	cgroups, err := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", c.Init))
 	for line := range strings.Lines(string(cgroups)) {

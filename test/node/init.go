@@ -24,7 +24,7 @@ const (
 	Dir = "/run/node"
 )
 
-var privateFolders = []string{"/run", "/var/lib", "/var/log"}
+var privateDirectories = []string{"/run", "/var/lib", "/var/log"}
 
 // machineSysctls are those that kubelet sets and that no namespace covers.
 var machineSysctls = []string{
@@ -99,8 +99,8 @@ func mountPrivate() error {
 		return err
 	}
 	defer machineRun.Close()
-	for _, folder := range privateFolders {
-		if err := mount("tmpfs", folder, "tmpfs", 0, "mode=755,size=2g"); err != nil {
+	for _, directory := range privateDirectories {
+		if err := mount("tmpfs", directory, "tmpfs", 0, "mode=755,size=2g"); err != nil {
 			return err
 		}
 	}

@@ -28,7 +28,7 @@ type Options struct {
 	// FirstRuntimeOnly runs one node, instead of one for each runtime.
 	FirstRuntimeOnly bool
 	// WholeGuest makes the guest itself the node, with no namespaces or private
-	// folders, so that systemd's units are on it too. Elsewhere there is no node.
+	// directories, so that systemd's units are on it too. Elsewhere there is no node.
 	WholeGuest bool
 	// Progress is told of each step of the set-up. It may be nil.
 	Progress io.Writer

@@ -36,7 +36,7 @@ type plan struct {
 	Cgroup      string
 }
 
-// findTools returns the folder with the pinned programs, and builds criguard
+// findTools returns the directory with the pinned programs, and builds criguard
 // into it unless the environment names one that is complete.
 func findTools(ctx context.Context) (string, error) {
 	if dir := os.Getenv(envTools); dir != "" {
@@ -71,7 +71,7 @@ func findTools(ctx context.Context) (string, error) {
 // findPlans returns a plan for each runtime that is asked for, or by default
 // for each that is installed.
 func findPlans(tools string) ([]plan, error) {
-	for _, hidden := range privateFolders {
+	for _, hidden := range privateDirectories {
 		if strings.HasPrefix(tools, hidden+"/") {
 			return nil, fmt.Errorf("%w: the node hides %s, so it cannot run programs from %s", ErrUnavailable, hidden, tools)
 		}

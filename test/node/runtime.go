@@ -26,15 +26,15 @@ type configValues struct {
 	Dir, Tools, OCI, Registry, Pause string
 	Handlers                         map[string]string
 	Systemd                          bool
-	// ShimPatience is containerd's default, scaled.
-	ShimPatience time.Duration
+	// ShimTimeout is containerd's default, scaled.
+	ShimTimeout time.Duration
 }
 
 func (n *Node) configureRuntime() error {
 	values := configValues{
 		Dir: Dir, Tools: n.plan.Tools, OCI: n.plan.OCI, Registry: Registry, Pause: pauseImage, Systemd: Systemd(),
-		ShimPatience: Scale(2 * time.Second),
-		Handlers:     map[string]string{"runc": n.plan.OCI, slowHandler: filepath.Join(Dir, "slow-oci")},
+		ShimTimeout: Scale(2 * time.Second),
+		Handlers:    map[string]string{"runc": n.plan.OCI, slowHandler: filepath.Join(Dir, "slow-oci")},
 	}
 	templates, err := template.ParseFS(configTemplates, "config/*")
 	if err != nil {

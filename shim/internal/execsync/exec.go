@@ -145,7 +145,10 @@ func (e *exec) fallBack(caller context.Context, why error) process.Process {
 
 func (e *exec) processRequest() process.Request {
 	r := process.Request{Container: e.container, Timeout: e.timeout, Seconds: e.request.GetTimeout(), Forward: e.forwardWith, Save: e.save}
-	r.MaxQueueing = e.limits().maxQueueing(time.Now())
+	// A hook's wait would come out of its pod's grace period.
+	if e.kind == config.Probe {
+		r.MaxQueueing = e.limits().maxQueueing(time.Now())
+	}
 	if e.auditor == nil {
 		r.Seconds = int64((e.timeout + time.Second - 1) / time.Second)
 	}

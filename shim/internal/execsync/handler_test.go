@@ -92,6 +92,11 @@ func TestRecords(t *testing.T) {
 		w.script = stuck
 		w.probe().wantTimeout(timeouts.NeverStarted)
 		want(t, "unstarted", fmt.Sprint(w.Unstarted(time.Minute), w.Unstarted(time.Hour)), "[shop/pod-c1/app] []")
+		settle(time.Hour)
+		want(t, "stalled with no further probe", w.Stalled("c1"), true)
+		w.script = passes
+		w.probe()
+		want(t, "stalled after a start", w.Stalled("c1"), false)
 	})
 }
 

@@ -44,10 +44,11 @@ func (h *Handler) Unstarted(d time.Duration) []string {
 	return names
 }
 
-// Stalled reports whether the container's latest exec was seen not to start.
+// Stalled reports whether the container's latest exec was seen not to start,
+// however long ago: kubelet sends no more probes once it has chosen to restart it.
 func (h *Handler) Stalled(containerID string) bool {
 	h.registry.mu.Lock()
 	defer h.registry.mu.Unlock()
 	c := h.registry.containers[containerID]
-	return c != nil && time.Since(c.stall.until) <= unstartedMemory
+	return c != nil && !c.stall.until.IsZero()
 }

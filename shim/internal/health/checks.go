@@ -74,7 +74,7 @@ func (h *Handler) stuck(lease LeaseStatus) (Result, string) {
 	case len(containers) > 0:
 		return Problem, naming("no exec starts in ", containers, "")
 	case h.opts.StatsStalled() >= timeout:
-		if silent := h.silent.list(silentAfter(timeout)); len(silent) > 0 {
+		if silent := h.silent.list(silentAfter(timeout)); len(silent) > 0 && len(silent) < maxSilent {
 			return Problem, naming("no stats come from ", silent, "")
 		}
 		return Problem, "the runtime gives no stats, as when a shim is stuck; see criguard doctor"

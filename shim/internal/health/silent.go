@@ -11,8 +11,12 @@ import (
 	"github.com/criguard/criguard/runtime/rescue"
 )
 
-// askPause is how long one container's answer is waited for before the next is asked.
-const askPause = 50 * time.Millisecond
+const (
+	// askPause is how long one container's answer is waited for before the next is asked.
+	askPause = 50 * time.Millisecond
+	// maxSilent is how many pods can be to blame. With as many silent, it is the runtime.
+	maxSilent = 8
+)
 
 // silentPods finds out which pods hold up the node's stats, by asking for each container's alone.
 type silentPods struct {
@@ -72,7 +76,7 @@ func (s *silentPods) askAll(ctx context.Context, listTimeout time.Duration) {
 		names[p.GetId()] = p.GetMetadata().GetNamespace() + "/" + p.GetMetadata().GetName()
 	}
 	for _, c := range containers.GetContainers() {
-		if pod, known := names[c.GetPodSandboxId()]; known && ctx.Err() == nil {
+		if pod, known := names[c.GetPodSandboxId()]; known && ctx.Err() == nil && len(s.list(0)) < maxSilent {
 			s.ask(ctx, c.GetId(), pod)
 		}
 	}

@@ -48,7 +48,7 @@ func (w *watch) pointless(ctx context.Context, begins func(*stop) bool) (other s
 	needed := func(s *stop) bool {
 		return !begins(s) || s.mode != config.Enforce || s.container == nil || !w.opts.BlamedForShim(s.container)
 	}
-	if len(w.stops) == 0 || slices.ContainsFunc(w.stops, needed) {
+	if len(w.stops) == 0 || w.terminating.Load() || slices.ContainsFunc(w.stops, needed) {
 		return ""
 	}
 	// Without a list, the stop goes on as it was asked for.

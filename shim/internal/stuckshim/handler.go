@@ -156,6 +156,11 @@ func (h *Handler) StopPodSandbox(ctx context.Context, raw []byte, forward proxy.
 	if proto.Unmarshal(raw, &r) != nil || r.GetPodSandboxId() == "" {
 		return forward(ctx, raw)
 	}
+	h.mu.Lock()
+	if w := h.watches[r.GetPodSandboxId()]; w != nil {
+		w.terminating.Store(true)
+	}
+	h.mu.Unlock()
 	return h.handle(ctx, &request{id: r.GetPodSandboxId(), ofPod: true}, raw, raw, forward)
 }
 

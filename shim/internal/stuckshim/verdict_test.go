@@ -26,8 +26,8 @@ func TestAnAppThatCouldNotBeRestartedIsLeftRunning(t *testing.T) {
 			n.want(t, "app gets DeadlineExceeded at 11")
 			n.wantReport(t, "left running", "")
 
-			// Now the pod is deleted.
-			n.locked(func() { n.blamed, n.began = false, time.Now() })
+			// Now kubelet ends the pod, for a reason that its spec does not show.
+			n.stopPod(t.Context())
 			together(t.Context(), n, timedStop{"app", 0, 5}, timedStop{"other", 0, 5})
 			time.Sleep(time.Minute)
 			n.wantReport(t, "", "enforce:signal enforce:signal enforce:kill_container enforce:kill_container enforce:kill_shim")

@@ -3,6 +3,7 @@ package stuckshim
 import (
 	"context"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/criguard/criguard/runtime/cri"
@@ -27,6 +28,9 @@ type watch struct {
 	podID string
 	shim  Shim
 	woken chan struct{}
+
+	// terminating is set once kubelet has asked to stop the sandbox, which it does not for a restart.
+	terminating atomic.Bool
 
 	// These are under the Handler's lock. report is nil unless the shim is unresponsive.
 	arrivals []*stop

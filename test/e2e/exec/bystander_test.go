@@ -36,7 +36,7 @@ func TestTwinInTheApp(t *testing.T) {
 				"mkfifo /shared/go; sh -c %[1]q & read line </shared/go; setsid sh -c %[1]q & exec sleep 2147483647", script)})
 			older := suite.AwaitRunning(t, c, "/bin/sleep 300", 1)
 			answered := make(chan suite.Result, 1)
-			ctx := suite.Context(t, patience)
+			ctx := suite.Context(t, waitTimeout)
 			go func() {
 				answered <- suite.Exec(ctx, guard.Client, c.ID, int64(suite.Timeout().Seconds()), "sh", "-c", script)
 			}()
@@ -60,7 +60,7 @@ func TestProbeWritesToTheAppsLog(t *testing.T) {
 	c := suite.Pod(t, node.PodOptions{Script: "while :; do (setsid /bin/sleep 301 &); echo >>/shared/forks; /bin/sleep 0.1; done"})
 	// The second probe leaves a process that only descriptors can tell from a worker.
 	for _, script := range []string{"exec sleep 300 >/proc/1/fd/1 2>&1", "(setsid /bin/sleep 300 &); exec sleep 300 >/proc/1/fd/1 2>&1"} {
-		r := suite.Probe{Script: script}.Run(suite.Context(t, patience), guard.Client, c)
+		r := suite.Probe{Script: script}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 		r.WantTimeout(t, timeouts.RanTooLong)
 		r.WantOnTime(t)
 		suite.AwaitRunning(t, c, "sleep 300", 0)
@@ -82,7 +82,7 @@ func TestSecondProbeWithTheSameCommand(t *testing.T) {
 	timeoutOf := []int64{seconds, 10 * seconds, seconds, 0, 10 * seconds, seconds}
 	results := make([]suite.Result, len(timeoutOf))
 	var probes sync.WaitGroup
-	ctx := suite.Context(t, patience)
+	ctx := suite.Context(t, waitTimeout)
 	for i, timeout := range timeoutOf {
 		probes.Go(func() { results[i] = suite.Exec(ctx, guard.Client, c.ID, timeout, "sh", "-c", script) })
 	}
@@ -102,7 +102,7 @@ func TestKubectlExecsAlongside(t *testing.T) {
 		c := suite.Pod(t, node.PodOptions{})
 		tests[shape.Name] = func(t *testing.T) {
 			t.Helper()
-			ctx := suite.Context(t, patience)
+			ctx := suite.Context(t, waitTimeout)
 			answered := make(chan suite.Result, 1)
 			go func() { answered <- suite.Probe{Script: shape.Script}.Run(ctx, guard.Client, c) }()
 			suite.AwaitRunning(t, c, "/bin/sleep 300", 1)

@@ -28,7 +28,7 @@ const secret = "hunter2"
 
 func TestTypedError(t *testing.T) {
 	guard, c := suite.Guard(t, "--log-level", "debug"), suite.Pod(t, node.PodOptions{})
-	r := suite.Probe{Script: "PASSWORD=" + secret + "; /bin/sleep 300 | cat; true"}.Run(suite.Context(t, patience), guard.Client, c)
+	r := suite.Probe{Script: "PASSWORD=" + secret + "; /bin/sleep 300 | cat; true"}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	d := r.WantTimeout(t, timeouts.RanTooLong)
 
 	st := status.Convert(r.Err)
@@ -65,7 +65,7 @@ func TestTypedError(t *testing.T) {
 
 func TestShowArgs(t *testing.T) {
 	guard, c := suite.Guard(t, "--show-args"), suite.Pod(t, node.PodOptions{})
-	r := suite.Probe{Script: "/bin/sleep 300; echo " + secret}.Run(suite.Context(t, patience), guard.Client, c)
+	r := suite.Probe{Script: "/bin/sleep 300; echo " + secret}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	e := r.WantTimeout(t, timeouts.RanTooLong)
 	processes := e.GetProcesses()
 	if !strings.Contains(r.Err.Error(), secret) || len(processes) != 2 || !slices.Equal(processes[1].GetArgs(), []string{"/bin/sleep", "300"}) {
@@ -75,7 +75,7 @@ func TestShowArgs(t *testing.T) {
 
 func TestProcessNamesCannotBreakTheError(t *testing.T) {
 	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
-	r := suite.Probe{Script: `printf 'a\n\033[2J\377) Z 1' >/proc/$$/comm; /bin/sleep 300; true`}.Run(suite.Context(t, patience), guard.Client, c)
+	r := suite.Probe{Script: `printf 'a\n\033[2J\377) Z 1' >/proc/$$/comm; /bin/sleep 300; true`}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	r.WantTimeout(t, timeouts.RanTooLong)
 	if !strings.Contains(r.Err.Error(), `a\n\x1b[2J?) Z 1`) || strings.ContainsAny(status.Convert(r.Err).Message(), "\n\x1b") {
 		t.Errorf("want the name escaped, got %q", r.Err)
@@ -85,7 +85,7 @@ func TestProcessNamesCannotBreakTheError(t *testing.T) {
 
 func TestKubeletsClientSeesItsOwnTimeout(t *testing.T) {
 	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
-	ctx := suite.Context(t, patience)
+	ctx := suite.Context(t, waitTimeout)
 	client, err := criclient.NewRemoteRuntimeServiceBuilder().WithEndpoint(guard.Endpoint()).WithConnectionTimeout(2 * time.Minute).Build(ctx)
 	suite.Must(t, err)
 	defer client.Close(ctx)
@@ -114,11 +114,11 @@ func TestOddRequestsGetTheRuntimesAnswer(t *testing.T) {
 	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
 	// criguard knows one of the stopped containers from when it ran.
 	known, unknown := suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})
-	if r := suite.Exec(suite.Context(t, patience), guard.Client, known.ID, 10, "true"); !r.Passed() {
+	if r := suite.Exec(suite.Context(t, waitTimeout), guard.Client, known.ID, 10, "true"); !r.Passed() {
 		t.Fatal(r)
 	}
 	for _, stopped := range []*node.Container{known, unknown} {
-		_, err := suite.Node.Direct.StopContainer(suite.Context(t, patience), &runtimeapi.StopContainerRequest{ContainerId: stopped.ID})
+		_, err := suite.Node.Direct.StopContainer(suite.Context(t, waitTimeout), &runtimeapi.StopContainerRequest{ContainerId: stopped.ID})
 		suite.Must(t, err)
 	}
 	echo := []string{"echo", "ok"}
@@ -139,7 +139,7 @@ func TestOddRequestsGetTheRuntimesAnswer(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			send := func(via *node.Client) suite.Result {
-				return suite.Exec(suite.Context(t, patience), via, request.GetContainerId(), request.GetTimeout(), request.GetCmd()...)
+				return suite.Exec(suite.Context(t, waitTimeout), via, request.GetContainerId(), request.GetTimeout(), request.GetCmd()...)
 			}
 			wantSameAnswer(t, send(suite.Node.Direct), send(guard.Client))
 		})
@@ -151,7 +151,7 @@ func TestOddRequestsGetTheRuntimesAnswer(t *testing.T) {
 		message.ProtoReflect().SetUnknown([]byte{0x12, 0x7f, 'x'})
 		send := func(via *node.Client) suite.Result {
 			var reply runtimeapi.ExecSyncResponse
-			return suite.Result{Err: via.Conn.Invoke(suite.Context(t, patience), runtimeapi.RuntimeService_ExecSync_FullMethodName, message, &reply)}
+			return suite.Result{Err: via.Conn.Invoke(suite.Context(t, waitTimeout), runtimeapi.RuntimeService_ExecSync_FullMethodName, message, &reply)}
 		}
 		direct := send(suite.Node.Direct)
 		if direct.Err == nil {
@@ -163,7 +163,7 @@ func TestOddRequestsGetTheRuntimesAnswer(t *testing.T) {
 
 func TestAbbreviatedIDIsGuarded(t *testing.T) {
 	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
-	r := suite.Exec(suite.Context(t, patience), guard.Client, c.ID[:13], 1, "sh", "-c", "/bin/sleep 300; true")
+	r := suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID[:13], 1, "sh", "-c", "/bin/sleep 300; true")
 	if id := r.WantTimeout(t, timeouts.RanTooLong).GetContainer().GetId(); id != c.ID {
 		t.Errorf("want the full id, got %s", id)
 	}
@@ -175,7 +175,7 @@ func TestFrozenContainer(t *testing.T) {
 	suite.Must(t, c.Freeze(true))
 	t.Cleanup(func() { suite.Must(t, c.Freeze(false)) })
 	send := func(via *node.Client) suite.Result {
-		return suite.Exec(suite.Context(t, patience), via, c.ID, int64(suite.Timeout().Seconds()), "true")
+		return suite.Exec(suite.Context(t, waitTimeout), via, c.ID, int64(suite.Timeout().Seconds()), "true")
 	}
 	direct := send(suite.Node.Direct)
 	if direct.Passed() {

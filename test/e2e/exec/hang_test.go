@@ -24,8 +24,8 @@ import (
 	"github.com/criguard/criguard/timeouts"
 )
 
-// patience is the caller's deadline where a test does not care about it.
-const patience = 20 * time.Second
+// waitTimeout is the caller's deadline where a test does not care about it.
+const waitTimeout = 20 * time.Second
 
 // stagger is the pause between one probe's start and sending the next, so that the node stays unloaded.
 const stagger = 100 * time.Millisecond
@@ -42,11 +42,11 @@ func runShapes(t *testing.T, shapes []hang.Shape, pod node.PodOptions, shell str
 	results := make([]suite.Result, len(shapes))
 	var probes sync.WaitGroup
 	for i, shape := range shapes {
-		ctx := suite.Context(t, patience)
+		ctx := suite.Context(t, waitTimeout)
 		probes.Go(func() {
 			results[i] = suite.Probe{Script: shape.Script, Shell: shell}.Run(ctx, guard.Client, containers[i])
 		})
-		suite.Eventually(t, patience, func() error {
+		suite.Eventually(t, waitTimeout, func() error {
 			if marks, _ := filepath.Glob(filepath.Join(containers[i].Shared, "started-*")); len(marks) == 0 {
 				return fmt.Errorf("%s has not begun", shape.Name)
 			}
@@ -102,7 +102,7 @@ func skipWithoutInfraContainer(t *testing.T) {
 	if suite.OnContainerd() {
 		return
 	}
-	c, err := suite.Node.RunPod(suite.Context(t, patience), node.PodOptions{PIDs: node.PodPIDs})
+	c, err := suite.Node.RunPod(suite.Context(t, waitTimeout), node.PodOptions{PIDs: node.PodPIDs})
 	if err != nil {
 		t.Skipf("CRI-O cannot run an infra container here, which takes CAP_SYS_RESOURCE: %v", err)
 	}
@@ -119,7 +119,7 @@ func TestControl(t *testing.T) {
 			t.Errorf("want silence until the caller's deadline, got %s", r)
 		}
 	} else {
-		r := suite.Probe{Script: "setsid /bin/sleep 300 & wait"}.Run(suite.Context(t, patience), suite.Node.Direct, c)
+		r := suite.Probe{Script: "setsid /bin/sleep 300 & wait"}.Run(suite.Context(t, waitTimeout), suite.Node.Direct, c)
 		if r.Err != nil || r.Reply.GetExitCode() != -1 {
 			t.Errorf("want exit -1, got %s", r)
 		}
@@ -138,7 +138,7 @@ func TestChildHoldsTheReply(t *testing.T) {
 			t.Helper()
 			var first []node.Proc
 			for runs := 1; runs <= 2; runs++ {
-				r := probe.Repeat(suite.Context(t, patience), guard.Client, c)
+				r := probe.Repeat(suite.Context(t, waitTimeout), guard.Client, c)
 				if !r.Passed() || string(r.Reply.GetStdout()) != "ok\n" || r.Answered.Sub(r.Sent) > 2*suite.Timeout() {
 					t.Fatalf("want exit 0 and ok by the deadline, got %s", r)
 				}
@@ -169,17 +169,17 @@ func TestDrainTimeoutChangesNothing(t *testing.T) {
 	if !suite.OnContainerd() || suite.Node.Runtime() == node.SystemContainerd && strings.Contains(suite.Node.Version, "1.6.20") {
 		t.Skip("the runtime has no drain_exec_sync_io_timeout")
 	}
-	suite.Must(t, suite.Node.ConfigureCRI(suite.Context(t, patience), `drain_exec_sync_io_timeout = "300ms"`))
+	suite.Must(t, suite.Node.ConfigureCRI(suite.Context(t, waitTimeout), `drain_exec_sync_io_timeout = "300ms"`))
 	t.Cleanup(func() { suite.Must(t, suite.Node.ConfigureCRI(context.Background(), "")) })
 	guard, c, held := suite.Guard(t), suite.Pod(t, node.PodOptions{}), suite.Probe{Script: hang.HeldReply.Script}
 	control, direct := suite.Pod(t, node.PodOptions{}), make(chan suite.Result, 1)
 	go func() { direct <- held.Repeat(suite.Context(t, 5*time.Second), suite.Node.Direct, control) }()
 	for range 2 {
-		if r := held.Repeat(suite.Context(t, patience), guard.Client, c); !r.Passed() || r.Answered.Sub(r.Sent) > 2*suite.Timeout() {
+		if r := held.Repeat(suite.Context(t, waitTimeout), guard.Client, c); !r.Passed() || r.Answered.Sub(r.Sent) > 2*suite.Timeout() {
 			t.Errorf("want exit 0 by the deadline, got %s", r)
 		}
 	}
-	r := suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, patience), guard.Client, c)
+	r := suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	r.WantTimeout(t, timeouts.RanTooLong)
 	r.WantOnTime(t)
 	suite.WantLeft(t, c, 1)
@@ -193,22 +193,22 @@ func TestDrainTimeoutChangesNothing(t *testing.T) {
 func TestReplyInTimePassesUnchanged(t *testing.T) {
 	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
 	probe := suite.Probe{Script: "/bin/sleep 300 >/dev/null 2>&1 & echo out; echo err >&2; exit 3"}
-	direct := probe.Run(suite.Context(t, patience), suite.Node.Direct, c)
-	guarded := probe.Run(suite.Context(t, patience), guard.Client, c)
+	direct := probe.Run(suite.Context(t, waitTimeout), suite.Node.Direct, c)
+	guarded := probe.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	if direct.Reply.GetExitCode() != 3 || guarded.Reply.String() != direct.Reply.String() {
 		t.Errorf("direct: %s\nguarded: %s", direct, guarded)
 	}
 	// A later timeout must not take what they left running either.
-	suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, patience), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
+	suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, waitTimeout), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
 	suite.WantLeft(t, c, 2)
 }
 
 func TestScriptDoesNotGoOn(t *testing.T) {
 	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
 	script := "(/bin/sleep 300 || : >/shared/inner) || : >/shared/outer; : >/shared/next"
-	suite.Probe{Script: script}.Run(suite.Context(t, patience), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
+	suite.Probe{Script: script}.Run(suite.Context(t, waitTimeout), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
 	suite.WantLeft(t, c, 0)
-	r := suite.Exec(suite.Context(t, patience), guard.Client, c.ID, 0, "sh", "-c", "echo /shared/*")
+	r := suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, 0, "sh", "-c", "echo /shared/*")
 	for _, mark := range []string{"inner", "outer", "next"} {
 		if !r.Passed() || strings.Contains(string(r.Reply.GetStdout()), mark) {
 			t.Errorf("the statement %q ran: %s", mark, r)
@@ -235,7 +235,7 @@ func TestCallerGoesAway(t *testing.T) {
 
 func TestNoTimeoutMeansNoDeadline(t *testing.T) {
 	guard, c := suite.Guard(t, "--start-allowance", "0s"), suite.Pod(t, node.PodOptions{})
-	if r := suite.Exec(suite.Context(t, patience), guard.Client, c.ID, 0, "sh", "-c", "/bin/sleep 1.5; echo done"); !r.Passed() {
+	if r := suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, 0, "sh", "-c", "/bin/sleep 1.5; echo done"); !r.Passed() {
 		t.Error(r)
 	}
 }

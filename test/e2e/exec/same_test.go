@@ -42,7 +42,7 @@ func TestSameProcessAsTheRuntimes(t *testing.T) {
 			}
 			c := suite.Pod(t, pod)
 			portrait := func(via *node.Client) (rest, soft string) {
-				r := suite.Exec(suite.Context(t, patience), via, c.ID, 10, "sh", "-c", selfPortrait)
+				r := suite.Exec(suite.Context(t, waitTimeout), via, c.ID, 10, "sh", "-c", selfPortrait)
 				out := string(r.Reply.GetStdout()) + string(r.Reply.GetStderr())
 				if !r.Passed() || !softLockLimit.MatchString(out) {
 					t.Fatal(r)
@@ -82,8 +82,8 @@ func TestSameOutputAsTheRuntimes(t *testing.T) {
 			if !suite.OnContainerd() && strings.Contains(name, "MiB") {
 				t.Skip("where CRI-O cuts long output varies from run to run")
 			}
-			direct := suite.Exec(suite.Context(t, patience), suite.Node.Direct, c.ID, 15, "sh", "-c", script)
-			guarded := suite.Exec(suite.Context(t, patience), guard.Client, c.ID, 15, "sh", "-c", script)
+			direct := suite.Exec(suite.Context(t, waitTimeout), suite.Node.Direct, c.ID, 15, "sh", "-c", script)
+			guarded := suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, 15, "sh", "-c", script)
 			if status.Code(direct.Err) != status.Code(guarded.Err) || direct.Reply.GetExitCode() != guarded.Reply.GetExitCode() ||
 				!bytes.Equal(direct.Reply.GetStdout(), guarded.Reply.GetStdout()) || !bytes.Equal(direct.Reply.GetStderr(), guarded.Reply.GetStderr()) {
 				t.Errorf("direct: %.200s\nguarded: %.200s", direct, guarded)

@@ -33,7 +33,7 @@ func TestSlowStart(t *testing.T) {
 	guard := suite.Guard(t)
 	delay := time.Duration(suite.Count(2, 5)) * time.Second
 	c := slowPod(t, delay)
-	ctx := suite.Context(t, patience)
+	ctx := suite.Context(t, waitTimeout)
 	healthy := suite.Probe{Script: "/bin/sleep 0.5"}
 	direct, hung := make(chan suite.Result, 1), make(chan suite.Result, 1)
 	control, stuck := slowPod(t, delay), slowPod(t, delay)
@@ -70,10 +70,10 @@ func TestStartAllowance(t *testing.T) {
 	guard := suite.Guard(t, "--start-allowance", allowance.String())
 	// What starts within the allowance still gets its whole timeout.
 	if r := (suite.Probe{Script: fmt.Sprint("/bin/sleep ", suite.Timeout().Seconds()*0.7)}).Run(
-		suite.Context(t, patience), guard.Client, slowPod(t, 1100*time.Millisecond)); !r.Passed() {
+		suite.Context(t, waitTimeout), guard.Client, slowPod(t, 1100*time.Millisecond)); !r.Passed() {
 		t.Error(r)
 	}
-	r := suite.Probe{Script: "true"}.Run(suite.Context(t, patience), guard.Client, slowPod(t, 1900*time.Millisecond))
+	r := suite.Probe{Script: "true"}.Run(suite.Context(t, waitTimeout), guard.Client, slowPod(t, 1900*time.Millisecond))
 	r.WantTimeout(t, timeouts.NeverStarted)
 	if late := r.Answered.Sub(r.Sent) - suite.Timeout() - allowance; late < 0 || late > node.Scale(suite.Promptly) {
 		t.Errorf("answered %s after timeout and allowance", late)
@@ -100,7 +100,7 @@ func TestStuckShim(t *testing.T) {
 	allowance := node.Scale(2 * time.Second)
 	guard, c := suite.Guard(t, "--start-allowance", allowance.String()), suite.Pod(t, node.PodOptions{})
 	resume := stop(t, monitor(t, c))
-	r := suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, patience), guard.Client, c)
+	r := suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	if suite.OnContainerd() {
 		r.WantTimeout(t, timeouts.NeverStarted)
 		// containerd 2 gives up by itself after 2 s.
@@ -114,7 +114,7 @@ func TestStuckShim(t *testing.T) {
 	}
 
 	resume()
-	r = suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, patience), guard.Client, c)
+	r = suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	r.WantTimeout(t, timeouts.RanTooLong)
 	r.WantOnTime(t)
 	suite.WantLeft(t, c, 0)
@@ -124,7 +124,7 @@ func TestStuckShim(t *testing.T) {
 // had time to notice.
 func startHung(t *testing.T, guard *node.Guard, c *node.Container, script string) (node.Proc, <-chan suite.Result) {
 	t.Helper()
-	answered, ctx := make(chan suite.Result, 1), suite.Context(t, patience)
+	answered, ctx := make(chan suite.Result, 1), suite.Context(t, waitTimeout)
 	go func() { answered <- suite.Probe{Script: script}.Run(ctx, guard.Client, c) }()
 	sleep := suite.AwaitRunning(t, c, "/bin/sleep 300", 1)[0]
 	time.Sleep(suite.Timeout() / 3)
@@ -168,12 +168,12 @@ func TestRuntimeRestartsUnderAProbe(t *testing.T) {
 	suite.WantLeft(t, c, 0)
 
 	suite.Eventually(t, time.Second, func() error {
-		if r := (suite.Probe{Script: "true"}).Run(suite.Context(t, patience), guard.Client, c); !r.Passed() {
+		if r := (suite.Probe{Script: "true"}).Run(suite.Context(t, waitTimeout), guard.Client, c); !r.Passed() {
 			return fmt.Errorf("%s", r)
 		}
 		return nil
 	})
-	r = suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, patience), guard.Client, c)
+	r = suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	r.WantTimeout(t, timeouts.RanTooLong)
 	r.WantOnTime(t)
 	suite.WantLeft(t, c, 0)
@@ -203,12 +203,12 @@ func TestContainerThatDiedUnnoticed(t *testing.T) {
 		t.Skip("containerd cleans up after a shim that has died")
 	}
 	knowing, c, probe := suite.Guard(t), suite.Pod(t, node.PodOptions{}), suite.Probe{Script: "true"}
-	if r := probe.Repeat(suite.Context(t, patience), knowing.Client, c); !r.Passed() {
+	if r := probe.Repeat(suite.Context(t, waitTimeout), knowing.Client, c); !r.Passed() {
 		t.Fatal(r)
 	}
 	suite.Must(t, errors.Join(syscall.Kill(monitor(t, c), syscall.SIGKILL), syscall.Kill(c.Init, syscall.SIGKILL)))
 	for _, guard := range []*node.Guard{knowing, suite.Guard(t)} {
-		suite.Eventually(t, patience, func() error {
+		suite.Eventually(t, waitTimeout, func() error {
 			r := probe.Repeat(t.Context(), guard.Client, c)
 			if e, ok := timeouts.FromError(r.Err); !ok || e.Reason() != timeouts.CannotRun {
 				return fmt.Errorf("want a failure, got %s", r)
@@ -216,7 +216,7 @@ func TestContainerThatDiedUnnoticed(t *testing.T) {
 			return nil
 		})
 	}
-	if r := probe.Repeat(suite.Context(t, patience), suite.Node.Direct, c); status.Code(r.Err) != codes.NotFound {
+	if r := probe.Repeat(suite.Context(t, waitTimeout), suite.Node.Direct, c); status.Code(r.Err) != codes.NotFound {
 		t.Errorf("want an error that kubelet ignores from the control, got %s", r)
 	}
 }
@@ -227,12 +227,12 @@ func TestProcessesThatCannotBeSeen(t *testing.T) {
 	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
 	guard.Process.Stop(syscall.SIGTERM)
 	guard.Wrapper = []string{"unshare", "--pid", "--kill-child", "--mount-proc"}
-	suite.Must(t, guard.Start(suite.Context(t, patience)))
+	suite.Must(t, guard.Start(suite.Context(t, waitTimeout)))
 	// unshare ignores SIGTERM.
 	defer guard.Process.Stop(syscall.SIGKILL)
 	for range 2 {
 		// CRI-O's own timer is up to a second late.
-		r := suite.Probe{Script: "exec sleep 300"}.Run(suite.Context(t, patience), guard.Client, c)
+		r := suite.Probe{Script: "exec sleep 300"}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 		if d := r.WantTimeout(t, timeouts.RanTooLong); d.GetKill() != criguardv1.Kill_KILL_LEFT_TO_RUNTIME || r.Answered.Sub(r.Started) > suite.Timeout()+node.Scale(time.Second) {
 			t.Errorf("want the runtime's kill at the caller's own timeout, got %s", r)
 		}

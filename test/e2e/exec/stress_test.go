@@ -60,7 +60,7 @@ func TestStress(t *testing.T) {
 	}
 	idle := suite.Guard(t)
 	for _, g := range []*node.Guard{s.guard, idle} {
-		suite.Probe{Script: "/bin/sleep 300; true"}.Run(suite.Context(t, patience), g.Client, s.containers[0]).WantTimeout(t, timeouts.RanTooLong)
+		suite.Probe{Script: "/bin/sleep 300; true"}.Run(suite.Context(t, waitTimeout), g.Client, s.containers[0]).WantTimeout(t, timeouts.RanTooLong)
 	}
 
 	s.run(suite.Count(96, 2000))

@@ -86,7 +86,7 @@ func TestBackPressure(t *testing.T) {
 			}
 			results := probeLikeKubelet(t, guard.Client, c.Container, script)
 			probeLikeKubelet(t, suite.Node.Direct, control.Container, script)
-			suite.Eventually(t, patience, func() error {
+			suite.Eventually(t, waitTimeout, func() error {
 				delayed := guard.Status(t).GetDelayed()
 				if !slices.ContainsFunc(delayed, func(e *criguardv1.Exec) bool { return e.GetContainer().GetId() == c.ID && e.GetDelayedBy() == cause }) {
 					time.Sleep(node.Scale(300 * time.Millisecond))

@@ -21,8 +21,8 @@ import (
 )
 
 const (
-	patience = 20 * time.Second
-	atOnce   = "exec: {kill: at-once}"
+	waitTimeout = 20 * time.Second
+	atOnce      = "exec: {kill: at-once}"
 	// next is a statement that must never run.
 	next = ": >/shared/next"
 )
@@ -62,7 +62,7 @@ func wantCounted(t *testing.T, guard *suite.Operated, want map[string]uint64) {
 // timeOut sends a script that must be answered on time, and end wholly.
 func timeOut(t *testing.T, guard *suite.Operated, c *node.Container, script string) {
 	t.Helper()
-	r := suite.Probe{Script: script}.Run(suite.Context(t, patience), guard.Client, c)
+	r := suite.Probe{Script: script}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	r.WantTimeout(t, timeouts.RanTooLong)
 	r.WantOnTime(t)
 	awaitEnd(t, c)
@@ -120,7 +120,7 @@ func TestAdoptedProcessesExitWithOne(t *testing.T) {
 	if suite.OnContainerd() {
 		// The first run's child is spared.
 		for range 2 {
-			if r := (suite.Probe{Script: hang.HeldReply.Script}).Repeat(suite.Context(t, patience), guard.Client, c); !r.Passed() {
+			if r := (suite.Probe{Script: hang.HeldReply.Script}).Repeat(suite.Context(t, waitTimeout), guard.Client, c); !r.Passed() {
 				t.Error(r)
 			}
 		}
@@ -138,7 +138,7 @@ func TestPidLimit(t *testing.T) {
 		guard, c := suite.Operate(t, config), suite.Pod(t, node.PodOptions{})
 		suite.Must(t, c.LimitPIDs(limit))
 		for ; timedOut < probes; timedOut++ {
-			r := suite.Exec(suite.Context(t, patience), guard.Client, c.ID, 0, "sh", "-c", "/bin/sleep 300 | cat | cat; true")
+			r := suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, 0, "sh", "-c", "/bin/sleep 300 | cat | cat; true")
 			if _, ok := timeouts.FromError(r.Err); !ok {
 				break
 			}

@@ -26,7 +26,7 @@ const (
 func operateWithTags(t *testing.T) *suite.Operated {
 	t.Helper()
 	guard := suite.Operate(t, killDaemons)
-	suite.AwaitLog(t, patience, guard.Process, "ready: ")
+	suite.AwaitLog(t, waitTimeout, guard.Process, "ready: ")
 	if s := guard.Status(t); !s.GetKills().GetDaemons() {
 		suite.Missing(t, "ebpf", strings.Join(s.GetProblems(), "; "))
 	}
@@ -70,14 +70,14 @@ func TestOnlyTheExecsDaemonEnds(t *testing.T) {
 					return err
 				}
 			}
-			suite.Eventually(t, patience, exists("go"))
+			suite.Eventually(t, waitTimeout, exists("go"))
 			gun, err := os.OpenFile(filepath.Join(c.Shared, "go"), os.O_RDWR, 0)
 			suite.Must(t, err)
-			ctx := suite.Context(t, patience)
+			ctx := suite.Context(t, waitTimeout)
 			hung, healthy := make(chan suite.Result, 1), make(chan suite.Result, 1)
 			go func() { hung <- suite.Probe{Script: script("hung") + "; exec sleep 301"}.Run(ctx, guard.Client, c) }()
 			go func() { healthy <- suite.Probe{Script: script("healthy")}.Run(ctx, guard.Client, c) }()
-			suite.Eventually(t, patience, exists("ready-app", "ready-hung", "ready-healthy"))
+			suite.Eventually(t, waitTimeout, exists("ready-app", "ready-hung", "ready-healthy"))
 			suite.Must(t, gun.Close())
 
 			suite.AwaitRunning(t, c, daemon, 3)
@@ -131,7 +131,7 @@ func TestEBPFIsLoadedOnlyOnRequestAndOnCRIO(t *testing.T) {
 func wantSpared(t *testing.T, guard *suite.Operated) {
 	t.Helper()
 	c := suite.Pod(t, node.PodOptions{})
-	suite.Probe{Script: hang.FullDaemon.Script}.Run(suite.Context(t, patience), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
+	suite.Probe{Script: hang.FullDaemon.Script}.Run(suite.Context(t, waitTimeout), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
 	suite.WantLeft(t, c, 1)
 	suite.AwaitRunning(t, c, daemon, 1)
 }
@@ -144,7 +144,7 @@ func TestKernelRefusesEBPF(t *testing.T) {
 		timeOut(t, guard, suite.Pod(t, node.PodOptions{}), hang.FullDaemon.Script)
 		return
 	}
-	suite.AwaitLog(t, patience, guard.Process, "daemons are spared")
+	suite.AwaitLog(t, waitTimeout, guard.Process, "daemons are spared")
 	suite.WantText(t, guard.Run(t, "status"), "daemons are spared")
 	wantSpared(t, guard)
 }

@@ -93,7 +93,7 @@ func restartUnder(t *testing.T, guard *suite.Operated, wrapper ...string) {
 	t.Helper()
 	guard.Process.Stop(syscall.SIGTERM)
 	guard.Wrapper = wrapper
-	suite.Must(t, guard.Start(suite.Context(t, patience)))
+	suite.Must(t, guard.Start(suite.Context(t, waitTimeout)))
 }
 
 func TestNodeDeniesPtrace(t *testing.T) {
@@ -108,7 +108,7 @@ func TestNodeDeniesPtrace(t *testing.T) {
 		probe, control := suite.Probe{Script: "/bin/sleep 300 >/dev/null 2>&1; " + next}, suite.Pod(t, node.PodOptions{})
 		direct := make(chan suite.Result, 1)
 		go func() { direct <- probe.Run(t.Context(), suite.Node.Direct, control) }()
-		r := probe.Run(suite.Context(t, patience), guard.Client, c)
+		r := probe.Run(suite.Context(t, waitTimeout), guard.Client, c)
 		r.WantTimeout(t, timeouts.RanTooLong)
 		r.WantOnTime(t)
 		<-direct

@@ -76,7 +76,7 @@ func TestThreadedPython(t *testing.T) {
 		c := suite.Pod(t, node.PodOptions{Mounts: mounts})
 		probes.Go(func() {
 			t.Run(shape.Name, func(t *testing.T) {
-				r := suite.Exec(suite.Context(t, patience), guard.Client, c.ID, 2*int64(suite.Timeout().Seconds()), python, "-S", "-c", threaded, shape.Script)
+				r := suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, 2*int64(suite.Timeout().Seconds()), python, "-S", "-c", threaded, shape.Script)
 				if d := r.WantTimeout(t, timeouts.RanTooLong); d.GetProcessCount() < 2 {
 					t.Errorf("the script had not begun: %v", d)
 				}
@@ -120,7 +120,7 @@ func TestPostgres(t *testing.T) {
 			for i := range batch {
 				running.Go(func() {
 					// Each is a probe of its own, so none is under back-pressure.
-					r := suite.Probe{Script: scripts[i] + " # " + rand.Text()}.Repeat(suite.Context(t, patience), guard.Client, c)
+					r := suite.Probe{Script: scripts[i] + " # " + rand.Text()}.Repeat(suite.Context(t, waitTimeout), guard.Client, c)
 					if _, ok := timeouts.FromError(r.Err); !ok {
 						t.Error(r)
 					}

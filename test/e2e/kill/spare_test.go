@@ -21,7 +21,7 @@ func wantEarliestLives(t *testing.T, guard *suite.Operated, c *node.Container, s
 	t.Helper()
 	var first node.Proc
 	for run := range 3 {
-		suite.Probe{Script: script}.Repeat(suite.Context(t, patience), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
+		suite.Probe{Script: script}.Repeat(suite.Context(t, waitTimeout), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
 		suite.WantLeft(t, c, 1)
 		if left := suite.AwaitRunning(t, c, daemon, 1)[0]; run == 0 {
 			first = left
@@ -52,7 +52,7 @@ func TestWhatMayBeTheAppLives(t *testing.T) {
 			}
 			// Each round writes more than the pipes hold.
 			app := "while head -c 300000 /dev/zero >&2; do echo >>/shared/rounds; /bin/sleep 0.1; done"
-			if r := (suite.Probe{Script: "setsid sh -c '" + app + "' >/tmp/log &"}).Run(suite.Context(t, patience), guard.Client, writing); !r.Passed() {
+			if r := (suite.Probe{Script: "setsid sh -c '" + app + "' >/tmp/log &"}).Run(suite.Context(t, waitTimeout), guard.Client, writing); !r.Passed() {
 				t.Fatalf("%.200s", r)
 			}
 			rounds := func() int {
@@ -71,7 +71,7 @@ func TestWhatMayBeTheAppLives(t *testing.T) {
 		"a hook's helpers": func(t *testing.T) {
 			t.Helper()
 			for range 2 {
-				if r := suite.Exec(suite.Context(t, patience), guard.Client, hooked.ID, 0, "sh", "-c", daemon+" & exit 0"); !r.Passed() {
+				if r := suite.Exec(suite.Context(t, waitTimeout), guard.Client, hooked.ID, 0, "sh", "-c", daemon+" & exit 0"); !r.Passed() {
 					t.Error(r)
 				}
 			}
@@ -94,7 +94,7 @@ func TestScriptsGetToUnlock(t *testing.T) {
 		c := suite.Pod(t, node.PodOptions{})
 		return func(t *testing.T) {
 			t.Helper()
-			if r := (suite.Probe{Script: script}).Run(suite.Context(t, patience), via, c); via == guard.Client {
+			if r := (suite.Probe{Script: script}).Run(suite.Context(t, waitTimeout), via, c); via == guard.Client {
 				r.WantTimeout(t, timeouts.RanTooLong)
 				r.WantOnTime(t)
 			}

@@ -52,14 +52,14 @@ func setTrap(t *testing.T, c *node.Container) (free func()) {
 func TestProcessThatCannotDie(t *testing.T) {
 	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
 	free := setTrap(t, c)
-	r := suite.Probe{Script: intoTheTrap}.Run(suite.Context(t, patience), guard.Client, c)
+	r := suite.Probe{Script: intoTheTrap}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	if d := r.WantTimeout(t, timeouts.RanTooLong); d.GetKill() != criguardv1.Kill_KILL_PENDING || d.GetProcesses()[1].GetState() != "D" {
 		t.Errorf("want a pending kill of a process in state D, got %v", d)
 	}
 	r.WantOnTime(t)
 	awaitSurvivors := func(n int) {
 		t.Helper()
-		suite.Eventually(t, patience, func() error {
+		suite.Eventually(t, waitTimeout, func() error {
 			if got := guard.Status(t).GetKills().GetSurvivors(); len(got) != n {
 				time.Sleep(100 * time.Millisecond)
 				return fmt.Errorf("want %d survivors, got %v", n, got)
@@ -94,7 +94,7 @@ func TestCriguardDiesInMidKill(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
 			free := setTrap(t, c)
-			answered, ctx := make(chan suite.Result, 1), suite.Context(t, patience)
+			answered, ctx := make(chan suite.Result, 1), suite.Context(t, waitTimeout)
 			go func() { answered <- suite.Probe{Script: test.script}.Run(ctx, guard.Client, c) }()
 			stopped := func(want bool) func() error {
 				return func() error {
@@ -104,7 +104,7 @@ func TestCriguardDiesInMidKill(t *testing.T) {
 					return nil
 				}
 			}
-			suite.Eventually(t, patience, stopped(true))
+			suite.Eventually(t, waitTimeout, stopped(true))
 			time.Sleep(test.wait)
 			guard.Process.Stop(syscall.SIGKILL)
 			<-answered

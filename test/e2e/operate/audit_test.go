@@ -25,7 +25,7 @@ func wantSpan(t *testing.T, p *criguardv1.Probe, timeouts float64, atLeast bool)
 func TestAuditCountsFromTheStart(t *testing.T) {
 	guard, c := suite.Operate(t, audit), suite.Pod(t, node.PodOptions{Slow: true})
 	suite.Must(t, c.DelayExecs(node.Scale(1500*time.Millisecond)))
-	if r := (suite.Probe{Script: sleepFor(0.6)}).Run(suite.Context(t, patience), guard.Client, c); !r.Passed() {
+	if r := (suite.Probe{Script: sleepFor(0.6)}).Run(suite.Context(t, waitTimeout), guard.Client, c); !r.Passed() {
 		t.Fatal(r)
 	}
 	p := guard.Probe(t, c.ID, 1)
@@ -38,14 +38,17 @@ func TestAuditCountsFromTheStart(t *testing.T) {
 func TestAuditOfARunThatIsCutOff(t *testing.T) {
 	guard, c := suite.Operate(t, audit), suite.Pod(t, node.PodOptions{})
 	for range 2 {
-		suite.Exec(suite.Context(t, patience), guard.Client, c.ID, int64(suite.Timeout().Seconds()), "sleep", "300")
+		suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, int64(suite.Timeout().Seconds()), "sleep", "300")
 	}
 	p := guard.Probe(t, c.ID, 2)
 	wantSpan(t, p, 1, true)
 	if p.GetTimeouts() != 2 || p.GetFailuresInARow() != 2 || p.GetEnforcedFailuresInARow() != 2 {
 		t.Errorf("want two failures either way, got %v", p)
 	}
-	suite.WantText(t, guard.Run(t, "probes"), " >"+suite.Timeout().String()+" ", " or more ")
+	suite.WantText(t, guard.Run(t, "probes"), " >"+suite.Timeout().String()+" ", "hung in sleep")
+	if p.GetSuggestedTimeout() != nil {
+		t.Errorf("no run has finished to suggest a timeout: %v", p)
+	}
 	for _, timeout := range guard.Timeouts(t, c.ID) {
 		if d := timeout.GetDetail(); timeout.GetMode() != criguardv1.Mode_MODE_AUDIT || d.GetProcessCount() != 1 || d.GetKill() != criguardv1.Kill_KILL_UNSPECIFIED {
 			t.Errorf("want the process on record, and no kill: %v", timeout)
@@ -74,7 +77,7 @@ func TestAuditOfWhatOnlyContainerdLetsRunOn(t *testing.T) {
 		}
 	}
 	suite.Together(t, map[string]func(*testing.T){
-		"a child finishes late": run(sleepFor(2.5)+"; true", patience, func(t *testing.T, p *criguardv1.Probe) {
+		"a child finishes late": run(sleepFor(2.5)+"; true", waitTimeout, func(t *testing.T, p *criguardv1.Probe) {
 			t.Helper()
 			wantSpan(t, p, 2.5, true)
 			wantFailures(t, p, 1)
@@ -99,7 +102,7 @@ func TestAuditOfWhatOnlyContainerdLetsRunOn(t *testing.T) {
 func TestAuditOfAHook(t *testing.T) {
 	guard := suite.Operate(t, "exec: {mode: audit, hookTimeout: "+node.Scale(500*time.Millisecond).String()+"}")
 	c := suite.Pod(t, node.PodOptions{})
-	if r := suite.Exec(suite.Context(t, patience), guard.Client, c.ID, 0, "sh", "-c", sleepFor(1)+"; true"); !r.Passed() {
+	if r := suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, 0, "sh", "-c", sleepFor(1)+"; true"); !r.Passed() {
 		t.Fatal(r)
 	}
 	if got := guard.Timeouts(t, c.ID); len(got) != 1 || got[0].GetKind() != criguardv1.ExecKind_EXEC_KIND_HOOK || got[0].GetDetail().GetProcessCount() != 2 {

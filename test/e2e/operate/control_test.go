@@ -84,7 +84,7 @@ func TestBypassLastsUntilSwitchedOff(t *testing.T) {
 	wantUntouched(t, guard.Client, c)
 
 	guard.Process.Stop(syscall.SIGKILL)
-	suite.Must(t, guard.Start(suite.Context(t, patience)))
+	suite.Must(t, guard.Start(suite.Context(t, waitTimeout)))
 	guard.Reload(t, "exec: {mode: enforce}")
 	wantUntouched(t, guard.Client, c)
 	guard.WantMetrics(t, map[string]float64{`criguard_state{state="bypassed"}`: 1, `criguard_state{state="active"}`: 0})
@@ -94,7 +94,7 @@ func TestBypassLastsUntilSwitchedOff(t *testing.T) {
 	restart := func(whileDown func(), want criguardv1.State) {
 		guard.Process.Stop(syscall.SIGTERM)
 		whileDown()
-		suite.Must(t, guard.Start(suite.Context(t, patience)))
+		suite.Must(t, guard.Start(suite.Context(t, waitTimeout)))
 		if got := guard.Status(t).GetState(); got != want {
 			t.Errorf("got %s, want %s", got, want)
 		}
@@ -106,7 +106,7 @@ func TestBypassLastsUntilSwitchedOff(t *testing.T) {
 // On containerd the exec is criguard's own, and nothing else would ever end it.
 func TestBypassUnderAProbeInFlight(t *testing.T) {
 	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
-	answered, ctx := make(chan suite.Result, 1), suite.Context(t, patience)
+	answered, ctx := make(chan suite.Result, 1), suite.Context(t, waitTimeout)
 	go func() { answered <- suite.Probe{Script: sleepFor(1.5) + "; true"}.Run(ctx, guard.Client, c) }()
 	suite.AwaitRunning(t, c, sleepFor(1.5), 1)
 	guard.Run(t, "bypass", "on")
@@ -122,7 +122,7 @@ func TestBypassWithoutTheAdminSocket(t *testing.T) {
 	guard := suite.Operate(t, "")
 	suite.Must(t, os.Remove(filepath.Join(guard.StateDir, "admin.sock")))
 	guard.Run(t, "bypass", "on")
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		if guard.Metric(t, `criguard_state{state="bypassed"}`) != 1 {
 			time.Sleep(100 * time.Millisecond)
 			return errors.New("criguard has not noticed the file")
@@ -166,7 +166,7 @@ func TestCommandsWithoutADaemon(t *testing.T) {
 		{[]string{"completion", "bash"}, true, "__start_criguard"},
 		{[]string{"__complete", "bypass", ""}, true, "on\noff\n"},
 	} {
-		out, err := exec.CommandContext(suite.Context(t, patience), suite.Node.Criguard(), test.args...).CombinedOutput()
+		out, err := exec.CommandContext(suite.Context(t, waitTimeout), suite.Node.Criguard(), test.args...).CombinedOutput()
 		if (err == nil) != test.passes || !strings.Contains(string(out), test.want) {
 			t.Errorf("%q: want %q, got %v: %.300s", test.args, test.want, err, out)
 		}

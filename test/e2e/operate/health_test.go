@@ -58,9 +58,9 @@ func TestLeaseLapsesOnTimeAndIsRenewed(t *testing.T) {
 	}
 
 	suite.Node.SignalRuntime(syscall.SIGCONT)
-	direct, err := suite.Node.Direct.Status(suite.Context(t, patience), &runtimeapi.StatusRequest{})
+	direct, err := suite.Node.Direct.Status(suite.Context(t, waitTimeout), &runtimeapi.StatusRequest{})
 	suite.Must(t, err)
-	if guarded, err := guard.Client.Status(suite.Context(t, patience), &runtimeapi.StatusRequest{}); !proto.Equal(direct.GetStatus(), guarded.GetStatus()) {
+	if guarded, err := guard.Client.Status(suite.Context(t, waitTimeout), &runtimeapi.StatusRequest{}); !proto.Equal(direct.GetStatus(), guarded.GetStatus()) {
 		t.Errorf("Status is %v, %v, but directly %v", guarded, err, direct)
 	}
 	guard.AwaitHealth(t, "runtime", 0, "answers")
@@ -72,7 +72,7 @@ func TestLeaseFollowsKubelet(t *testing.T) {
 	suite.Must(t, os.WriteFile(file, []byte("apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\n"+
 		"nodeLeaseDurationSeconds: 24\nnodeStatusUpdateFrequency: 4s\n"), 0o600))
 	guard := suite.Operate(t, "health: {renewInterval: 30s}", "--kubelet-config", file)
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		s := guard.Status(t)
 		if l := s.GetLease(); l.GetDuration().AsDuration() != 24*time.Second || l.GetRenewInterval().AsDuration() != 4*time.Second || len(s.GetProblems()) != 1 {
 			return fmt.Errorf("want kubelet's terms, and the interval refused: %v", s)
@@ -87,7 +87,7 @@ func TestStuckCheck(t *testing.T) {
 		guard, c := suite.Operate(t, patient), suite.Pod(t, node.PodOptions{Slow: true})
 		suite.Must(t, c.DelayExecs(2*suite.Timeout()))
 		guard.AwaitHealth(t, "stuck", 0, "")
-		answered, ctx := make(chan suite.Result, 1), suite.Context(t, patience)
+		answered, ctx := make(chan suite.Result, 1), suite.Context(t, waitTimeout)
 		go func() { answered <- suite.Probe{Script: "true"}.Run(ctx, guard.Client, c) }()
 		guard.AwaitHealth(t, "stuck", 1, c.PodName)
 		if r := <-answered; !r.Passed() {
@@ -106,7 +106,7 @@ func TestStuckCheck(t *testing.T) {
 		suite.Must(t, err)
 		suite.Must(t, syscall.Kill(shim, syscall.SIGSTOP))
 		defer func() { _ = syscall.Kill(shim, syscall.SIGCONT) }()
-		_, err = guard.ListContainerStats(suite.Context(t, patience), &runtimeapi.ListContainerStatsRequest{})
+		_, err = guard.ListContainerStats(suite.Context(t, waitTimeout), &runtimeapi.ListContainerStatsRequest{})
 		suite.Must(t, err)
 		guard.AwaitHealth(t, "stuck", 1, "no stats come from "+node.Namespace+"/"+c.PodName+" (1 of 1)")
 		guard.AwaitHealth(t, "runtime", 0, "")
@@ -134,7 +134,7 @@ const stalling = "echo >>/shared/runs; [ -e /shared/status ] && exit $(cat /shar
 
 func sendStalling(t *testing.T, guard *suite.Operated, c *node.Container, timeout time.Duration) (r suite.Result, held bool) {
 	t.Helper()
-	r = suite.Exec(suite.Context(t, patience), guard.Client, c.ID, int64(timeout.Seconds()), "sh", "-c", stalling)
+	r = suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, int64(timeout.Seconds()), "sh", "-c", stalling)
 	e, ok := timeouts.FromError(r.Err)
 	return r, ok && e.Held() && status.Code(r.Err) == codes.Aborted
 }
@@ -176,7 +176,7 @@ func TestFailedStartupTimeout(t *testing.T) {
 	guard := suite.Operate(t, fmt.Sprintf("shortCircuit: {failedStartupTimeout: %s}", 3*suite.Timeout()))
 	passed, failed := suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})
 	started := time.Now()
-	suite.Exec(suite.Context(t, patience), guard.Client, passed.ID, 60, "true")
+	suite.Exec(suite.Context(t, waitTimeout), guard.Client, passed.ID, 60, "true")
 	suite.Together(t, map[string]func(*testing.T){
 		"has passed a probe": func(t *testing.T) {
 			t.Helper()

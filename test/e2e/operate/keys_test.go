@@ -21,7 +21,7 @@ import (
 	"github.com/criguard/criguard/timeouts"
 )
 
-const patience = 20 * time.Second
+const waitTimeout = 20 * time.Second
 
 var hung = suite.Probe{Script: hang.ChildHoldsStdout.Script}
 
@@ -32,7 +32,7 @@ func sleepFor(timeouts float64) string {
 
 func wantEnforced(t *testing.T, via *node.Client, c *node.Container) {
 	t.Helper()
-	r := hung.Run(suite.Context(t, patience), via, c)
+	r := hung.Run(suite.Context(t, waitTimeout), via, c)
 	r.WantTimeout(t, timeouts.RanTooLong)
 	r.WantOnTime(t)
 }
@@ -43,7 +43,7 @@ func wantUntouched(t *testing.T, via *node.Client, c *node.Container) {
 	t.Helper()
 	const child = "/bin/sleep 301"
 	before := len(suite.Running(c, child))
-	r := suite.Probe{Script: "setsid " + child + " >/dev/null 2>&1 & wait"}.Run(suite.Context(t, patience), via, c)
+	r := suite.Probe{Script: "setsid " + child + " >/dev/null 2>&1 & wait"}.Run(suite.Context(t, waitTimeout), via, c)
 	_, ours := timeouts.FromError(r.Err)
 	timedOut := status.Code(r.Err) == codes.DeadlineExceeded || r.Reply.GetExitCode() == -1
 	if ours || !timedOut || r.Answered.Sub(r.Started) > suite.Timeout()+node.Scale(time.Second) {
@@ -101,24 +101,24 @@ func TestMinTimeout(t *testing.T) {
 	suite.Together(t, map[string]func(*testing.T){
 		"below it": func(t *testing.T) {
 			t.Helper()
-			if r := slow.Run(suite.Context(t, patience), guard.Client, c); !r.Passed() {
+			if r := slow.Run(suite.Context(t, waitTimeout), guard.Client, c); !r.Passed() {
 				t.Error(r)
 			}
 		},
 		"control": func(t *testing.T) {
 			t.Helper()
-			if r := slow.Run(suite.Context(t, patience), suite.Node.Direct, control); r.Passed() {
+			if r := slow.Run(suite.Context(t, waitTimeout), suite.Node.Direct, control); r.Passed() {
 				t.Error(r)
 			}
 		},
 		"above it": func(t *testing.T) {
 			t.Helper()
-			wantTimeoutAfter(t, hung.Run(suite.Context(t, patience), guard.Client, c), floor)
+			wantTimeoutAfter(t, hung.Run(suite.Context(t, waitTimeout), guard.Client, c), floor)
 		},
 		"a longer timeout stays": func(t *testing.T) {
 			t.Helper()
 			longer := 3 * suite.Timeout()
-			wantTimeoutAfter(t, suite.Exec(suite.Context(t, patience), guard.Client, c.ID, int64(longer.Seconds()), "sleep", "300"), longer)
+			wantTimeoutAfter(t, suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, int64(longer.Seconds()), "sleep", "300"), longer)
 		},
 	})
 }
@@ -128,7 +128,7 @@ func TestStartAllowance(t *testing.T) {
 	slow := func(name string) suite.Result {
 		c := suite.Pod(t, node.PodOptions{Slow: true, Container: name})
 		suite.Must(t, c.DelayExecs(node.Scale(1400*time.Millisecond)))
-		return suite.Probe{Script: "true"}.Run(suite.Context(t, patience), guard.Client, c)
+		return suite.Probe{Script: "true"}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	}
 	slow("app").WantTimeout(t, timeouts.NeverStarted)
 	if r := slow("patient"); !r.Passed() {
@@ -147,9 +147,9 @@ rules:
 	annotations := map[string]string{"io.kubernetes.container.preStopHandler": fmt.Sprintf(`{"exec":{"command":["sh","-c",%q]}}`, preStop)}
 	for container, scripts := range map[string]struct{ cut, spared string }{"hooks": {other, preStop}, "prestop": {preStop, other}} {
 		c := suite.Pod(t, node.PodOptions{Container: container, Annotations: annotations})
-		wantTimeoutAfter(t, suite.Exec(suite.Context(t, patience), guard.Client, c.ID, 0, "sh", "-c", scripts.cut), ceiling)
+		wantTimeoutAfter(t, suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, 0, "sh", "-c", scripts.cut), ceiling)
 		suite.WantLeft(t, c, 0)
-		if r := suite.Exec(suite.Context(t, patience), guard.Client, c.ID, 0, "sh", "-c", scripts.spared); !r.Passed() {
+		if r := suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, 0, "sh", "-c", scripts.spared); !r.Passed() {
 			t.Errorf("%s: %s", container, r)
 		}
 	}
@@ -157,12 +157,12 @@ rules:
 
 func TestReportAsExitCode(t *testing.T) {
 	guard, c := suite.Operate(t, "exec: {report: exit-code}"), suite.Pod(t, node.PodOptions{})
-	r := hung.Run(suite.Context(t, patience), guard.Client, c)
+	r := hung.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	if r.Err != nil || r.Reply.GetExitCode() != 124 {
 		t.Fatalf("want exit 124, got %s", r)
 	}
 	r.WantOnTime(t)
-	suite.WantText(t, string(r.Reply.GetStderr()), "timed out after", "waiting on a timer")
+	suite.WantText(t, string(r.Reply.GetStderr()), `timed out: "sleep" was waiting on a timer`)
 	suite.WantLeft(t, c, 0)
 }
 
@@ -254,13 +254,13 @@ func TestReportWithKubeletsGateOff(t *testing.T) {
 		file := filepath.Join(t.TempDir(), "kubelet.yaml")
 		suite.Must(t, os.WriteFile(file, []byte("apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\nfeatureGates: {ExecProbeTimeout: "+gate+"}\n"), 0o600))
 		guard := suite.Operate(t, "", "--kubelet-config", file)
-		suite.Eventually(t, patience, func() error {
+		suite.Eventually(t, waitTimeout, func() error {
 			if guard.Status(t).GetKubelet() == nil {
 				return errors.New("kubelet's settings have not been read")
 			}
 			return nil
 		})
-		r := hung.Run(suite.Context(t, patience), guard.Client, c)
+		r := hung.Run(suite.Context(t, waitTimeout), guard.Client, c)
 		if got := r.Reply.GetExitCode() == 124; got != (want == "exit-code") || got == (r.Err != nil) {
 			t.Errorf("with the gate %s, want an %s, got %s", gate, want, r)
 		}

@@ -29,11 +29,11 @@ import (
 func TestExecsTimeoutsAndStatus(t *testing.T) {
 	const secret = "hunter2"
 	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
-	follow := guard.Command(suite.Context(t, patience), "timeouts", "--follow", "-o", "json")
+	follow := guard.Command(suite.Context(t, waitTimeout), "timeouts", "--follow", "-o", "json")
 	lines, err := follow.StdoutPipe()
 	suite.Must(t, errors.Join(err, follow.Start()))
 
-	answered, ctx := make(chan suite.Result, 1), suite.Context(t, patience)
+	answered, ctx := make(chan suite.Result, 1), suite.Context(t, waitTimeout)
 	go func() {
 		answered <- suite.Probe{Script: "P=" + secret + "; (/bin/sleep 300; true) | cat; true"}.Run(ctx, guard.Client, c)
 	}()
@@ -75,7 +75,7 @@ func TestExecsTimeoutsAndStatus(t *testing.T) {
 func TestThrottlingIsTold(t *testing.T) {
 	guard := suite.Operate(t, "")
 	c := suite.Pod(t, node.PodOptions{Resources: &runtimeapi.LinuxContainerResources{CpuPeriod: 100_000, CpuQuota: 30_000}})
-	r := suite.Probe{Script: "while :; do :; done"}.Run(suite.Context(t, patience), guard.Client, c)
+	r := suite.Probe{Script: "while :; do :; done"}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	if d := r.WantTimeout(t, timeouts.RanTooLong); d.GetThrottled().AsDuration() < suite.Timeout()/4 {
 		t.Errorf("want most of the time throttled, got %v", d)
 	}
@@ -87,8 +87,8 @@ func TestTextFromPodsIsEscaped(t *testing.T) {
 	const hostile = "a\x1b[2J\u009b\u202e\n\tb"
 	guard, c := suite.Operate(t, "", "--show-args"), suite.Pod(t, node.PodOptions{})
 	script := `printf %s "$0" >/proc/$$/comm; /bin/sleep 300; true`
-	suite.Exec(suite.Context(t, patience), guard.Client, c.ID, 1, "sh", "-c", script, hostile).WantTimeout(t, timeouts.RanTooLong)
-	suite.Exec(suite.Context(t, patience), guard.Client, c.ID, 1, hostile)
+	suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, 1, "sh", "-c", script, hostile).WantTimeout(t, timeouts.RanTooLong)
+	suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, 1, hostile)
 	for _, text := range []string{guard.Run(t, "timeouts"), guard.Run(t, "probes"), guard.Run(t, "timeouts", "-o", "json"), guard.Process.Log()} {
 		if strings.ContainsAny(text, "\x1b\u009b\u202e") || strings.Contains(text, "\n\tb") || !strings.Contains(text, `u202e`) {
 			t.Errorf("want the text escaped, got %q", text)
@@ -104,7 +104,7 @@ func TestMetrics(t *testing.T) {
 	twins := []*node.Container{suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})}
 	audited := suite.Pod(t, node.PodOptions{Namespace: "shop"})
 	for _, c := range append(twins, audited) {
-		suite.Probe{Script: "true"}.Run(suite.Context(t, patience), guard.Client, c)
+		suite.Probe{Script: "true"}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	}
 	wantEnforced(t, guard.Client, twins[0])
 	wantUntouched(t, guard.Client, audited)
@@ -117,7 +117,7 @@ func TestMetrics(t *testing.T) {
 	guard.WantMetrics(t, map[string]float64{
 		`criguard_container_timeouts_total{container="app",mode="audit",namespace="shop"}`: 1,
 		`criguard_probe_enforced_failures_in_a_row{container="app",namespace="shop"}`:      1,
-		`criguard_probe_suggested_timeout_seconds{container="app",namespace="shop"}`:       2 * suite.Timeout().Seconds(),
+		`criguard_probe_suggested_timeout_seconds{container="app",namespace="shop"}`:       suite.Timeout().Seconds(),
 	})
 	t.Run("promtool", func(t *testing.T) {
 		if _, err := exec.LookPath("promtool"); err != nil {
@@ -132,7 +132,7 @@ func TestMetrics(t *testing.T) {
 	})
 
 	suite.Must(t, errors.Join(audited.Remove(t.Context()), twins[0].Remove(t.Context())))
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		if _, page := guard.Get(t, "/metrics"); strings.Contains(page, `namespace="shop"`) {
 			time.Sleep(100 * time.Millisecond)
 			return errors.New("the series outlive their container")
@@ -146,7 +146,7 @@ func TestMetrics(t *testing.T) {
 func TestHealthz(t *testing.T) {
 	guard := suite.Operate(t, "")
 	await := func(want int) {
-		suite.Eventually(t, patience, func() error {
+		suite.Eventually(t, waitTimeout, func() error {
 			if got, body := guard.Get(t, "/healthz"); got != want {
 				return fmt.Errorf("want %d, got %d: %s", want, got, body)
 			}
@@ -170,7 +170,7 @@ func TestMetricsPortIsTaken(t *testing.T) {
 	suite.WantText(t, guard.Run(t, "status"), "metrics are not served", "address already in use")
 
 	suite.Must(t, taken.Close())
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		if problems := guard.Status(t).GetProblems(); len(problems) > 0 {
 			return errors.New(problems[0])
 		}

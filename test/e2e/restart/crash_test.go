@@ -29,7 +29,7 @@ func journal(guard *suite.Operated) string {
 
 func awaitRecords(t *testing.T, guard *suite.Operated, kind string, n int) {
 	t.Helper()
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		if found, _ := filepath.Glob(filepath.Join(journal(guard), kind+",*")); len(found) != n {
 			return fmt.Errorf("want %d records, got %q", n, found)
 		}
@@ -39,7 +39,7 @@ func awaitRecords(t *testing.T, guard *suite.Operated, kind string, n int) {
 
 func crash(t *testing.T, guard *suite.Operated) {
 	t.Helper()
-	suite.Must(t, guard.Crash(suite.Context(t, patience)))
+	suite.Must(t, guard.Crash(suite.Context(t, waitTimeout)))
 }
 
 func runs(c *node.Container) bool {
@@ -49,7 +49,7 @@ func runs(c *node.Container) bool {
 func TestBrokenStop(t *testing.T) {
 	guard := suite.Operate(t, "")
 	graceful, forced, twice := suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})
-	ctx, grace, began := suite.Context(t, patience), 3*suite.Timeout(), time.Now()
+	ctx, grace, began := suite.Context(t, waitTimeout), 3*suite.Timeout(), time.Now()
 	stop := func(c *node.Container, grace time.Duration) error {
 		_, err := guard.StopContainer(ctx, &runtimeapi.StopContainerRequest{ContainerId: c.ID, Timeout: int64(grace.Seconds())})
 		return err
@@ -74,7 +74,7 @@ func TestBrokenStop(t *testing.T) {
 				t.Errorf("StopPodSandbox after %s: %v", time.Since(began), err)
 			}
 		})
-		suite.AwaitLog(t, patience, guard.Process, c.ID)
+		suite.AwaitLog(t, waitTimeout, guard.Process, c.ID)
 	}
 	if !runs(forced) || !runs(twice) {
 		t.Error("a held call has got through")
@@ -95,7 +95,7 @@ func TestStopThatLeftNoRecord(t *testing.T) {
 	c := suite.Pod(t, node.PodOptions{Annotations: map[string]string{"io.kubernetes.pod.terminationGracePeriod": "30"}})
 	crash(t, guard)
 	for _, want := range []codes.Code{codes.Aborted, codes.OK} {
-		_, err := guard.StopPodSandbox(suite.Context(t, patience), &runtimeapi.StopPodSandboxRequest{PodSandboxId: c.PodID})
+		_, err := guard.StopPodSandbox(suite.Context(t, waitTimeout), &runtimeapi.StopPodSandboxRequest{PodSandboxId: c.PodID})
 		if status.Code(err) != want || runs(c) != (want == codes.Aborted) {
 			t.Errorf("want %s, got %v", want, err)
 		}
@@ -106,19 +106,22 @@ func TestBadStateNeverStopsTheProxy(t *testing.T) {
 	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
 	suite.Must(t, os.WriteFile(filepath.Join(journal(guard), "stop,\xff,"), []byte("junk"), 0o600))
 	crash(t, guard)
-	suite.AwaitLog(t, patience, guard.Process, "damaged record")
+	suite.AwaitLog(t, waitTimeout, guard.Process, "damaged record")
 
-	// The only inodes are those of the folder and of the admin socket.
+	// The only inodes are those of the directory and of the admin socket.
 	guard.Process.Stop(syscall.SIGTERM)
 	suite.Must(t, syscall.Mount("full", guard.StateDir, "tmpfs", 0, "size=4k,nr_inodes=2"))
 	defer func() { suite.Must(t, syscall.Unmount(guard.StateDir, syscall.MNT_DETACH)) }()
-	suite.Must(t, guard.Start(suite.Context(t, patience)))
-	hung.Run(suite.Context(t, patience), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
-	_, err := guard.StopContainer(suite.Context(t, patience), &runtimeapi.StopContainerRequest{ContainerId: c.ID, Timeout: 1})
+	suite.Must(t, guard.Start(suite.Context(t, waitTimeout)))
+	hung.Run(suite.Context(t, waitTimeout), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
+	_, err := guard.StopContainer(suite.Context(t, waitTimeout), &runtimeapi.StopContainerRequest{ContainerId: c.ID, Timeout: 1})
 	suite.Must(t, err)
 	suite.WantText(t, guard.Run(t, "status"), "no space left on device")
-	if n := strings.Count(guard.Log(), "no space left on device"); n != 1 {
-		t.Errorf("the full disk was logged %d times", n)
+	for _, problem := range []string{"cannot record what is in flight", "cannot save the record of probes"} {
+		suite.AwaitLog(t, waitTimeout, guard.Process, problem)
+		if n := strings.Count(guard.Log(), problem); n != 1 {
+			t.Errorf("%q was logged %d times", problem, n)
+		}
 	}
 }
 
@@ -132,7 +135,7 @@ func TestFiveCrashesSwitchTheBypassOn(t *testing.T) {
 	}
 	restart := func() {
 		guard.Process.Stop(syscall.SIGTERM)
-		suite.Must(t, guard.Start(suite.Context(t, patience)))
+		suite.Must(t, guard.Start(suite.Context(t, waitTimeout)))
 	}
 	for range 4 {
 		crash(t, guard)

@@ -29,7 +29,7 @@ func awaitExecs(t *testing.T, guard *suite.Operated, n int) {
 		awaitRecords(t, guard, "exec", n)
 		return
 	}
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		if found, _ := os.ReadDir(guard.Socket + ".execs"); len(found) != n {
 			return fmt.Errorf("want %d execs, got %v", n, found)
 		}
@@ -40,14 +40,14 @@ func awaitExecs(t *testing.T, guard *suite.Operated, n int) {
 func restartRuntime(t *testing.T, _ *suite.Operated) {
 	t.Helper()
 	suite.Node.KillRuntime()
-	suite.Must(t, suite.Node.StartRuntime(suite.Context(t, patience)))
+	suite.Must(t, suite.Node.StartRuntime(suite.Context(t, waitTimeout)))
 }
 
 func TestOnlyHungProbesEndAfterACrash(t *testing.T) {
 	for name, interrupt := range map[string]func(*testing.T, *suite.Operated){"of criguard": crash, "of the runtime": restartRuntime} {
 		t.Run(name, func(t *testing.T) {
 			guard := suite.Operate(t, "")
-			ctx := suite.Context(t, patience)
+			ctx := suite.Context(t, waitTimeout)
 			scripts := []string{child + "; true", child + " >/dev/null 2>&1; true", "setsid " + child + " & wait"}
 			// Each probe has a twin in the app.
 			twins := map[*node.Container][]node.Proc{}
@@ -97,7 +97,7 @@ func TestProbeThatWasStarting(t *testing.T) {
 		interrupts = append(interrupts, restartRuntime)
 	}
 	for _, interrupt := range interrupts {
-		go hung.Run(suite.Context(t, patience), guard.Client, c)
+		go hung.Run(suite.Context(t, waitTimeout), guard.Client, c)
 		awaitExecs(t, guard, 1)
 		time.Sleep(suite.Timeout() / 4)
 		interrupt(t, guard)
@@ -134,8 +134,8 @@ func TestForwardedExecInTheJournal(t *testing.T) {
 	record := fmt.Sprintf("exec,_%s,%d,1,7,%d,_%s,%d,_%s,%d,%d,false", strings.Split(string(boot), "-")[0], guard.Process.PID(),
 		stat.Starttime+100, c.ID, stat.Starttime, strings.Repeat("e", 64), leader.PID, stat.Starttime+1)
 	suite.Must(t, os.WriteFile(filepath.Join(journal(guard), record), nil, 0o600))
-	suite.Must(t, guard.Start(suite.Context(t, patience)))
-	suite.AwaitLog(t, patience, guard.Process, "whose call broke")
+	suite.Must(t, guard.Start(suite.Context(t, waitTimeout)))
+	suite.AwaitLog(t, waitTimeout, guard.Process, "whose call broke")
 	awaitRecords(t, guard, "exec", 0)
 	suite.WantLeft(t, c, 1)
 	suite.AwaitRunning(t, c, "/bin/sleep 301", 1)
@@ -151,7 +151,7 @@ func TestUninstallEndsTheExecsThatAreLeft(t *testing.T) {
 	suite.AwaitRunning(t, c, child, 1)
 	guard.Process.Stop(syscall.SIGKILL)
 	suite.WantLeft(t, c, 1)
-	suite.Must(t, shim.AbandonExecs(suite.Context(t, patience), shim.Options{Listen: guard.Socket, StateDir: state.Dir(guard.StateDir)}))
+	suite.Must(t, shim.AbandonExecs(suite.Context(t, waitTimeout), shim.Options{Listen: guard.Socket, StateDir: state.Dir(guard.StateDir)}))
 	suite.WantLeft(t, c, 0)
 	awaitExecs(t, guard, 0)
 }

@@ -19,16 +19,16 @@ func TestRecordOutlivesCriguard(t *testing.T) {
 	file := filepath.Join(guard.StateDir, "record.v1.json")
 	for i, replace := range []func(){
 		func() {
-			suite.Eventually(t, patience, func() error { _, err := os.Stat(file); return err })
+			suite.Eventually(t, waitTimeout, func() error { _, err := os.Stat(file); return err })
 			crash(t, guard)
 		},
 		func() { awaitExit(t, guard.Upgrade(t)) },
 		func() {
 			guard.Process.Stop(syscall.SIGTERM)
-			suite.Must(t, guard.Start(suite.Context(t, patience)))
+			suite.Must(t, guard.Start(suite.Context(t, waitTimeout)))
 		},
 	} {
-		hung.Repeat(suite.Context(t, patience), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
+		hung.Repeat(suite.Context(t, waitTimeout), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
 		replace()
 		runs := uint64(i + 1)
 		p, history := guard.Probe(t, c.ID, runs), guard.Timeouts(t, c.ID)
@@ -39,7 +39,7 @@ func TestRecordOutlivesCriguard(t *testing.T) {
 
 	guard.Process.Stop(syscall.SIGKILL)
 	suite.Must(t, os.WriteFile(file, []byte(`{"probes": [`), 0o600))
-	suite.Must(t, guard.Start(suite.Context(t, patience)))
+	suite.Must(t, guard.Start(suite.Context(t, waitTimeout)))
 	if !strings.Contains(guard.Log(), "starts afresh") || len(guard.Timeouts(t, c.ID)) > 0 {
 		t.Error("a damaged record should be logged, and dropped")
 	}

@@ -89,7 +89,7 @@ func startSystemd(t *testing.T) systemd {
 			t.Logf("systemd's log:\n%s\ncriguard's log:\n%s", process.Tail(), text)
 		}
 	})
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		_, err := s.try(t, "list-units")
 		return err
 	})
@@ -104,7 +104,7 @@ func (s systemd) program() string {
 func (s systemd) try(t *testing.T, args ...string) (string, error) {
 	t.Helper()
 	// The test's own context has ended by its cleanup.
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(t.Context()), node.Scale(patience))
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(t.Context()), node.Scale(waitTimeout))
 	defer cancel()
 	cmd := exec.CommandContext(ctx, "systemctl", append([]string{"--user"}, args...)...)
 	cmd.Env = []string{"XDG_RUNTIME_DIR=" + s.home}
@@ -142,7 +142,7 @@ func TestSystemdHasItServingWithinASecond(t *testing.T) {
 	// The first to be killed is an upgrade's process, which systemd did not start itself.
 	first := s.mainPID(t)
 	s.run(t, "kill", "--kill-who=main", "--signal=SIGUSR2", service)
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		if _, err := os.Stat(fmt.Sprint("/proc/", first)); err == nil {
 			return fmt.Errorf("%d has not handed over", first)
 		}
@@ -152,8 +152,8 @@ func TestSystemdHasItServingWithinASecond(t *testing.T) {
 	for range kills {
 		old, killed := s.mainPID(t), time.Now()
 		suite.Must(t, syscall.Kill(old, syscall.SIGKILL))
-		suite.Eventually(t, patience, func() error {
-			_, err := client.Version(suite.Context(t, patience), &runtimeapi.VersionRequest{})
+		suite.Eventually(t, waitTimeout, func() error {
+			_, err := client.Version(suite.Context(t, waitTimeout), &runtimeapi.VersionRequest{})
 			return err
 		})
 		took := time.Since(killed).Round(time.Millisecond)
@@ -165,7 +165,7 @@ func TestSystemdHasItServingWithinASecond(t *testing.T) {
 	if n := s.run(t, "show", "--value", "--property=NRestarts", service); n != strconv.Itoa(kills) {
 		t.Errorf("systemd counts %s restarts, want %d", n, kills)
 	}
-	hung.Run(suite.Context(t, patience), client, c).WantTimeout(t, timeouts.RanTooLong)
+	hung.Run(suite.Context(t, waitTimeout), client, c).WantTimeout(t, timeouts.RanTooLong)
 	suite.WantLeft(t, c, 0)
 }
 
@@ -178,7 +178,7 @@ func TestNewFlagsBreakNoCall(t *testing.T) {
 	}
 	view := func() *criguardv1.PodView {
 		var reply criguardv1.GetStatusResponse
-		suite.Eventually(t, patience, func() error {
+		suite.Eventually(t, waitTimeout, func() error {
 			out, err := exec.CommandContext(t.Context(), s.program(), "status", "-o", "json").Output()
 			return errors.Join(err, protojson.Unmarshal(out, &reply))
 		})
@@ -193,9 +193,9 @@ func TestNewFlagsBreakNoCall(t *testing.T) {
 		client, err := node.Connect(unitSocket)
 		suite.Must(t, err)
 		t.Cleanup(client.Close)
-		answered, ctx := make(chan suite.Result, 1), suite.Context(t, patience)
+		answered, ctx := make(chan suite.Result, 1), suite.Context(t, waitTimeout)
 		go func() { answered <- suite.Exec(ctx, client, c.ID, 0, "sh", "-c", ": >/shared/began; "+waiting) }()
-		suite.Eventually(t, patience, func() error { return os.Remove(filepath.Join(c.Shared, "began")) })
+		suite.Eventually(t, waitTimeout, func() error { return os.Remove(filepath.Join(c.Shared, "began")) })
 		return answered
 	}
 
@@ -203,7 +203,7 @@ func TestNewFlagsBreakNoCall(t *testing.T) {
 	write("runtime.env", earlier+"CRIGUARD_KUBECONFIG=\"/no such/kubelet.conf\"\nCRIGUARD_NODE_NAME=\"found\"\n")
 	write("criguard", "CRIGUARD_FLAGS=--node-name mine\n")
 	s.run(t, "kill", "--kill-who=main", "--signal=SIGUSR2", service)
-	suite.Eventually(t, patience, func() error {
+	suite.Eventually(t, waitTimeout, func() error {
 		if s.mainPID(t) == first {
 			return fmt.Errorf("%d has not handed over", first)
 		}

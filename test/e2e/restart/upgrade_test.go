@@ -26,7 +26,7 @@ import (
 	"github.com/criguard/criguard/timeouts"
 )
 
-const patience = 30 * time.Second
+const waitTimeout = 30 * time.Second
 
 var hung = suite.Probe{Script: hang.ChildHoldsStdout.Script}
 
@@ -72,14 +72,14 @@ func awaitExit(t *testing.T, p *node.Process) {
 		if p.ExitCode() != 0 {
 			t.Errorf("exit %d", p.ExitCode())
 		}
-	case <-suite.Context(t, patience).Done():
+	case <-suite.Context(t, waitTimeout).Done():
 		t.Fatal("the old criguard does not exit")
 	}
 }
 
 func TestUpgradeDropsNoCall(t *testing.T) {
 	guard, stopping, hooked := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})
-	ctx := suite.Context(t, 2*patience)
+	ctx := suite.Context(t, 2*waitTimeout)
 	// Both outlast the time that a shutdown gives.
 	long := 6 * suite.Timeout()
 	var inFlight sync.WaitGroup
@@ -178,7 +178,7 @@ func TestOldGoesOnIfTheNewFails(t *testing.T) {
 	point(suite.Node.Criguard())
 	guard.Process.Stop(syscall.SIGTERM)
 	guard.Program = link
-	suite.Must(t, guard.Start(suite.Context(t, patience)))
+	suite.Must(t, guard.Start(suite.Context(t, waitTimeout)))
 	guard.Program = suite.Node.Criguard()
 
 	stop := load(t, guard.Guard)
@@ -190,7 +190,7 @@ func TestOldGoesOnIfTheNewFails(t *testing.T) {
 		point(test.program)
 		suite.Must(t, os.WriteFile(guard.File, []byte(test.config), 0o600))
 		guard.Process.Signal(syscall.SIGUSR2)
-		suite.AwaitLog(t, patience, guard.Process, test.cause)
+		suite.AwaitLog(t, waitTimeout, guard.Process, test.cause)
 	}
 	// One that hangs gets a minute.
 	if suite.Long() {
@@ -198,13 +198,13 @@ func TestOldGoesOnIfTheNewFails(t *testing.T) {
 		suite.Must(t, os.WriteFile(hanging, []byte("#!/bin/sh\nexec sleep 303\n"), 0o755))
 		point(hanging)
 		guard.Process.Signal(syscall.SIGUSR2)
-		suite.AwaitLog(t, time.Minute+patience, guard.Process, "did not take over")
+		suite.AwaitLog(t, time.Minute+waitTimeout, guard.Process, "did not take over")
 		if left := node.Named("sleep 303"); len(left) > 0 {
 			t.Errorf("the successor still runs: %v", left)
 		}
 		point(suite.Node.Criguard())
 	}
-	hung.Run(suite.Context(t, patience), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
+	hung.Run(suite.Context(t, waitTimeout), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
 	if s := guard.Status(t); int(s.GetPid()) != guard.Process.PID() || len(s.GetProblems()) != 1 {
 		t.Errorf("want the old criguard, which tells of the failure: %v", s)
 	}
@@ -223,14 +223,14 @@ func TestWhatSystemdIsTold(t *testing.T) {
 	defer notices.Close()
 	await := func(want string) {
 		t.Helper()
-		suite.Must(t, notices.SetReadDeadline(time.Now().Add(node.Scale(patience))))
+		suite.Must(t, notices.SetReadDeadline(time.Now().Add(node.Scale(waitTimeout))))
 		for buffer, n := make([]byte, 256), 0; string(buffer[:n]) != want; {
 			n, err = notices.Read(buffer)
 			suite.Must(t, err)
 		}
 	}
 	guard.Env = []string{"NOTIFY_SOCKET=" + path, fmt.Sprint("WATCHDOG_USEC=", node.Scale(time.Second).Microseconds())}
-	suite.Must(t, guard.Activate(suite.Context(t, patience)))
+	suite.Must(t, guard.Activate(suite.Context(t, waitTimeout)))
 	await("READY=1")
 	old := guard.Upgrade(t)
 	await(fmt.Sprint("MAINPID=", guard.Process.PID()))

@@ -28,6 +28,13 @@ func EnterHost() error {
 	return os.Chdir("/")
 }
 
+// hasNodesRoot reports whether doctor's root is known to be that of PID 1.
+func hasNodesRoot() bool {
+	own, ownErr := os.Stat("/")
+	node, nodeErr := os.Stat("/proc/1/root")
+	return ownErr == nil && nodeErr == nil && os.SameFile(own, node)
+}
+
 // nodeMounts returns the cgroup hierarchies, also beyond a cgroup namespace that doctor is in.
 func nodeMounts() (cgroup.Mounts, error) {
 	mounts, err := cgroup.ReadMounts()

@@ -16,6 +16,9 @@ const fixConfig = "Fix the file until 'criguard config check' accepts it, then s
 // errSettingsUnknown means that a daemon may run with other settings than the file's.
 var errSettingsUnknown = errors.New("criguard does not answer, so the settings in force are unknown")
 
+// errOtherRoot means that the node may have a file where doctor sees none.
+var errOtherRoot = errors.New("doctor does not have the node's root, so it cannot tell whether there is a file; see --config")
+
 // settings are those of criguard's that make up for some of kubelet's.
 type settings struct {
 	// source says where they come from.
@@ -35,6 +38,9 @@ func (e *exam) readSettings() (settings, error) {
 	path := cmp.Or(e.ConfigFile, config.SystemFile)
 	c, err := config.Load(path)
 	if e.ConfigFile == "" && errors.Is(err, fs.ErrNotExist) {
+		if !hasNodesRoot() {
+			return settings{}, errOtherRoot
+		}
 		c, path = config.Default(), "the defaults"
 	} else if err != nil {
 		return settings{}, err
@@ -42,11 +48,9 @@ func (e *exam) readSettings() (settings, error) {
 	if unanswered != nil {
 		return settings{}, errSettingsUnknown
 	}
-	return settings{
-		source:    path,
-		exitCodes: !c.Exec.ReportsErrors(),
-		preempts:  c.Eviction.Mode == config.Enforce,
-	}, nil
+	// With no criguard running, only a file that is named for the purpose is taken as if it were in force.
+	whatIf := e.ConfigFile != ""
+	return settings{source: path, exitCodes: whatIf && !c.Exec.ReportsErrors(), preempts: whatIf && c.Eviction.Mode == config.Enforce}, nil
 }
 
 func daemonSettings(status *criguardv1.GetStatusResponse) (s settings, err error) {
@@ -63,7 +67,7 @@ func daemonSettings(status *criguardv1.GetStatusResponse) (s settings, err error
 
 func (e *exam) checkConfig(context.Context) []Finding {
 	s, err := e.settings()
-	if errors.Is(err, errSettingsUnknown) {
+	if errors.Is(err, errSettingsUnknown) || errors.Is(err, errOtherRoot) {
 		return skipped(err.Error())
 	} else if err != nil {
 		return failure("the configuration is refused: "+strings.ReplaceAll(err.Error(), "\n", "; "), fixConfig)

@@ -69,7 +69,7 @@ func (m *Machine) explainInstall(why error, opts Options) {
 		kubeconfig = *opts.Kubeconfig
 	}
 	if kubeconfig != "" {
-		forView = fmt.Sprintf(viewSteps, kubeconfigKey, envEscape(kubeconfig), nodeNameKey)
+		forView = fmt.Sprintf(viewSteps, KubeconfigVariable, envEscape(kubeconfig), NodeNameVariable)
 	}
 	fmt.Fprintf(m.Out, installSteps, why, config.SystemFile, indent(newConfig(opts.Enforce)), pinFile,
 		endpointFor(""), endpointFor(crio.EndpointSuffix), chosenMode(opts.Enforce), defaultModeFile, forView)

@@ -129,7 +129,7 @@ func (m *Machine) planService(ctx context.Context, all units, t target, v view, 
 	}
 	steps, stale := m.planPin(runtime, v, all.service)
 
-	if all.service.running && moved && len(steps) > 0 {
+	if all.service.running && (moved || stale && !isCriguard(t.endpoint)) && len(steps) > 0 {
 		steps[0].undo = append(steps[0].undo, telling("restart", serviceUnit))
 	}
 

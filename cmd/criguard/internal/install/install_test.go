@@ -18,7 +18,7 @@ func TestInstallInAnImage(t *testing.T) {
 			t.Errorf("dry run %t: got %v, want %v", dryRun, err, want)
 		}
 		if text := out.String(); !strings.Contains(text, "systemd is not running") || !strings.Contains(text, "mode: enforce") ||
-			!strings.Contains(text, kubeconfigKey) || strings.Contains(text, "%!") {
+			!strings.Contains(text, KubeconfigVariable) || strings.Contains(text, "%!") {
 			t.Errorf("printed:\n%s", text)
 		}
 		if files := filesOf(t, m); len(files) > 0 {

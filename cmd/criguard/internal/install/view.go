@@ -10,12 +10,12 @@ import (
 	"unicode"
 )
 
-// criguard.service passes these variables of pinFile to --kubeconfig and --node-name.
+// These variables of pinFile are the defaults of serve's --kubeconfig and --node-name.
 const (
-	kubeconfigKey = "CRIGUARD_KUBECONFIG"
-	nodeNameKey   = "CRIGUARD_NODE_NAME"
+	KubeconfigVariable = "CRIGUARD_KUBECONFIG"
+	NodeNameVariable   = "CRIGUARD_NODE_NAME"
 
-	foundComment  = "# kubelet's credentials, to watch this node's pods and write their events."
+	foundComment  = "# kubelet's credentials, to watch this node's pods and write their events. The next install rewrites these."
 	chosenComment = "# Chosen with --kubeconfig or --no-kubeconfig, and kept by an install that has neither."
 
 	// handOverPoll is short, as a call that begins before the restart has only seconds to finish.
@@ -35,7 +35,7 @@ func (m *Machine) wantedView(flag *string, t target) (view, error) {
 	if recorded := m.read(pinFile); flag != nil {
 		v.kubeconfig, v.chosen = *flag, true
 	} else if strings.Contains(recorded, chosenComment) {
-		v.kubeconfig, v.chosen = envValue(recorded, kubeconfigKey), true
+		v.kubeconfig, v.chosen = envValue(recorded, KubeconfigVariable), true
 	}
 	if v.kubeconfig == "" {
 		v.node = ""
@@ -61,7 +61,7 @@ func (v view) addTo(content string) string {
 	var b strings.Builder
 	for line := range strings.Lines(content) {
 		line = strings.TrimSuffix(line, "\n")
-		if key, _, _ := strings.Cut(line, "="); key != kubeconfigKey && key != nodeNameKey && line != foundComment && line != chosenComment {
+		if key, _, _ := strings.Cut(line, "="); key != KubeconfigVariable && key != NodeNameVariable && line != foundComment && line != chosenComment {
 			b.WriteString(line + "\n")
 		}
 	}
@@ -77,50 +77,34 @@ func (v view) addTo(content string) string {
 }
 
 func (v view) variables() string {
-	return fmt.Sprintf("%s=\"%s\"\n%s=\"%s\"\n", kubeconfigKey, envEscape(v.kubeconfig), nodeNameKey, envEscape(v.node))
+	return fmt.Sprintf("%s=\"%s\"\n%s=\"%s\"\n", KubeconfigVariable, envEscape(v.kubeconfig), NodeNameVariable, envEscape(v.node))
 }
 
-// runsWith reports whether the unit has started a process with the view. The
-// unit's own flags come first; any later ones are the user's CRIGUARD_FLAGS.
+// runsWith reports whether the unit has started a process with the view.
 func (m *Machine) runsWith(pid int, v view) bool {
-	args := strings.Split(m.read(fmt.Sprintf("/proc/%d/cmdline", pid)), "\x00")
-	first := func(flag string) string {
-		if i := slices.IndexFunc(args, func(arg string) bool { return strings.HasPrefix(arg, flag) }); i >= 0 {
-			return strings.TrimPrefix(args[i], flag)
+	environment := strings.Split(m.read(fmt.Sprintf("/proc/%d/environ", pid)), "\x00")
+	value := func(key string) string {
+		if i := slices.IndexFunc(environment, func(entry string) bool { return strings.HasPrefix(entry, key+"=") }); i >= 0 {
+			return environment[i][len(key)+1:]
 		}
 		return ""
 	}
-	return first("--kubeconfig=") == v.kubeconfig && first("--node-name=") == v.node
-}
-
-// passesView is false of a copy of an older unit, and of a drop-in with a command of its own.
-func (m *Machine) passesView(service unit) bool {
-	var command string
-	for _, file := range service.files {
-		if commands := serviceValues(m.read(file), "ExecStart"); len(commands) > 0 {
-			command = commands[len(commands)-1]
-		}
-	}
-	return strings.Contains(command, kubeconfigKey)
+	return value(KubeconfigVariable) == v.kubeconfig && value(NodeNameVariable) == v.node
 }
 
 // planPin returns the step that writes pinFile, given what it is to say of the
 // runtime, and whether the running criguard has to start again for the view.
 func (m *Machine) planPin(runtime string, v view, service unit) (steps []step, stale bool) {
 	if m.exists(pinFile) && !m.pinIsOurs() {
-		if v.kubeconfig != envValue(m.read(pinFile), kubeconfigKey) {
-			fmt.Fprintf(m.Out, "Keeping your %s. For the view of pods, give it these lines and restart criguard:\n%s", pinFile, indent(v.variables()))
+		if v.kubeconfig != envValue(m.read(pinFile), KubeconfigVariable) {
+			fmt.Fprintf(m.Out, "Keeping your %s. To apply this choice of credentials, give it these lines and restart criguard:\n%s", pinFile, indent(v.variables()))
 		}
 		return nil, false
 	}
 	if runtime == "" {
 		return nil, false
 	}
-	passes := m.passesView(service)
-	if !passes && v.kubeconfig != "" {
-		fmt.Fprintf(m.Out, "Your %s does not pass on %s, so there is no view of pods. Compare it with the package's.\n", serviceUnit, kubeconfigKey)
-	}
-	return m.writing(pinFile, v.addTo(runtime)), passes && service.pid != 0 && !m.runsWith(service.pid, v)
+	return m.writing(pinFile, v.addTo(runtime)), service.pid != 0 && !m.runsWith(service.pid, v)
 }
 
 // renewService gives criguard new flags. A hand-over alone would keep the old

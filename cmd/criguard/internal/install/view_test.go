@@ -13,44 +13,36 @@ import (
 
 func TestViewOnAnInstalledNode(t *testing.T) {
 	const (
-		socket, unitFile = "/run/containerd/containerd.sock", "/unit"
-		without          = "--kubeconfig= --node-name="
-		with             = "--kubeconfig=/k.conf --node-name=n1"
-		odd              = `/a b/"$x\.conf`
+		socket  = "/run/containerd/containerd.sock"
+		without = "PATH=/bin"
+		with    = "CRIGUARD_KUBECONFIG=/k.conf CRIGUARD_NODE_NAME=n1"
+		odd     = `/a b/"$x\.conf`
 	)
-	shipped, err := os.ReadFile("../../../../deploy/systemd/criguard.service")
-	if err != nil {
-		t.Fatal(err)
-	}
 	earlier := pin(socket) + "MINE=1\n"
 	found, refused := view{kubeconfig: "/k.conf", node: "n1"}.addTo(earlier), view{chosen: true}.addTo(earlier)
 	for name, test := range map[string]struct {
-		file, args, unit string
-		flag             *string
+		file, env string
+		flag      *string
 		// want is the file's kubeconfig afterwards.
 		want, says string
 		renews     bool
 	}{
-		"an earlier release's file":    {file: earlier, want: "/k.conf", renews: true},
-		"a repeat":                     {file: found, args: with, want: "/k.conf"},
-		"a repeat, with user's flags":  {file: found, args: with + " --kubeconfig=/mine", want: "/k.conf"},
-		"a run that was killed":        {file: found, args: without, want: "/k.conf", renews: true},
-		"--no-kubeconfig":              {file: found, args: with, flag: new(""), renews: true},
-		"--no-kubeconfig, as before":   {file: earlier, flag: new("")},
-		"a repeat keeps the refusal":   {file: refused, args: without},
-		"--kubeconfig":                 {file: refused, args: without, flag: new(odd), want: odd, renews: true},
-		"a repeat keeps the choice":    {file: view{kubeconfig: odd, chosen: true}.addTo(earlier), args: without, want: odd, renews: true},
-		"the user's own file":          {file: "MINE=1\n", says: "Keeping your"},
-		"a unit of an earlier release": {file: earlier, unit: "[Service]\nExecStart=criguard serve\n", want: "/k.conf", says: "does not pass on"},
+		"an earlier release's file":   {file: earlier, want: "/k.conf", renews: true},
+		"a repeat":                    {file: found, env: with, want: "/k.conf"},
+		"a repeat, with user's flags": {file: found, env: with + " CRIGUARD_FLAGS=--kubeconfig=/mine", want: "/k.conf"},
+		"a run that was killed":       {file: found, env: without, want: "/k.conf", renews: true},
+		"--no-kubeconfig":             {file: found, env: with, flag: new(""), renews: true},
+		"--no-kubeconfig, as before":  {file: earlier, flag: new("")},
+		"a repeat keeps the refusal":  {file: refused, env: without},
+		"--kubeconfig":                {file: refused, env: without, flag: new(odd), want: odd, renews: true},
+		"a repeat keeps the choice":   {file: view{kubeconfig: odd, chosen: true}.addTo(earlier), env: without, want: odd, renews: true},
+		"the user's own file":         {file: "MINE=1\n", says: "Keeping your"},
 	} {
-		if test.unit == "" {
-			test.unit = string(shipped)
-		}
-		m, out := newMachine(t, map[string]string{pinFile: test.file, unitFile: test.unit, "/proc/7/cmdline": strings.ReplaceAll("criguard "+test.args, " ", "\x00")})
+		m, out := newMachine(t, map[string]string{pinFile: test.file, "/proc/7/environ": strings.ReplaceAll(test.env, " ", "\x00")})
 		m.Status = func(context.Context) (*criguardv1.GetStatusResponse, error) {
 			return &criguardv1.GetStatusResponse{Runtime: &criguardv1.Runtime{Socket: socket}}, nil
 		}
-		up := unit{loaded: true, enabled: true, running: true, pid: 7, files: []string{unitFile}}
+		up := unit{loaded: true, enabled: true, running: true, pid: 7}
 		kubelet := target{endpoint: endpointFor(""), kubeconfig: "/k.conf", node: "n1"}
 		v, err := m.wantedView(test.flag, kubelet)
 		if err != nil {
@@ -65,8 +57,8 @@ func TestViewOnAnInstalledNode(t *testing.T) {
 			t.Fatal(err)
 		}
 		file := m.read(pinFile)
-		if envValue(file, kubeconfigKey) != test.want || renews != test.renews || !strings.Contains(file, "MINE=1\n") ||
-			strings.Count(file, kubeconfigKey) > 1 || !strings.Contains(out.String(), test.says) {
+		if envValue(file, KubeconfigVariable) != test.want || renews != test.renews || !strings.Contains(file, "MINE=1\n") ||
+			strings.Count(file, KubeconfigVariable) > 1 || !strings.Contains(out.String(), test.says) {
 			t.Errorf("%s: restarts is %t, with the file\n%s\nand the output\n%s", name, renews, file, out)
 		}
 	}
