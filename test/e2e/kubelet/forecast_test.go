@@ -80,6 +80,7 @@ func (p *pod) suffered(t *testing.T, since time.Time) (restarted, unready bool) 
 
 // forecastIsTrue gives each workload the same stall in audit and under enforcement.
 func (c *viewed) forecastIsTrue(t *testing.T) {
+	t.Helper()
 	if !suite.OnContainerd() {
 		t.Skip("CRI-O ends these probes on time by itself, so enforcement changes nothing")
 	}

@@ -73,6 +73,7 @@ func TestViewOfPods(t *testing.T) {
 }
 
 func (c *viewed) eventsSayWhy(t *testing.T) {
+	t.Helper()
 	const want = `readiness probe "sleep" timed out: "sleep" was waiting on a timer`
 	readiness := probe(1, "sh", "-c", "PASSWORD=hunter2; "+hungScript)
 	readiness.PeriodSeconds = seconds(3)
@@ -99,6 +100,7 @@ func (c *viewed) eventsSayWhy(t *testing.T) {
 }
 
 func (c *viewed) ownersHelpThemselves(t *testing.T) {
+	t.Helper()
 	slow := probe(1, "sleep", fmt.Sprint(1.5*suite.Timeout().Seconds()))
 	slow.PeriodSeconds = seconds(3)
 	annotate := func(p *corev1.Pod) { p.Annotations = map[string]string{"criguard.io/min-timeout": "1m"} }
@@ -113,6 +115,7 @@ func (c *viewed) ownersHelpThemselves(t *testing.T) {
 }
 
 func (c *viewed) missingProgram(t *testing.T) {
+	t.Helper()
 	readiness := probe(1, "nosuchprogram")
 	readiness.PeriodSeconds = seconds(2)
 	p := c.run(t, corev1.Container{Name: "broken", ReadinessProbe: readiness}, 1)
@@ -125,6 +128,7 @@ func (c *viewed) missingProgram(t *testing.T) {
 }
 
 func (c *viewed) staticPod(t *testing.T) {
+	t.Helper()
 	manifest := fmt.Sprintf(`{apiVersion: v1, kind: Pod, metadata: {name: etcd}, spec: {hostNetwork: true, terminationGracePeriodSeconds: 1, containers: [
   {name: app, image: %q, command: [sleep, "2147483647"], readinessProbe: {exec: {command: [sleep, "300"]}, periodSeconds: 3}}]}}`, node.Image)
 	file := filepath.Join(c.manifests, "etcd.yaml")
@@ -139,6 +143,7 @@ func (c *viewed) staticPod(t *testing.T) {
 
 // The control is in audit, where criguard only looks on.
 func (c *viewed) stuckPostStart(t *testing.T) {
+	t.Helper()
 	const grace = 3
 	container := corev1.Container{Lifecycle: &corev1.Lifecycle{PostStart: &corev1.LifecycleHandler{
 		Exec: &corev1.ExecAction{Command: []string{"sh", "-c", ": >/shared/begun; exec sleep 300"}},
