@@ -179,7 +179,8 @@ func TestFailsOpen(t *testing.T) {
 		kubelet.awaitFailedOpen(t)
 
 		suite.Must(t, os.Symlink(suite.Node.Criguard(), s.program()))
-		s.run(t, "start", service)
+		// A start would join a try that began without the program, and fail with it.
+		s.run(t, "restart", service)
 		connectAsKubelet(t, unitSocket).awaitGuarded(t)
 	})
 }
