@@ -5,6 +5,7 @@ import (
 	"os"
 	osexec "os/exec"
 	"path/filepath"
+	"sync"
 	"testing"
 	"time"
 
@@ -91,7 +92,7 @@ func zombie(t *testing.T) (proc.ID, func()) {
 	if err := cmd.Start(); err != nil {
 		t.Fatal(err)
 	}
-	reap := func() { _ = cmd.Wait() }
+	reap := sync.OnceFunc(func() { _ = cmd.Wait() })
 	t.Cleanup(reap)
 	p, err := proc.Read(cmd.Process.Pid)
 	if err != nil {
