@@ -12,6 +12,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -40,9 +41,11 @@ type shells struct {
 	latest *shellProcess
 }
 
+var canTrace = sync.OnceValue(kill.CanTrace)
+
 func newShells(t *testing.T) *shells {
 	t.Helper()
-	if err := kill.CanTrace(); err != nil {
+	if err := canTrace(); err != nil {
 		t.Skip(err)
 	}
 	// A pipe that the test has inherited would pass for a command's output.
