@@ -26,7 +26,10 @@ const (
 func operateWithTags(t *testing.T) *suite.Operated {
 	t.Helper()
 	guard := suite.Operate(t, killDaemons)
-	suite.AwaitLog(t, waitTimeout, guard.Process, "ready: ")
+	if !suite.OnContainerd() {
+		// eBPF is loaded once the runtime is known.
+		suite.AwaitLog(t, waitTimeout, guard.Process, "ready: ")
+	}
 	if s := guard.Status(t); !s.GetKills().GetDaemons() {
 		suite.Missing(t, "ebpf", strings.Join(s.GetProblems(), "; "))
 	}
