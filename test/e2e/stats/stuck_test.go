@@ -73,7 +73,10 @@ func TestOneShimOfFiveIsStuck(t *testing.T) {
 	stopShim(t, stuck)
 	const written = 3 << 20
 	suite.Must(t, os.WriteFile(fmt.Sprintf("/proc/%d/root/fill", stuck.Init), make([]byte, written), 0o600))
-	if _, err := listContainers(nil)(suite.Context(t, 1500*time.Millisecond), suite.Node.Direct); status.Code(err) != codes.DeadlineExceeded {
+	// Told of a deadline, containerd gives up on the shim then, and its answer races the client's error.
+	control, giveUp := context.WithCancel(t.Context())
+	time.AfterFunc(node.Scale(1500*time.Millisecond), giveUp)
+	if _, err := listContainers(nil)(control, suite.Node.Direct); status.Code(err) != codes.Canceled {
 		t.Errorf("the control: want no answer, got %v", err)
 	}
 
