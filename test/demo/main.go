@@ -76,7 +76,8 @@ func demo(ctx context.Context, n *node.Node) error {
 		return err
 	}
 	fmt.Printf(`
-LEFT counts the probe's processes that still run. A full daemon is spared on purpose.
+LEFT counts the probe's processes that still run. A daemon, or the child of a probe that exited,
+is spared on purpose: it may be the app.
 ZOMBIES wait for a PID 1 that never reaps. Only it can reap a child that it has adopted.
 "no answer" means that crictl gave up %s after the timeout; kubelet waits 2 minutes.
 
