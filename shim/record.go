@@ -17,6 +17,7 @@ import (
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/internal/admin"
 	"github.com/criguard/criguard/shim/internal/execsync"
+	"github.com/criguard/criguard/shim/state"
 )
 
 const (
@@ -108,24 +109,14 @@ func (f *recordFile) save() {
 		defer f.writing.Unlock()
 		data, err := f.execs.Store()
 		if err == nil {
-			err = replaceFile(f.path, data)
+			err = state.ReplaceFile(f.path, 0o600, func(file *os.File) error {
+				_, err := file.Write(data)
+				return err
+			})
 		}
 		f.problems.Set("cannot save the record of probes and timeouts, so a restart would lose it", err)
 		return nil
 	})
-}
-
-// replaceFile leaves the old content or the new, through a loss of power too.
-func replaceFile(path string, data []byte) error {
-	file, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
-	if err != nil {
-		return err
-	}
-	_, err = file.Write(data)
-	if err = errors.Join(err, file.Sync(), file.Close()); err != nil {
-		return errors.Join(err, os.Remove(file.Name()))
-	}
-	return os.Rename(file.Name(), path)
 }
 
 // briefly gives up on waiting for f, which goes on.

@@ -35,18 +35,8 @@ func (d Dir) SaveProgram(program string) error {
 	if saved, err := os.Stat(path); err == nil && saved.Size() == info.Size() && saved.ModTime().Equal(info.ModTime()) {
 		return nil
 	}
-	// The name is fixed, so that crashes do not pile up halves.
-	half := path + ".new"
-	to, err := os.OpenFile(half, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o700)
-	if err != nil {
-		return err
-	}
-	_, err = io.Copy(to, from)
-	if err = errors.Join(err, to.Sync(), to.Close(), os.Chtimes(half, time.Time{}, info.ModTime())); err == nil {
-		err = os.Rename(half, path)
-	}
-	if err != nil {
-		_ = os.Remove(half)
-	}
-	return err
+	return ReplaceFile(path, 0o700, func(to *os.File) error {
+		_, err := io.Copy(to, from)
+		return errors.Join(err, os.Chtimes(to.Name(), time.Time{}, info.ModTime()))
+	})
 }

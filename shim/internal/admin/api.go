@@ -94,13 +94,13 @@ func (a *api) ListExecs(context.Context, *criguardv1.ListExecsRequest) (*criguar
 }
 
 func (a *api) ListProbes(context.Context, *criguardv1.ListProbesRequest) (*criguardv1.ListProbesResponse, error) {
-	return &criguardv1.ListProbesResponse{Probes: a.probes()}, nil
+	return &criguardv1.ListProbesResponse{Probes: a.describeProbes(a.Execs.Probes())}, nil
 }
 
-// probes has one for each probe of a pod's spec, and one for each other command.
-func (a *api) probes() (all []*criguardv1.Probe) {
+// describeProbes returns one for each probe of a pod's spec, and one for each other command.
+func (a *api) describeProbes(probes []execsync.Probe) (all []*criguardv1.Probe) {
 	discards := a.discardsErrors()
-	for _, p := range a.Execs.Probes() {
+	for _, p := range probes {
 		described := describeProbe(p)
 		described.KubeletDiscardsTimeouts = discards && a.Control.Settings(p.Container).Report != config.AsExitCode
 		if len(p.Forecasts) == 0 {
@@ -159,7 +159,7 @@ func (a *api) ExplainConfig(ctx context.Context, request *criguardv1.ExplainConf
 		// Unavailable would say that it is criguard that is away.
 		return nil, status.Errorf(codes.FailedPrecondition, "cannot ask the runtime: %v", err)
 	}
-	reply := &criguardv1.ExplainConfigResponse{Container: execsync.DescribeContainer(c), Pod: execsync.DescribePod(c), State: a.Control.State()}
+	reply := &criguardv1.ExplainConfigResponse{Container: execsync.DescribeContainer(c), Pod: execsync.DescribePod(c.Pod), State: a.Control.State()}
 	for _, s := range a.Control.Explain(c) {
 		reply.Settings = append(reply.Settings, &criguardv1.Setting{Key: s.Key, Value: s.Value, Origin: s.Origin})
 	}

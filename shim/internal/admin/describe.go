@@ -28,7 +28,7 @@ func describeAll[T, M any](values []T, describe func(T) M) []M {
 func describeExec(e execsync.Exec) *criguardv1.Exec {
 	return &criguardv1.Exec{
 		Container: execsync.DescribeContainer(e.Container),
-		Pod:       execsync.DescribePod(e.Container),
+		Pod:       execsync.DescribePod(e.Container.Pod),
 		Program:   e.Program,
 		Name:      e.Name,
 		Command:   e.Args,
@@ -41,7 +41,7 @@ func describeExec(e execsync.Exec) *criguardv1.Exec {
 }
 
 func describeProbe(p execsync.Probe) *criguardv1.Probe {
-	pod := execsync.DescribePod(p.Container)
+	pod := execsync.DescribePod(p.Container.Pod)
 	pod.Workload = p.Workload
 	return &criguardv1.Probe{
 		Container:              execsync.DescribeContainer(p.Container),
@@ -84,7 +84,7 @@ func describeTimeout(t execsync.Timeout) *criguardv1.Timeout {
 
 func describeSurvivor(s execsync.Survivor) *criguardv1.Survivor {
 	return &criguardv1.Survivor{
-		Container: execsync.DescribeContainer(s.Container), Pod: execsync.DescribePod(s.Container),
+		Container: execsync.DescribeContainer(s.Container), Pod: execsync.DescribePod(s.Container.Pod),
 		Process: execsync.DescribeProcess(s.WaitingProcess), Since: timestamppb.New(s.Since),
 	}
 }

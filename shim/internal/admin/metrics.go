@@ -107,9 +107,10 @@ func (c collector) collect(e emitter) {
 		e.counter(execsTotal, counts.Execs, key.Namespace, key.Container, string(key.Mode))
 		e.counter(timeoutsTotal, counts.Timeouts, key.Namespace, key.Container, string(key.Mode))
 	}
-	e.probes(c.Execs.Probes())
+	probes := c.Execs.Probes()
+	e.probes(probes)
 	e.results(totals.Results)
-	e.forecasts(c.probes())
+	e.forecasts(c.describeProbes(probes))
 	c.collectHealth(e)
 	c.collectUsage(e)
 }

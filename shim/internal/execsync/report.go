@@ -51,7 +51,7 @@ func (c *call) report(f finding) *timeouts.Error {
 	detail := &criguardv1.ExecTimeout{
 		Reason:         criguardv1.Reason(criguardv1.Reason_value["REASON_"+string(f.reason)]),
 		Container:      DescribeContainer(c.container),
-		Pod:            DescribePod(c.container),
+		Pod:            DescribePod(c.container.Pod),
 		Name:           c.name,
 		ProgramMissing: f.programMissing,
 		Program:        program(c.request.GetCmd()),
@@ -96,7 +96,7 @@ func (f finding) describeKill(detail *criguardv1.ExecTimeout) {
 		killPending:       criguardv1.Kill_KILL_PENDING,
 		killLeftToRuntime: criguardv1.Kill_KILL_LEFT_TO_RUNTIME,
 	}[f.kill]
-	detail.ProcessCount, detail.Processes = uint32(f.count), nil
+	detail.ProcessCount, detail.Processes = uint32(len(f.all)), nil
 	for _, p := range f.processes {
 		detail.Processes = append(detail.Processes, DescribeProcess(p))
 	}
@@ -119,9 +119,9 @@ func DescribeContainer(c *index.Container) *criguardv1.Container {
 	return &criguardv1.Container{Id: c.ID, Name: c.Name}
 }
 
-// DescribePod names the pod of c as the typed error does.
-func DescribePod(c *index.Container) *criguardv1.Pod {
-	return &criguardv1.Pod{Namespace: c.Pod.Namespace, Name: c.Pod.Name, Uid: c.Pod.UID}
+// DescribePod names p as the typed error does.
+func DescribePod(p index.Pod) *criguardv1.Pod {
+	return &criguardv1.Pod{Namespace: p.Namespace, Name: p.Name, Uid: p.UID}
 }
 
 // DescribeProbeKind names k as the typed error does.

@@ -15,9 +15,8 @@ type WaitingProcess struct {
 
 // processSnapshot is an exec's processes at one moment.
 type processSnapshot struct {
-	// processes are the oldest maxProcesses of count.
+	// processes are the oldest maxProcesses of all.
 	processes []WaitingProcess
-	count     int
 	// blocked are those of all that are in an uninterruptible wait.
 	all, blocked []proc.ID
 }
@@ -38,7 +37,6 @@ func (c *call) snapshot(tree *proctree.Tree) (s processSnapshot) {
 			s.processes = append(s.processes, c.describe(m.Process))
 		}
 	}
-	s.count = len(members)
 	return s
 }
 

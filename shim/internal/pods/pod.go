@@ -69,12 +69,14 @@ func (p *Pod) CurrentLabels(sandbox index.Pod) map[string]string {
 	if p == nil {
 		return sandbox.Labels
 	}
-	labels := maps.Clone(sandbox.Labels)
-	maps.DeleteFunc(labels, func(key, _ string) bool { return !strings.HasPrefix(key, "io.kubernetes.") })
-	current := map[string]string{}
-	maps.Copy(current, p.labels)
-	maps.Copy(current, labels)
-	return current
+	labels := map[string]string{}
+	maps.Copy(labels, p.labels)
+	for key, value := range sandbox.Labels {
+		if strings.HasPrefix(key, "io.kubernetes.") {
+			labels[key] = value
+		}
+	}
+	return labels
 }
 
 // Deleted reports whether the pod is known to have been.
