@@ -49,13 +49,19 @@ func stopUnits(t *testing.T) {
 func startUnits(t *testing.T) {
 	t.Helper()
 	start := time.Now()
-	// In a crash loop this can join a start that began before the fault was removed, and fail with it.
+	run(t, "systemctl", "start", "criguard.socket", "criguard.service")
+	awaitKubeletConnected(t)
+	t.Logf("kubelet was back on criguard after %s", time.Since(start).Round(100*time.Millisecond))
+}
+
+// endCrashLoop starts criguard once its fault has been removed. A start can join one that began
+// before that, and fail with it.
+func endCrashLoop(t *testing.T) {
+	t.Helper()
 	eventually(t, func() error {
 		_, err := try(t, "systemctl", "start", "criguard.socket", "criguard.service")
 		return err
 	})
-	awaitKubeletConnected(t)
-	t.Logf("kubelet was back on criguard after %s", time.Since(start).Round(100*time.Millisecond))
 }
 
 // hide moves files out of the way, until restore is called.
@@ -97,12 +103,14 @@ func (c *cluster) failOpen(t *testing.T) {
 		c.wantReadyThrough(t, func() { stopUnits(t) })
 	})
 	t.Run("binary missing", func(t *testing.T) {
-		defer startUnits(t)
+		defer awaitKubeletConnected(t)
+		defer endCrashLoop(t)
 		defer hide(t, criguard)()
 		c.wantReadyThrough(t, restart)
 	})
 	t.Run("a bad flag", func(t *testing.T) {
-		defer startUnits(t)
+		defer awaitKubeletConnected(t)
+		defer endCrashLoop(t)
 		defer func() { suite.Must(t, os.Remove(flagsOverride)) }()
 		write(t, flagsOverride, "CRIGUARD_FLAGS=--no-such-flag\n")
 		c.wantReadyThrough(t, restart)
@@ -161,7 +169,7 @@ func (c *cluster) lastResort(t *testing.T) {
 		suite.WantText(t, run(t, "readlink", socket), suite.Node.RuntimeSocket())
 	}()
 	// Only the runtime could tell kubelet to connect again.
-	run(t, "systemctl", "start", "criguard")
+	endCrashLoop(t)
 	run(t, "systemctl", "restart", "kubelet")
 	awaitKubeletConnected(t)
 }
