@@ -3,6 +3,7 @@ package main
 import (
 	"bytes"
 	"errors"
+	"path"
 	"strings"
 	"syscall"
 
@@ -35,8 +36,8 @@ type starter struct {
 func newStarter(environment []string) *starter {
 	s := &starter{environment: environment, users: statUsers(), losesCapabilities: prctl(prGetNoNewPrivs, 0) == 1 && syscall.Geteuid() != 0}
 	for _, variable := range environment {
-		if path, ok := strings.CutPrefix(variable, "PATH="); ok {
-			s.path = path
+		if value, ok := strings.CutPrefix(variable, "PATH="); ok {
+			s.path = value
 		}
 	}
 	var err error
@@ -61,7 +62,7 @@ func (s *starter) start(c wire.Command) (p probe, err error) {
 		return p, errUnfit
 	}
 	program := s.find(c)
-	if program == "" || s.losesCapabilities && hasCapabilities(c.Dir, program) {
+	if program == "" || !isSpelledAlike(c.Dir, program) || s.losesCapabilities && hasCapabilities(c.Dir, program) {
 		return p, errDeclined
 	}
 
@@ -111,29 +112,50 @@ func (s *starter) find(c wire.Command) string {
 	return ""
 }
 
+// isSpelledAlike reports whether the program would see one name for itself under any runtime. A script's
+// $0 is the path as the runtime spells it: crun makes a relative one absolute, and runc cleans one from PATH.
+func isSpelledAlike(dir, program string) bool {
+	if path.IsAbs(program) && path.Clean(program) == program {
+		return true
+	}
+	_, isScript, err := interpreter(inDir(dir, program))
+	return !isScript && err == nil
+}
+
 // hasCapabilities reports whether a program or its interpreter has file capabilities, or may have.
 func hasCapabilities(dir, program string) bool {
 	// The kernel follows up to four interpreters.
 	for range 5 {
-		if !strings.HasPrefix(program, "/") {
-			program = dir + "/" + program
-		}
+		program = inDir(dir, program)
 		if _, err := syscall.Getxattr(program, "security.capability", nil); !errors.Is(err, syscall.ENODATA) && !errors.Is(err, syscall.ENOTSUP) {
 			return true
 		}
-		fd, err := syscall.Open(program, syscall.O_RDONLY|syscall.O_CLOEXEC|syscall.O_NONBLOCK, 0)
-		if err != nil {
-			return true
-		}
-		var head [256]byte
-		_, err = syscall.Read(fd, head[:])
-		_ = syscall.Close(fd)
-		line, isScript := bytes.CutPrefix(head[:], []byte("#!"))
+		next, isScript, err := interpreter(program)
 		if !isScript {
 			return err != nil
 		}
-		line = bytes.TrimLeft(line, " \t")
-		program = string(line[:max(bytes.IndexAny(line, " \t\n\x00"), 0)])
+		program = next
 	}
 	return true
+}
+
+func inDir(dir, file string) string {
+	if path.IsAbs(file) {
+		return file
+	}
+	return dir + "/" + file
+}
+
+// interpreter returns the program on a script's first line.
+func interpreter(file string) (program string, isScript bool, err error) {
+	fd, err := syscall.Open(file, syscall.O_RDONLY|syscall.O_CLOEXEC|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return "", false, err
+	}
+	defer syscall.Close(fd)
+	var head [256]byte
+	_, err = syscall.Read(fd, head[:])
+	line, isScript := bytes.CutPrefix(head[:], []byte("#!"))
+	line = bytes.TrimLeft(line, " \t")
+	return string(line[:max(bytes.IndexAny(line, " \t\n\x00"), 0)]), isScript, err
 }

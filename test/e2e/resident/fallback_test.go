@@ -26,16 +26,18 @@ var execID = regexp.MustCompile(`[0-9a-f]{64}`)
 
 func TestSameLookupAndFailureAsTheRuntimes(t *testing.T) {
 	p := newPod(t, operate(t, resident), node.PodOptions{User: 65534, Adjust: func(c *runtimeapi.ContainerConfig) {
-		c.WorkingDir, c.Envs = "/shared", []*runtimeapi.KeyValue{{Key: "PATH", Value: []byte("/missing:/shared/first:/shared/second:/bin")}}
+		c.WorkingDir, c.Envs = "/shared", []*runtimeapi.KeyValue{{Key: "PATH", Value: []byte("/missing:/shared/first:/shared/second:/shared/third/:/bin")}}
 	}})
 	for name, mode := range map[string]os.FileMode{
-		"first/both": 0o755, "second/both": 0o755, "first/hidden": 0o644, "second/hidden": 0o755, "plain": 0o644, "local": 0o755, "roots": 0o700,
+		"first/both": 0o755, "second/both": 0o755, "first/hidden": 0o644, "second/hidden": 0o755, "third/slash": 0o755, "plain": 0o644, "local": 0o755, "roots": 0o700,
 	} {
 		path := filepath.Join(p.Shared, name)
 		suite.Must(t, errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), os.WriteFile(path, []byte("#!/bin/sh\necho $0; echo >>/shared/runs"), mode)))
 	}
 	suite.Must(t, errors.Join(os.WriteFile(p.Shared+"/text", []byte("true"), 0o755), os.WriteFile(p.Shared+"/runs", nil, 0o666), os.Chmod(p.Shared+"/runs", 0o666)))
-	for _, command := range []string{"both", "hidden", "./local", "local", "missing", "/missing", "./plain", "./roots", "./text", "/bin", "sh -c true", ""} {
+	for _, command := range []string{
+		"both", "/shared/local", "../bin/true", "hidden", "slash", "./local", "local", "missing", "/missing", "./plain", "./roots", "./text", "/bin", "sh -c true", "",
+	} {
 		describe := func(r suite.Result) string {
 			runs := len(p.read("runs"))
 			suite.Must(t, os.Truncate(p.Shared+"/runs", 0))
@@ -46,8 +48,8 @@ func TestSameLookupAndFailureAsTheRuntimes(t *testing.T) {
 			t.Errorf("%q:\ndirect:  %s\nguarded: %s", command, direct, guarded)
 		}
 	}
-	if ran := p.guard.Status(t).GetResidentRunner().GetRan(); ran != 2 {
-		t.Errorf("the runner ran %d, want the 2 that are plain", ran)
+	if ran := p.guard.Status(t).GetResidentRunner().GetRan(); ran != 3 {
+		t.Errorf("the runner ran %d, want the first 3", ran)
 	}
 }
 
