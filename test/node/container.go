@@ -124,7 +124,8 @@ func (c *Container) LimitPIDs(n int) error {
 	if err != nil {
 		return err
 	}
-	return writeExisting(filepath.Join(dir, "pids.max"), strconv.Itoa(n))
+	// Under systemd, crun runs the processes in a subgroup of the scope, and gives the scope the limit.
+	return writeExisting(filepath.Join(strings.TrimSuffix(dir, "/container"), "pids.max"), strconv.Itoa(n))
 }
 
 // cgroup returns the container's directory for a controller.
