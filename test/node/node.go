@@ -92,6 +92,12 @@ func (n *Node) Program(name string) (string, error) {
 	return lookPath(n.plan.Tools, name)
 }
 
+// HasSubgroups reports whether a container's processes are in a cgroup below the one that is
+// named for it, as crun arranges under systemd.
+func (n *Node) HasSubgroups() bool {
+	return Systemd() && strings.HasSuffix(n.plan.OCI, "crun")
+}
+
 // HasSeccomp reports whether the OCI runtime was built with seccomp.
 func (n *Node) HasSeccomp(ctx context.Context) bool {
 	version, _ := exec.CommandContext(ctx, n.plan.OCI, "--version").Output()

@@ -68,6 +68,12 @@ func crioMisreads(path string, theirs uint64) bool {
 		(strings.Contains(path, "page_faults") || strings.Contains(path, ".swap_") || theirs > 1<<62)
 }
 
+// isOfASubgroup is true of a container's pressure where containerd reads it from crun's subgroup.
+// criguard reads the whole scope, and the kernel samples each group's pressure by itself.
+func isOfASubgroup(path string) bool {
+	return suite.OnContainerd() && suite.Node.HasSubgroups() && strings.Contains(path, ".psi.") && !strings.Contains(path, ".linux.")
+}
+
 // differences lists where ours is not as the runtime's answers before and after it.
 func differences(before, ours, after answer) (found []string) {
 	first, got, last := flatten(before), flatten(ours), flatten(after)
@@ -93,7 +99,7 @@ func differences(before, ours, after answer) (found []string) {
 			if !value.Equal(a) {
 				found = append(found, fmt.Sprintf("%s is %v, not %v", path, value, a))
 			}
-		case strings.Contains(path, ".writable_layer.") || crioMisreads(path, a.Uint()):
+		case strings.Contains(path, ".writable_layer.") || crioMisreads(path, a.Uint()) || isOfASubgroup(path):
 		default:
 			slack := 0.0
 			if strings.HasSuffix(path, "_bytes") {
