@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -20,33 +19,6 @@ import (
 	"github.com/criguard/criguard/test/node"
 	"github.com/criguard/criguard/timeouts"
 )
-
-// borrow returns the path of one of the machine's programs, and the mounts that
-// a container needs to run it.
-func borrow(t *testing.T, part, name string) (string, []string) {
-	t.Helper()
-	path, err := exec.LookPath(name)
-	if err == nil && part == "python" {
-		// What is on PATH may be a version manager's script.
-		var out []byte
-		out, err = exec.CommandContext(t.Context(), path, "-c", "import sys; print(sys.executable, end='')").Output()
-		path = string(out)
-	}
-	if err == nil {
-		path, err = filepath.EvalSymlinks(path)
-	}
-	if err != nil {
-		suite.Missing(t, part, fmt.Sprintf("%s is not on PATH: %v", name, err))
-	}
-	mounts := slices.DeleteFunc([]string{"/usr", "/lib", "/lib64"}, func(dir string) bool {
-		_, err := os.Stat(dir)
-		return err != nil
-	})
-	if prefix := filepath.Dir(filepath.Dir(path)); !strings.HasPrefix(prefix, "/usr") {
-		mounts = append(mounts, prefix)
-	}
-	return path, mounts
-}
 
 // threaded runs a script from a thread, beside others that sleep and come and go.
 const threaded = `
@@ -67,13 +39,18 @@ for target in run, churn, threading.Event().wait:
 `
 
 func TestThreadedPython(t *testing.T) {
-	python, mounts := borrow(t, "python", "python3")
+	python, mounts := suite.Borrow(t, "python", "python3")
 	guard := suite.Operate(t, "")
 	adopted := 0
 	var probes sync.WaitGroup
 	for _, shape := range slices.Concat(hang.Shapes(), hang.SingleTies()) {
 		adopted += shape.Adopted
 		c := suite.Pod(t, node.PodOptions{Mounts: mounts})
+		// Each of this one's hundred processes must be scheduled to exit, so it has the CPUs to itself.
+		alone := shape.Name == "keeps forking"
+		if alone {
+			probes.Wait()
+		}
 		probes.Go(func() {
 			t.Run(shape.Name, func(t *testing.T) {
 				r := suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, 2*int64(suite.Timeout().Seconds()), python, "-S", "-c", threaded, shape.Script)
@@ -85,7 +62,9 @@ func TestThreadedPython(t *testing.T) {
 				wantNoNextStatement(t, c)
 			})
 		})
-		time.Sleep(node.Scale(200 * time.Millisecond))
+		if time.Sleep(node.Scale(200 * time.Millisecond)); alone {
+			probes.Wait()
+		}
 	}
 	probes.Wait()
 	wantCounted(t, guard, map[string]uint64{"adopted": uint64(adopted)})
@@ -94,7 +73,7 @@ func TestThreadedPython(t *testing.T) {
 // TestPostgres runs PostgreSQL as PID 1, which reaps, and takes a child that
 // died of a signal for a crash of one of its own.
 func TestPostgres(t *testing.T) {
-	postgres, mounts := borrow(t, "postgres", "postgres")
+	postgres, mounts := suite.Borrow(t, "postgres", "postgres")
 	bin := filepath.Dir(postgres)
 	scripts := []string{hang.ChildHoldsStdout.Script, "/bin/sleep 300 | cat; true", "(/bin/sleep 300 &); (bash -c 'trap : EXIT; /bin/sleep 300; true' &); /bin/sleep 300; true"}
 	// run returns how often the server went into recovery.
