@@ -3,8 +3,10 @@
 package kubelet_test
 
 import (
+	"math"
 	"os"
 	"runtime"
+	"strings"
 	"testing"
 	"time"
 
@@ -24,11 +26,18 @@ func TestStarvedPods(t *testing.T) {
 	}
 	control := startCluster(t)
 	var direct int
-	t.Run("directly", func(t *testing.T) { direct = restartsUnderLoad(t, control, suite.Node.Direct, length) })
+	if t.Run("directly", func(t *testing.T) { direct = restartsUnderLoad(t, control, suite.Node.Direct, length) }); direct == 0 {
+		t.Fatal("no pod was restarted directly, so there is nothing to compare with")
+	}
 	for _, runner := range []string{"runtime", "resident"} {
 		t.Run(runner, func(t *testing.T) {
-			if guarded := restartsUnderLoad(t, control, suite.Operate(t, "exec: {runner: "+runner+"}").Client, length); guarded > direct {
+			guard := suite.Operate(t, "exec: {runner: "+runner+"}")
+			// Two runs of one route differ by chance, so this allows two standard deviations of a count.
+			if guarded := restartsUnderLoad(t, control, guard.Client, length); float64(guarded-direct) > 2*math.Sqrt(float64(direct)) {
 				t.Errorf("%d restarts, and %d directly", guarded, direct)
+			}
+			if ran := guard.Status(t).GetResidentRunner().GetRan(); (ran > 0) != (runner == "resident") {
+				t.Errorf("the resident runner ran %d probes", ran)
 			}
 		})
 	}
@@ -39,25 +48,48 @@ func restartsUnderLoad(t *testing.T, control *kube.Cluster, via *node.Client, le
 	t.Helper()
 	c := startKubelet(t, control, via)
 	c.forceDelete = true
-	var pods []*pod
+	var pods, spinners []*pod
 	for range soakPods {
 		pods = append(pods, c.run(t, healthy(), 1))
 	}
-	for _, p := range pods {
+	for range runtime.NumCPU() {
+		spinners = append(spinners, c.run(t, corev1.Container{
+			Command:   []string{"sh", "-c", "until [ -e /shared/spin ]; do sleep 1; done; until [ -e /shared/rest ]; do :; done; exec sleep 2147483647"},
+			Resources: corev1.ResourceRequirements{Requests: corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("200m")}},
+		}, 1))
+	}
+	for _, p := range append(spinners, pods...) {
 		p.await(t, "running", running)
 	}
-	for range runtime.NumCPU() {
-		c.run(t, corev1.Container{
-			Command:   []string{"sh", "-c", "while :; do :; done"},
-			Resources: corev1.ResourceRequirements{Requests: corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("50m")}},
-		}, 1).await(t, "running", running)
+	// kubelet drops the events of a pod that has many, so this reads its log.
+	from := len(c.kubelet.Log())
+	for _, p := range spinners {
+		p.touch(t, "spin")
 	}
 	time.Sleep(length)
-	var restarted, failures int
-	for _, p := range pods {
-		n := p.events(t, "Killing", "failed liveness probe")
-		restarts, restarted, failures = restarts+n, restarted+min(n, 1), failures+p.failures(t, "Liveness probe failed")
+	log := c.kubelet.Log()[from:]
+	for _, p := range spinners {
+		p.touch(t, "rest")
 	}
-	t.Logf("%d failed probes, and %d restarts of %d of the %d pods", failures, restarts, restarted, len(pods))
+
+	restarted := 0
+	for _, p := range pods {
+		n := linesWith(log, "Killing container with a grace period", p.name)
+		restarts, restarted = restarts+n, restarted+min(n, 1)
+	}
+	t.Logf("%d failed probes, %d that kubelet discarded, and %d restarts of %d of the %d pods",
+		strings.Count(log, "Probe failed"), strings.Count(log, "Probe errored"), restarts, restarted, len(pods))
+	for _, p := range pods {
+		p.await(t, "recovered", ready)
+	}
 	return restarts
+}
+
+func linesWith(log, message, podName string) (n int) {
+	for line := range strings.Lines(log) {
+		if strings.Contains(line, message) && strings.Contains(line, podName) {
+			n++
+		}
+	}
+	return n
 }
