@@ -29,6 +29,11 @@ var FullDaemon = Shape{Name: "full daemon", Script: "(setsid env -i /bin/sleep 3
 
 // Shapes returns the common scripts whose right result is a timeout.
 func Shapes() []Shape {
+	// criguard's own time for a diagnosis is not stretched, so an emulated guest gets fewer processes to look at.
+	betweenForks := 20 * time.Millisecond
+	if node.Emulated() {
+		betweenForks = 100 * time.Millisecond
+	}
 	return []Shape{
 		{Name: "plain", Script: "exec sleep 300"},
 		ChildHoldsStdout,
@@ -36,7 +41,7 @@ func Shapes() []Shape {
 		{Name: "ignores TERM", Script: "trap '' TERM; /bin/sleep 300; true"},
 		{Name: "child, output closed", Script: "/bin/sleep 300 >/dev/null 2>&1; true"},
 		{Name: "new session", Script: "setsid /bin/sleep 300 & wait"},
-		{Name: "keeps forking", Script: fmt.Sprintf("while :; do /bin/sleep 300 & /bin/sleep %g; done", node.Scale(20*time.Millisecond).Seconds())},
+		{Name: "keeps forking", Script: fmt.Sprintf("while :; do /bin/sleep 300 & /bin/sleep %g; done", node.Scale(betweenForks).Seconds())},
 		FullDaemon,
 	}
 }

@@ -8,6 +8,7 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -98,6 +99,7 @@ func sameOutput(t *testing.T, guard *suite.Operated) {
 	t.Helper()
 	c := suite.Pod(t, node.PodOptions{Via: guard.Client})
 	const mib = 1 << 20
+	timeout := int64(node.Scale(15 * time.Second).Seconds())
 	for name, script := range map[string]string{
 		"any bytes":         `printf 'a\0\377\r\n\n'; printf '\033b' >&2; exit 255`,
 		"a signal":          "echo before; kill -9 $$",
@@ -111,8 +113,8 @@ func sameOutput(t *testing.T, guard *suite.Operated) {
 			if !suite.OnContainerd() && strings.Contains(name, "MiB") {
 				t.Skip("where CRI-O cuts long output varies from run to run")
 			}
-			direct := suite.Exec(suite.Context(t, waitTimeout), suite.Node.Direct, c.ID, 15, "sh", "-c", script)
-			guarded := suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, 15, "sh", "-c", script)
+			direct := suite.Exec(suite.Context(t, waitTimeout), suite.Node.Direct, c.ID, timeout, "sh", "-c", script)
+			guarded := suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, timeout, "sh", "-c", script)
 			if status.Code(direct.Err) != status.Code(guarded.Err) || direct.Reply.GetExitCode() != guarded.Reply.GetExitCode() ||
 				!bytes.Equal(direct.Reply.GetStdout(), guarded.Reply.GetStdout()) || !bytes.Equal(direct.Reply.GetStderr(), guarded.Reply.GetStderr()) {
 				t.Errorf("direct: %.200s\nguarded: %.200s", direct, guarded)

@@ -28,6 +28,8 @@ const (
 	stressContainers = 4
 	stressWorkers    = 16
 	stressSeed       = 1
+	// maxStreams keeps a machine that falls behind from being sent ever more at once.
+	maxStreams = 24
 )
 
 // stress sends execs that all have one command line, which runs for twice the
@@ -101,7 +103,7 @@ func (s *stress) run(execs int) {
 		sent              atomic.Int64
 		workers, streamer sync.WaitGroup
 	)
-	done := make(chan struct{})
+	done, streams := make(chan struct{}), make(chan struct{}, maxStreams)
 	streamer.Go(func() {
 		random := rand.New(rand.NewPCG(stressSeed, 0))
 		for {
@@ -110,7 +112,8 @@ func (s *stress) run(execs int) {
 				return
 			case <-time.After(node.Scale(time.Duration(random.IntN(280)) * time.Millisecond)):
 				c := s.containers[random.IntN(stressContainers)]
-				streamer.Go(func() { s.stream(c) })
+				streams <- struct{}{}
+				streamer.Go(func() { s.stream(c); <-streams })
 			}
 		}
 	})

@@ -46,11 +46,6 @@ func TestThreadedPython(t *testing.T) {
 	for _, shape := range slices.Concat(hang.Shapes(), hang.SingleTies()) {
 		adopted += shape.Adopted
 		c := suite.Pod(t, node.PodOptions{Mounts: mounts})
-		// Each of this one's hundred processes must be scheduled to exit, so it has the CPUs to itself.
-		alone := shape.Name == "keeps forking"
-		if alone {
-			probes.Wait()
-		}
 		probes.Go(func() {
 			t.Run(shape.Name, func(t *testing.T) {
 				r := suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID, 2*int64(suite.Timeout().Seconds()), python, "-S", "-c", threaded, shape.Script)
@@ -62,9 +57,7 @@ func TestThreadedPython(t *testing.T) {
 				wantNoNextStatement(t, c)
 			})
 		})
-		if time.Sleep(node.Scale(200 * time.Millisecond)); alone {
-			probes.Wait()
-		}
+		time.Sleep(node.Scale(200 * time.Millisecond))
 	}
 	probes.Wait()
 	wantCounted(t, guard, map[string]uint64{"adopted": uint64(adopted)})

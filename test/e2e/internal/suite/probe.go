@@ -24,6 +24,8 @@ const (
 	Promptly = 300 * time.Millisecond
 	// fileClockLag is how far a file's time may be behind the real one.
 	fileClockLag = 10 * time.Millisecond
+	// shellStart is what criguard adds to a timeout, and so how long a shell may take to reach its first statement.
+	shellStart = 50 * time.Millisecond
 )
 
 // Timeout is the timeout of the tests' probes: one second, scaled.
@@ -102,8 +104,9 @@ func (r Result) WantOnTime(t *testing.T) {
 	}
 	late := r.Answered.Sub(r.Started) - Timeout()
 	t.Logf("answered %s after the deadline", late.Round(time.Millisecond))
-	if late < 0 || late > node.Scale(Promptly)+fileClockLag {
-		t.Errorf("answered %s after the deadline, want 0 to %s", late, node.Scale(Promptly))
+	// An emulated shell starts more slowly, and criguard's allowance does not grow with it.
+	if earliest := shellStart - node.Scale(shellStart); late < earliest || late > node.Scale(Promptly)+fileClockLag {
+		t.Errorf("answered %s after the deadline, want %s to %s", late, earliest, node.Scale(Promptly))
 	}
 }
 
