@@ -3,14 +3,16 @@
 package exec_test
 
 import (
-	"errors"
 	"fmt"
+	"math"
 	"os/exec"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/test/e2e/internal/suite"
@@ -18,7 +20,7 @@ import (
 	"github.com/criguard/criguard/timeouts"
 )
 
-// strictProfile lets no other process trace the container's.
+// strictProfile lets no confined process trace the container's. AppArmor always allows a tracer that is unconfined, as criguard is.
 const strictProfile = `profile criguard-test flags=(attach_disconnected) {
   file, network, capability, signal, ptrace (read, readby),
   deny /etc/group r,
@@ -104,22 +106,32 @@ func TestGVisor(t *testing.T) {
 		t.Fatal(r)
 	}
 	// The runtime keeps the deadline. Under the shim for runc it cannot kill in the sandbox, and answers when the command ends.
-	send := func(via *node.Client) suite.Result { return suite.Probe{Script: "exec sleep 3"}.Run(ctx, via, c) }
+	overrun := fmt.Sprint("exec sleep ", 3*suite.Timeout().Seconds())
+	send := func(via *node.Client) suite.Result { return suite.Probe{Script: overrun}.Run(ctx, via, c) }
 	direct, guarded := send(suite.Node.Direct), send(guard.Client)
 	t.Logf("direct: %s\nguarded: %s", direct, guarded)
+	if status.Code(direct.Err) != codes.DeadlineExceeded {
+		t.Error("want a timeout directly")
+	}
 	if guarded.WantTimeout(t, timeouts.RanTooLong); guarded.Answered.Sub(guarded.Sent) > direct.Answered.Sub(direct.Sent)+node.Scale(time.Second) {
 		t.Error("the answer came later than directly")
 	}
 
-	filter := &runtimeapi.ListContainerStatsRequest{Filter: &runtimeapi.ContainerStatsFilter{Id: c.ID}}
-	stats, err := suite.Node.Direct.ListContainerStats(ctx, filter)
-	suite.Must(t, err)
-	suite.Eventually(t, waitTimeout, func() error {
-		guarded, err := guard.ListContainerStats(ctx, filter)
-		if err != nil || len(guarded.GetStats()) != 1 || (guarded.GetStats()[0].GetMemory() == nil) != (stats.GetStats()[0].GetMemory() == nil) {
-			return errors.Join(fmt.Errorf("criguard has %v", guarded), err)
+	usage := func(via *node.Client) (workingSet, cpu float64) {
+		stats, err := via.ListContainerStats(ctx, &runtimeapi.ListContainerStatsRequest{Filter: &runtimeapi.ContainerStatsFilter{Id: c.ID}})
+		suite.Must(t, err)
+		for _, s := range stats.GetStats() {
+			workingSet += float64(s.GetMemory().GetWorkingSetBytes().GetValue())
+			cpu += float64(s.GetCpu().GetUsageCoreNanoSeconds().GetValue())
 		}
-		t.Logf("memory directly: %v\nthrough criguard: %v", stats.GetStats()[0].GetMemory(), guarded.GetStats()[0].GetMemory())
+		return workingSet, cpu
+	}
+	near := func(got, want float64) bool { return want > 0 && math.Abs(got-want) < want/10 }
+	suite.Eventually(t, waitTimeout, func() error {
+		wantMemory, wantCPU := usage(suite.Node.Direct)
+		if memory, cpu := usage(guard.Client); !near(memory, wantMemory) || !near(cpu, wantCPU) {
+			return fmt.Errorf("criguard has %.0f bytes and %.0f ns, and the runtime %.0f and %.0f", memory, cpu, wantMemory, wantCPU)
+		}
 		return nil
 	})
 }
