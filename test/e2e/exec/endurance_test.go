@@ -26,6 +26,10 @@ const (
 	enduranceContainers = 4
 	// These stand for the app's own child, for what one probe starts with its output open, and for what a hung one starts.
 	appChild, heldApp, daemonApp = "/bin/sleep 86401", "/bin/sleep 86402", "/bin/sleep 86403"
+	// These outlast the run, so that one that is leaked early still shows at the end. The second is in a session of its own.
+	hungChild, detachedChild = "/bin/sleep 86400", "/bin/sleep 86404"
+	// A call that takes this much longer than its timeout counts as lost.
+	lostAfter = 20 * time.Second
 	// calmShare is the end of the run in which criguard is not killed, so that a slow leak shows.
 	calmShare = 0.5
 )
@@ -41,6 +45,8 @@ type endurance struct {
 	// away counts each beginning and end of a disruption, so it is odd during one.
 	away                        atomic.Int64
 	passed, failed, hung, broke atomic.Int64
+	// crashes counts those of criguard.
+	crashes int
 }
 
 func (e *endurance) verdicts() int64 {
@@ -52,7 +58,8 @@ func TestEndurance(t *testing.T) {
 	if err != nil {
 		t.Skip("make endurance runs it")
 	}
-	e := &endurance{t: t, guard: suite.Operate(t, "exec: {runner: "+os.Getenv("CRIGUARD_TEST_RUNNER")+"}")}
+	runner := os.Getenv("CRIGUARD_TEST_RUNNER")
+	e := &endurance{t: t, guard: suite.Operate(t, "exec: {runner: "+runner+"}")}
 	ctx, stop := context.WithCancel(t.Context())
 	defer stop()
 	var callers sync.WaitGroup
@@ -76,14 +83,32 @@ func TestEndurance(t *testing.T) {
 	t.Logf("%d execs in %s: %d passed, %d failed as they should, %d hung; %d more broke with criguard or the runtime",
 		e.verdicts(), time.Since(began).Round(time.Second), e.passed.Load(), e.failed.Load(), e.hung.Load(), e.broke.Load())
 	for _, c := range containers {
-		suite.AwaitRunning(t, c, "/bin/sleep 300", 0)
+		suite.AwaitRunning(t, c, hungChild, 0)
+		if runner != "resident" {
+			suite.AwaitRunning(t, c, detachedChild, 0)
+		} else {
+			// Without criguard a runner kills only the probe's process group, as the rest may be the app.
+			left := len(suite.Running(c, detachedChild))
+			if t.Logf("%d children in sessions of their own were left in %s", left, c.PodName); left > e.crashes {
+				t.Errorf("that is too many for %d crashes", e.crashes)
+			}
+		}
 		for _, app := range []string{appChild, heldApp, daemonApp} {
 			suite.AwaitRunning(t, c, app, 1)
 		}
 		if starts, _ := os.ReadFile(c.Shared + "/starts"); len(starts) != 2 {
 			t.Errorf("the two apps were started %d times", len(starts))
 		}
-		t.Logf("%d zombies in %s", len(c.Zombies()), c.PodName)
+		// A disruption can break the kill of one probe, whose children then go to a PID 1 that never reaps.
+		zombies, disruptions := len(c.Zombies()), int(e.away.Load()/2)
+		if t.Logf("%d zombies in %s", zombies, c.PodName); zombies > 2*disruptions {
+			t.Errorf("that is too many for %d disruptions", disruptions)
+		}
+	}
+	if resident := e.guard.Status(t).GetResidentRunner(); runner == "resident" {
+		if t.Logf("since criguard's last start, the resident runner ran %d of %d", resident.GetRan(), resident.GetAsked()); 10*resident.GetRan() <= 9*resident.GetAsked() {
+			t.Error("want nine in ten")
+		}
 	}
 	early, late := slices.Max(memory[:len(memory)/2]), slices.Max(memory[len(memory)/2:])
 	if t.Logf("criguard's last process had at most %.1f MiB in its first half, and %.1f in its second", early, late); late > 1.1*early {
@@ -93,6 +118,8 @@ func TestEndurance(t *testing.T) {
 
 // send returns nil for a call that a disruption has broken.
 func (e *endurance) send(ctx context.Context, c *node.Container, timeout int64, script string) *suite.Result {
+	ctx, cancel := context.WithTimeout(ctx, time.Duration(timeout)*time.Second+lostAfter)
+	defer cancel()
 	before := e.away.Load()
 	r := suite.Exec(ctx, e.guard.Client, c.ID, timeout, "sh", "-c", script)
 	if r.Err != nil && status.Code(r.Err) != codes.DeadlineExceeded && (before%2 == 1 || e.away.Load() != before) {
@@ -125,7 +152,7 @@ func (e *endurance) appStarting(ctx context.Context, c *node.Container, _ int) {
 }
 
 func (e *endurance) hanging(ctx context.Context, c *node.Container, i int) {
-	shapes := []string{"/bin/sleep 300; true", "/bin/sleep 300 | cat", "setsid /bin/sleep 300 & wait", "exec /bin/sleep 300"}
+	shapes := []string{hungChild + "; true", hungChild + " | cat", "setsid " + detachedChild + " & wait", "exec " + hungChild}
 	r := e.send(ctx, c, 1, starts("daemon", "setsid "+daemonApp+" >/dev/null 2>&1")+"; "+shapes[i%len(shapes)])
 	if r == nil {
 		return
@@ -139,7 +166,7 @@ func (e *endurance) hanging(ctx context.Context, c *node.Container, i int) {
 // disrupt kills criguard or the runtime every 15 to 30 s, until there are enough verdicts. It
 // returns the resident memory of criguard's last process, in MiB, from each second.
 func (e *endurance) disrupt(count int64) (memory []float64) {
-	random, kills := rand.New(rand.NewPCG(stressSeed, 0)), map[string]int{}
+	random, runtimeKills := rand.New(rand.NewPCG(stressSeed, 0)), 0
 	for next := 15; e.verdicts() < count && !e.t.Failed() || len(memory) < 2; next-- {
 		time.Sleep(time.Second)
 		if memory = append(memory, e.guard.Metric(e.t, "process_resident_memory_bytes")/(1<<20)); next > 0 {
@@ -148,18 +175,18 @@ func (e *endurance) disrupt(count int64) (memory []float64) {
 		next = 15 + random.IntN(15)
 		e.away.Add(1)
 		// They take turns, as five crashes of criguard within two minutes would switch its bypass on.
-		if float64(e.verdicts()) < calmShare*float64(count) && kills["criguard"] <= kills["the runtime"] {
+		if float64(e.verdicts()) < calmShare*float64(count) && e.crashes <= runtimeKills {
 			suite.Must(e.t, e.guard.Crash(suite.Context(e.t, waitTimeout)))
-			memory, kills["criguard"] = nil, kills["criguard"]+1
+			memory, e.crashes = nil, e.crashes+1
 		} else {
 			suite.Node.KillRuntime()
 			suite.Must(e.t, suite.Node.StartRuntime(suite.Context(e.t, waitTimeout)))
-			kills["the runtime"]++
+			runtimeKills++
 		}
 		// Each connection takes a moment more.
 		time.Sleep(time.Second)
 		e.away.Add(1)
 	}
-	e.t.Logf("kills: %v; since criguard's last, the resident runner: {%v}", kills, e.guard.Status(e.t).GetResidentRunner())
+	e.t.Logf("criguard was killed %d times, and the runtime %d", e.crashes, runtimeKills)
 	return memory
 }

@@ -15,7 +15,8 @@ import (
 )
 
 const (
-	hungChild  = "/bin/sleep 300"
+	// hungChild outlasts a soak, so that one that is leaked early still shows at the end.
+	hungChild  = "/bin/sleep 864000"
 	hungScript = hungChild + "; true"
 	// passUnlessHung counts its hung runs in a file.
 	passUnlessHung = "[ -e /shared/pass ] || { echo >>/shared/hangs; " + hungChild + "; }; true"
