@@ -4,7 +4,7 @@
 //	tracee-helper trace COMMAND...    the same, with the child under ptrace
 //	tracee-helper deny CALL COMMAND...   become it, under a seccomp filter that fails CALL
 //	tracee-helper fatal CALL COMMAND...  the same, with a filter that kills
-//	tracee-helper hoard COMMAND...    wait for copies of it that hold 400,000 pipe descriptors in all
+//	tracee-helper hoard N COMMAND...  wait for copies of it that hold N pipe descriptors in all
 package main
 
 import (
@@ -14,6 +14,7 @@ import (
 	"os"
 	"os/exec"
 	"runtime"
+	"strconv"
 	"syscall"
 	"time"
 	"unsafe"
@@ -32,8 +33,8 @@ func main() {
 	switch args := os.Args[1:]; {
 	case len(args) > 1 && (args[0] == "parent" || args[0] == "trace"):
 		err = parent(args[1:], args[0] == "trace")
-	case len(args) > 1 && args[0] == "hoard":
-		err = hoard(args[1:])
+	case len(args) > 2 && args[0] == "hoard":
+		err = hoard(args[1], args[2:])
 	case len(args) > 2 && args[0] == "deny":
 		err = filtered(args[1], unix.SECCOMP_RET_ERRNO|uint32(unix.EPERM), args[2:])
 	case len(args) > 2 && args[0] == "fatal":
@@ -67,8 +68,11 @@ func parent(command []string, trace bool) error {
 
 // hoard needs several processes, as one may have only so many descriptors. Each
 // has a session of its own, so that only descriptors tell it from a daemon.
-func hoard(command []string) error {
-	const total = 400_000
+func hoard(count string, command []string) error {
+	total, err := strconv.Atoi(count)
+	if err != nil {
+		return err
+	}
 	var limit unix.Rlimit
 	if err := unix.Getrlimit(unix.RLIMIT_NOFILE, &limit); err != nil {
 		return err

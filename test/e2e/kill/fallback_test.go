@@ -39,7 +39,12 @@ func installHelper(t *testing.T, c *node.Container, name string) {
 func TestProbeWithVeryManyDescriptors(t *testing.T) {
 	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
 	installHelper(t, c, "tracee-helper")
-	timeOut(t, guard, c, "exec /shared/helper hoard sleep 300")
+	// An emulated guest makes and reads descriptors more slowly than its time limits allow for.
+	descriptors := 400_000
+	if node.Emulated() {
+		descriptors = 100_000
+	}
+	timeOut(t, guard, c, fmt.Sprintf("exec /shared/helper hoard %d sleep 300", descriptors))
 	_, err := os.Stat(filepath.Join(c.Shared, "hoarded"))
 	suite.Must(t, err)
 }
