@@ -73,7 +73,7 @@ func TestHardCases(t *testing.T) {
 		"wait4 is fatal":            {"tracee-helper", "exec /shared/helper fatal wait4 " + withChild, afterFatalCall, 1},
 		"exit_group is denied":      {"tracee-helper", "exec /shared/helper deny exit_group " + withChild, "did not exit", 0},
 		"a child is already traced": {"tracee-helper", "exec /shared/helper trace sleep 300", "cannot trace", 0},
-		"a traced parent":           {"tracee-helper", "exec /shared/helper trace sh -c '/bin/sleep 300; " + next + "'", "cannot trace", 1},
+		"a traced parent":           {"tracee-helper", "exec /shared/helper trace sh -c '/bin/sleep 300 & wait; " + next + "'", "cannot trace", 1},
 	} {
 		t.Run(name, func(t *testing.T) {
 			if test.program == "tracee-helper32" {

@@ -125,6 +125,8 @@ func TestForwardedExecInTheJournal(t *testing.T) {
 	suite.Must(t, err)
 	stat, err := leader.Stat()
 	suite.Must(t, err)
+	// containerd does this when the call breaks, but only if it has heard of the start by then.
+	suite.Must(t, syscall.Kill(leader.PID, syscall.SIGKILL))
 	cancel()
 	suite.WantLeft(t, c, 2)
 
