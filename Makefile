@@ -54,7 +54,7 @@ test: ## Run every suite with small counts, as root
 	@test ! -s $(SKIPPED) && echo "==> Passed, and no test lacked a program" || { \
 		echo "==> Passed, but these tests were skipped:"; sort -u $(SKIPPED) | sed 's/^/    /'; \
 		command -v micromamba >/dev/null || echo "Kubernetes, Helm and PostgreSQL come from conda-forge. Install its package manager, micromamba, first."; \
-		echo "This supplies the missing programs:"; \
+		echo "Where a program is what they lack, this supplies it:"; \
 		echo "    apt-get install busybox-static libseccomp-dev pkg-config procps systemd && make test"; }
 
 suites: tools
