@@ -25,15 +25,16 @@ func TestFrozenRedis(t *testing.T) {
 		frozen := time.Now()
 		p.await(t, "unready", func(s corev1.ContainerStatus) bool { return !s.Ready })
 		t.Logf("it was unready after %s", time.Since(frozen).Round(time.Second))
+		// A stopped process cannot act on SIGTERM, so kubelet waits out the grace period.
 		p.await(t, "restarted", func(s corev1.ContainerStatus) bool { return s.RestartCount == 1 && running(s) })
 		t.Logf("it was restarted after %s", time.Since(frozen).Round(time.Second))
 		p.await(t, "ready", ready)
 	})
 	t.Run("directly", func(t *testing.T) {
 		p := startKubelet(t, control, suite.Node.Direct).frozenRedis(t)
-		time.Sleep(time.Minute)
+		time.Sleep(90 * time.Second)
 		if s := p.await(t, "running", running); !s.Ready || s.RestartCount > 0 {
-			t.Errorf("want it still Ready after a minute, got %+v", s)
+			t.Errorf("want it still Ready after 90 s, got %+v", s)
 		}
 	})
 }
@@ -47,7 +48,7 @@ func (c *cluster) frozenRedis(t *testing.T) *pod {
 	ping.PeriodSeconds = seconds(5)
 	// Debian's server is a link to a program that goes by the name it is called by.
 	command := []string{"bash", "-c", fmt.Sprintf("exec -a redis-server %s --port 0 --unixsocket /tmp/redis.sock --dir /tmp", server)}
-	p := c.run(t, corev1.Container{Command: command, LivenessProbe: ping, ReadinessProbe: ping}, 1, func(pod *corev1.Pod) {
+	p := c.run(t, corev1.Container{Command: command, LivenessProbe: ping, ReadinessProbe: ping}, corev1.DefaultTerminationGracePeriodSeconds, func(pod *corev1.Pod) {
 		app := &pod.Spec.Containers[0]
 		for i, path := range mounts {
 			name := fmt.Sprint("borrowed-", i)
