@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/url"
+	"os"
 	"regexp"
 	"strings"
 	"syscall"
@@ -118,6 +119,8 @@ var (
 	labelUse = regexp.MustCompile(`\{\{(\w+)\}\}`)
 	grouping = regexp.MustCompile(`by \(([^)]*)\)`)
 	variable = regexp.MustCompile(`^label_values\((\w+), (\w+)\)$`)
+	// manualQuery matches a block of PromQL in a page of the manual.
+	manualQuery = regexp.MustCompile("(?s)```promql\n(.*?)```")
 )
 
 func labelsOf(expr, legend string) (labels []string) {
@@ -182,6 +185,14 @@ func TestDashboard(t *testing.T) {
 			p.await(t, a.Expr, labelsOf(a.Expr, "")...)
 		}
 	}
+
+	guide, err := os.ReadFile("../../../docs/rollout.md")
+	suite.Must(t, err)
+	example := manualQuery.FindSubmatch(guide)
+	if example == nil {
+		t.Fatal("docs/rollout.md has no query")
+	}
+	p.await(t, string(example[1]), labelsOf(string(example[1]), "")...)
 
 	for _, v := range dashboard.Templating.List {
 		if match := variable.FindStringSubmatch(v.Query); match != nil {
