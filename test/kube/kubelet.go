@@ -60,6 +60,9 @@ func (c *Cluster) StartKubelet(ctx context.Context, via *node.Client, flags ...s
 	if err != nil {
 		return nil, err
 	}
+	if flags, err = c.foldDropIns(ctx, flags); err != nil {
+		return nil, err
+	}
 
 	// Heartbeat times are in whole seconds, and an earlier kubelet's must not count.
 	time.Sleep(time.Until(time.Now().Truncate(time.Second).Add(time.Second)))

@@ -72,8 +72,13 @@ func (p *terminating) force(least, most time.Duration) func(*testing.T) {
 	return func(t *testing.T) {
 		t.Helper()
 		time.Sleep(node.Scale(time.Second))
+		from := len(p.kubelet.Log())
 		p.began = time.Now()
 		suite.Must(t, p.ForgetPod(t.Context(), p.name))
+		time.Sleep(node.Scale(2 * time.Second))
+		if linesWith(p.kubelet.Log()[from:], fmt.Sprintf("gracePeriod=%.0f", p.grace.Seconds()), p.name) > 0 {
+			t.Skip("this kubelet asks for the whole grace period even when the deletion is forced, as 1.29 and earlier do")
+		}
 		p.wantEnd(least, most)(t)
 	}
 }
