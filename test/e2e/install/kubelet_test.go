@@ -9,7 +9,9 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -165,7 +167,11 @@ func (c *cluster) onlyContainer(t *testing.T) string {
 		Filter: &runtimeapi.ContainerFilter{LabelSelector: map[string]string{"io.kubernetes.pod.name": podName}},
 	})
 	suite.Must(t, err)
-	all := reply.GetContainers()
+	// A container from before a reboot is no restart. kubelet can make one while the node is being taken down.
+	var system syscall.Sysinfo_t
+	suite.Must(t, syscall.Sysinfo(&system))
+	boot := time.Now().Add(-time.Duration(system.Uptime) * time.Second)
+	all := slices.DeleteFunc(reply.GetContainers(), func(c *runtimeapi.Container) bool { return c.GetCreatedAt() < boot.UnixNano() })
 	if len(all) != 1 || all[0].GetState() != runtimeapi.ContainerState_CONTAINER_RUNNING {
 		t.Fatalf("want the pod's one container running, got %v", all)
 	}
