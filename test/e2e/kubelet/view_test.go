@@ -96,7 +96,10 @@ func (c *viewed) eventsSayWhy(t *testing.T) {
 	if suite.WantText(t, mine, "readiness probe of Pod/"+p.name+": sleep"); strings.Count(mine, "default/") != strings.Count(mine, "default/"+p.name) {
 		t.Errorf("other pods show:\n%s", mine)
 	}
-	suite.WantText(t, c.guard.Run(t, "timeouts", "--since", "1us")+c.guard.Run(t, "timeouts", "-n", "other"), "No exec has timed out.\nNo exec")
+	// A probe of a pod that still runs could time out while the command does, and would rightly show.
+	suite.Must(t, p.remove())
+	suite.WantText(t, c.guard.Run(t, "timeouts", "--pod", p.name), p.name)
+	suite.WantText(t, c.guard.Run(t, "timeouts", "--pod", p.name, "--since", "1us")+c.guard.Run(t, "timeouts", "-n", "other"), "No exec has timed out.\nNo exec")
 }
 
 func (c *viewed) ownersHelpThemselves(t *testing.T) {
