@@ -17,6 +17,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/criguard/criguard/runtime/resident/wire"
 	"github.com/criguard/criguard/test/e2e/internal/suite"
 	"github.com/criguard/criguard/test/node"
 	"github.com/criguard/criguard/timeouts"
@@ -82,28 +83,15 @@ func TestEndurance(t *testing.T) {
 
 	t.Logf("%d execs in %s: %d passed, %d failed as they should, %d hung; %d more broke with criguard or the runtime",
 		e.verdicts(), time.Since(began).Round(time.Second), e.passed.Load(), e.failed.Load(), e.hung.Load(), e.broke.Load())
+	zombies := 0
 	for _, c := range containers {
-		suite.AwaitRunning(t, c, hungChild, 0)
-		if runner != "resident" {
-			suite.AwaitRunning(t, c, detachedChild, 0)
-		} else {
-			// Without criguard a runner kills only the probe's process group, as the rest may be the app.
-			left := len(suite.Running(c, detachedChild))
-			if t.Logf("%d children in sessions of their own were left in %s", left, c.PodName); left > e.crashes {
-				t.Errorf("that is too many for %d crashes", e.crashes)
-			}
-		}
-		for _, app := range []string{appChild, heldApp, daemonApp} {
-			suite.AwaitRunning(t, c, app, 1)
-		}
-		if starts, _ := os.ReadFile(c.Shared + "/starts"); len(starts) != 2 {
-			t.Errorf("the two apps were started %d times", len(starts))
-		}
-		// A disruption can break the kill of one probe, whose children then go to a PID 1 that never reaps.
-		zombies, disruptions := len(c.Zombies()), int(e.away.Load()/2)
-		if t.Logf("%d zombies in %s", zombies, c.PodName); zombies > 2*disruptions {
-			t.Errorf("that is too many for %d disruptions", disruptions)
-		}
+		e.wantOnlyApps(c, runner == "resident")
+		zombies += len(c.Zombies())
+	}
+	// Now and then a disruption breaks a kill, and the probe's children go to a PID 1 that never reaps.
+	disruptions := int(e.away.Load() / 2)
+	if t.Logf("%d zombies", zombies); zombies > max(disruptions, 2*enduranceContainers) {
+		t.Errorf("that is too many for %d disruptions", disruptions)
 	}
 	if resident := e.guard.Status(t).GetResidentRunner(); runner == "resident" {
 		if t.Logf("since criguard's last start, the resident runner ran %d of %d", resident.GetRan(), resident.GetAsked()); 10*resident.GetRan() <= 9*resident.GetAsked() {
@@ -113,6 +101,28 @@ func TestEndurance(t *testing.T) {
 	early, late := slices.Max(memory[:len(memory)/2]), slices.Max(memory[len(memory)/2:])
 	if t.Logf("criguard's last process had at most %.1f MiB in its first half, and %.1f in its second", early, late); late > 1.1*early {
 		t.Error("want flat memory")
+	}
+}
+
+// wantOnlyApps fails the test if an app has been killed, or a hung probe has left a process.
+func (e *endurance) wantOnlyApps(c *node.Container, resident bool) {
+	t := e.t
+	suite.AwaitRunning(t, c, hungChild, 0)
+	if resident {
+		// Without criguard a runner kills only the probe's process group, as the rest may be the app.
+		// It then stays for that child's output. One more stays for the app's, beside the one in use.
+		left, runners := len(suite.Running(c, detachedChild)), len(suite.Running(c, wire.Path))
+		if t.Logf("%s has %d runners, and %d children in sessions of their own", c.PodName, runners, left); left > e.crashes || runners > left+2 {
+			t.Errorf("that is too many for %d crashes", e.crashes)
+		}
+	} else {
+		suite.AwaitRunning(t, c, detachedChild, 0)
+	}
+	for _, app := range []string{appChild, heldApp, daemonApp} {
+		suite.AwaitRunning(t, c, app, 1)
+	}
+	if starts, _ := os.ReadFile(c.Shared + "/starts"); len(starts) != 2 {
+		t.Errorf("the two apps were started %d times", len(starts))
 	}
 }
 
