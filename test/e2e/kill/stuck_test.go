@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"path/filepath"
+	"runtime"
 	"slices"
 	"strings"
 	"sync"
@@ -36,8 +37,18 @@ func setTrap(t *testing.T, c *node.Container) (free func()) {
 	suite.Must(t, err)
 	var splicing sync.WaitGroup
 	splicing.Go(func() {
-		for err := error(unix.EINTR); errors.Is(err, unix.EINTR); {
-			_, err = unix.Splice(sockets[0], nil, fifo, nil, 1, 0)
+		// A signal, such as a SIGCHLD, would make the splice drop the lock, and let the trapped processes go.
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		var all, before unix.Sigset_t
+		all.Val[0] = ^all.Val[0]
+		if err := unix.PthreadSigmask(unix.SIG_SETMASK, &all, &before); err != nil {
+			t.Error(err)
+			return
+		}
+		_, err := unix.Splice(sockets[0], nil, fifo, nil, 1, 0)
+		if err := errors.Join(err, unix.PthreadSigmask(unix.SIG_SETMASK, &before, nil)); err != nil {
+			t.Error(err)
 		}
 	})
 	free = sync.OnceFunc(func() {
