@@ -90,10 +90,14 @@ func TestScriptsGetToUnlock(t *testing.T) {
 		return fmt.Sprintf(`mkdir /shared/lock; trap "%s; /bin/sleep %.0f; `, trap, 2*suite.Timeout().Seconds())
 	}
 	term, exit := locking(`rmdir /shared/lock; exit 143" TERM`), locking(`rmdir /shared/lock" EXIT`)
+	// The probes start in turn. A burst would load the node, and the runtime would be late in reporting each start.
+	var turn time.Duration
 	run := func(via *node.Client, script string, adopted int) func(*testing.T) {
-		c := suite.Pod(t, node.PodOptions{})
+		c, wait := suite.Pod(t, node.PodOptions{}), turn
+		turn += node.Scale(suite.Promptly)
 		return func(t *testing.T) {
 			t.Helper()
+			time.Sleep(wait)
 			if r := (suite.Probe{Script: script}).Run(suite.Context(t, waitTimeout), via, c); via == guard.Client {
 				r.WantTimeout(t, timeouts.RanTooLong)
 				r.WantOnTime(t)
