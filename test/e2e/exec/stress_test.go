@@ -120,7 +120,10 @@ func (s *stress) run(execs int) {
 	for w := range stressWorkers {
 		workers.Go(func() {
 			random := rand.New(rand.NewPCG(stressSeed, uint64(w+1)))
-			for sent.Add(1) <= int64(execs) {
+			for n := sent.Add(1); n <= int64(execs); n = sent.Add(1) {
+				if n%int64(execs/8) == 0 {
+					s.t.Logf("sending exec %d of %d, with %d streams open", n, execs, len(streams))
+				}
 				s.send(s.containers[w%stressContainers], random)
 			}
 		})
@@ -132,7 +135,9 @@ func (s *stress) run(execs int) {
 
 func (s *stress) stream(c *node.Container) {
 	s.streamed.Add(1)
-	if out, err := suite.Stream(s.t.Context(), suite.Node.Direct, c.ID, s.command...); err != nil || out != "ok\n" {
+	ctx, cancel := context.WithTimeout(s.t.Context(), node.Scale(time.Minute))
+	defer cancel()
+	if out, err := suite.Stream(ctx, suite.Node.Direct, c.ID, s.command...); err != nil || out != "ok\n" {
 		s.t.Errorf("a streaming exec was harmed: %q, %v", out, err)
 	}
 }
