@@ -90,11 +90,13 @@ func TestScriptsGetToUnlock(t *testing.T) {
 		return fmt.Sprintf(`mkdir /shared/lock; trap "%s; /bin/sleep %.0f; `, trap, 2*suite.Timeout().Seconds())
 	}
 	term, exit := locking(`rmdir /shared/lock; exit 143" TERM`), locking(`rmdir /shared/lock" EXIT`)
-	// The probes start in turn. A burst would load the node, and the runtime would be late in reporting each start.
+	// In an emulated guest the probes start in turn. Seven at once saturate it, and a prompt answer needs an unloaded node.
 	var turn time.Duration
 	run := func(via *node.Client, script string, adopted int) func(*testing.T) {
 		c, wait := suite.Pod(t, node.PodOptions{}), turn
-		turn += node.Scale(suite.Promptly)
+		if node.Emulated() {
+			turn += node.Scale(suite.Promptly)
+		}
 		return func(t *testing.T) {
 			t.Helper()
 			time.Sleep(wait)
