@@ -105,12 +105,23 @@ func Start(ctx context.Context, n *node.Node, opts Options) (_ *Cluster, err err
 
 func (c *Cluster) startControllers(ctx context.Context) error {
 	common := []string{"--kubeconfig", c.Kubeconfig(), "--leader-elect=false", "--secure-port", "0"}
-	if err := c.startDaemon(ctx, apiURL+"/livez/ping", "kube-scheduler", common...); err != nil {
+	// The controller manager exits if the API server is not healthy within 10 s. A resumed one serves its objects before it is healthy.
+	if err := c.startDaemon(ctx, apiURL+"/healthz", "kube-scheduler", common...); err != nil {
 		return err
 	}
-	return c.startDaemon(ctx, apiURL+"/api/v1/namespaces/default/serviceaccounts/default", "kube-controller-manager", append(common,
+	// Only a running controller manager makes this anew. A new cluster has none to delete.
+	const witness = apiURL + "/api/v1/namespaces/kube-public/serviceaccounts/default"
+	_, _ = c.do(ctx, http.MethodDelete, witness, nil)
+	if err := c.startDaemon(ctx, witness, "kube-controller-manager", append(common,
 		"--root-ca-file", c.file("tls.crt"), "--service-account-private-key-file", c.file("tls.key"),
-		"--flex-volume-plugin-dir", c.file("volume-plugins"), "--kube-api-qps", "200")...)
+		"--flex-volume-plugin-dir", c.file("volume-plugins"), "--kube-api-qps", "200")...); err != nil {
+		return err
+	}
+	// No pod is admitted without its namespace's account.
+	return c.daemons[len(c.daemons)-1].AwaitReady(ctx, func(ctx context.Context) error {
+		_, err := c.do(ctx, http.MethodGet, apiURL+"/api/v1/namespaces/default/serviceaccounts/default", nil)
+		return err
+	})
 }
 
 // Stop ends the control plane.
