@@ -135,9 +135,7 @@ func (s *stress) run(execs int) {
 
 func (s *stress) stream(c *node.Container) {
 	s.streamed.Add(1)
-	ctx, cancel := context.WithTimeout(s.t.Context(), node.Scale(time.Minute))
-	defer cancel()
-	if out, err := suite.Stream(ctx, suite.Node.Direct, c.ID, s.command...); err != nil || out != "ok\n" {
+	if out, err := suite.Stream(suite.Context(s.t, time.Minute), suite.Node.Direct, c.ID, s.command...); err != nil || out != "ok\n" {
 		s.t.Errorf("a streaming exec was harmed: %q, %v", out, err)
 	}
 }
