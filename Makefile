@@ -53,7 +53,7 @@ test: ## Run every suite with small counts, as root
 	@CRIGUARD_TEST_SKIPPED=$(SKIPPED) $(MAKE) --no-print-directory suites
 	@test ! -s $(SKIPPED) && echo "==> Passed, and no test lacked a program" || { \
 		echo "==> Passed, but these tests were skipped:"; sort -u $(SKIPPED) | sed 's/^/    /'; \
-		command -v micromamba >/dev/null || echo "Kubernetes, Helm and PostgreSQL come from conda-forge. Install its package manager, micromamba, first."; \
+		command -v micromamba >/dev/null || echo "Kubernetes, Helm and PostgreSQL come from conda-forge. Install its package manager first: https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"; \
 		echo "Where a program is what they lack, this supplies it:"; \
 		echo "    apt-get install busybox-static libseccomp-dev pkg-config procps systemd && make test"; }
 

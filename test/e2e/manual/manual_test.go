@@ -25,7 +25,7 @@ const root = "../../.."
 
 var (
 	block   = regexp.MustCompile("(?s)```(\\w+)\n(.*?)```")
-	link    = regexp.MustCompile(`\]\(([^)#]*)(?:#([^)]+))?\)`)
+	link    = regexp.MustCompile(`\]\(([^)#:]*)(?:#([^)]+))?\)`)
 	heading = regexp.MustCompile(`(?m)^#+ (.*)$`)
 	// inline matches a command of criguard's within a sentence.
 	inline = regexp.MustCompile("`(criguard [a-z-][^`]*)`")
