@@ -46,7 +46,8 @@ func TestStarvedPods(t *testing.T) {
 // restartsUnderLoad returns how many restarts kubelet has begun.
 func restartsUnderLoad(t *testing.T, control *kube.Cluster, via *node.Client, length time.Duration) (restarts int) {
 	t.Helper()
-	c := startKubelet(t, control, via)
+	// At this level kubelet also logs the probes that pass.
+	c := startKubelet(t, control, via, "--vmodule", "prober=3")
 	c.forceDelete = true
 	var pods, spinners []*pod
 	for range soakPods {
@@ -77,8 +78,8 @@ func restartsUnderLoad(t *testing.T, control *kube.Cluster, via *node.Client, le
 		n := linesWith(log, "Killing container with a grace period", p.name)
 		restarts, restarted = restarts+n, restarted+min(n, 1)
 	}
-	t.Logf("%d failed probes, %d that kubelet discarded, and %d restarts of %d of the %d pods",
-		strings.Count(log, "Probe failed"), strings.Count(log, "Probe errored"), restarts, restarted, len(pods))
+	t.Logf("%d probes passed, %d failed and kubelet discarded %d; %d restarts of %d of the %d pods",
+		strings.Count(log, "Probe succeeded"), strings.Count(log, "Probe failed"), strings.Count(log, "Probe errored"), restarts, restarted, len(pods))
 	for _, p := range pods {
 		p.await(t, "recovered", ready)
 	}
