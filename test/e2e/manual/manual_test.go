@@ -25,7 +25,7 @@ const root = "../../.."
 
 var (
 	block   = regexp.MustCompile("(?s)```(\\w+)\n(.*?)```")
-	link    = regexp.MustCompile(`\]\(([^)#:]*)(?:#([^)]+))?\)`)
+	link    = regexp.MustCompile(`\]\(([^)#]*)(?:#([^)]+))?\)`)
 	heading = regexp.MustCompile(`(?m)^#+ (.*)$`)
 	// inline matches a command of criguard's within a sentence.
 	inline = regexp.MustCompile("`(criguard [a-z-][^`]*)`")
@@ -52,6 +52,9 @@ func TestLinks(t *testing.T) {
 			t.Errorf("the README does not lead to %s", name)
 		}
 		for _, match := range link.FindAllStringSubmatch(block.ReplaceAllString(text, ""), -1) {
+			if strings.HasPrefix(match[1], "https://") {
+				continue
+			}
 			target := path
 			if match[1] != "" {
 				target = filepath.Join(filepath.Dir(path), match[1])
