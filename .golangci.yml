@@ -62,7 +62,10 @@ linters:
           allow:
             - github.com/criguard/criguard/shim/config
             - github.com/criguard/criguard/shim/internal/breaker
+            - github.com/criguard/criguard/shim/internal/describe
             - github.com/criguard/criguard/shim/internal/journal
+            - github.com/criguard/criguard/shim/internal/leftovers
+            - github.com/criguard/criguard/shim/internal/probes
             - github.com/criguard/criguard/shim/internal/pods
             - github.com/criguard/criguard/shim/internal/probestats
             - github.com/criguard/criguard/shim/internal/proxy

@@ -3,7 +3,9 @@ package shim
 import (
 	"context"
 	"slices"
+	"strings"
 
+	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
@@ -13,11 +15,14 @@ import (
 	"github.com/criguard/criguard/runtime/kubelet"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/admin"
+	"github.com/criguard/criguard/shim/internal/breaker"
 	"github.com/criguard/criguard/shim/internal/eviction"
 	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/shim/internal/gracefulstop"
 	"github.com/criguard/criguard/shim/internal/health"
 	"github.com/criguard/criguard/shim/internal/journal"
+	"github.com/criguard/criguard/shim/internal/leftovers"
+	"github.com/criguard/criguard/shim/internal/probes"
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/shim/internal/relist"
 	"github.com/criguard/criguard/shim/internal/stats"
@@ -32,6 +37,9 @@ const pingMethod = "/criguard.v1.Proxy/Ping"
 type handlers struct {
 	index     *index.Index
 	execs     *execsync.Handler
+	leftovers *leftovers.Keeper
+	probes    *probes.Recorder
+	circuit   *breaker.Circuit
 	stats     *stats.Handler
 	signals   *stats.Signals
 	stops     *eviction.Handler
@@ -93,12 +101,18 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		},
 		Log: opts.Log,
 	})
+	s.circuit = breaker.NewCircuit(s.control, s.control.pods, opts.Log)
+	s.leftovers = leftovers.New(s.control, s.journal)
+	s.probes = probes.New(probes.Options{Containers: s.index, Events: s.control.pods, Circuit: s.circuit, ShowArgs: opts.ShowArgs, Log: opts.Log})
 	s.execs = execsync.New(execsync.Options{
 		Containers: s.index,
 		Pods:       s.control.pods,
 		Runtime:    s.runtime,
 		Control:    s.control,
-		Busy:       s.pace.hurry,
+		Leftovers:  s.leftovers,
+		Probes:     s.probes,
+		Circuit:    s.circuit,
+		Load:       s.pace,
 		Journal:    s.journal,
 		ShowArgs:   opts.ShowArgs,
 		Log:        opts.Log,
@@ -113,10 +127,10 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Socket:       own,
 		Callers:      s.listener.List,
 		StatsStalled: s.stats.Stalled,
-		Unstarted:    s.execs.Unstarted,
+		Unstarted:    s.probes.Unstarted,
 		StuckStops:   s.shims.Spared,
-		Unkillable:   s.execs.Unkillable,
-		Circuit:      s.execs.Circuit,
+		Unkillable:   s.leftovers.Unkillable,
+		Circuit:      s.circuit.Status,
 		Problem:      func(err error) { s.problems.Set("health.renewInterval is refused, and its default is in force", err) },
 		Log:          opts.Log,
 	})
@@ -136,7 +150,9 @@ func (s *Shim) listenAdmin(ctx context.Context, opts Options, own string) *admin
 		Resident:       s.residents.status,
 		Index:          s.index,
 		Pods:           s.control.pods,
-		Execs:          s.execs,
+		Probes:         s.probes,
+		Leftovers:      s.leftovers,
+		Circuit:        s.circuit,
 		Stats:          s.stats,
 		Signals:        s.signals,
 		Stops:          s.stops,
@@ -165,11 +181,30 @@ func (s *Shim) handler(method string) proxy.Handler {
 		return s.relist.ContainerStatus
 	case method == runtimeapi.RuntimeService_PodSandboxStatus_FullMethodName:
 		return s.relist.PodSandboxStatus
+	case method == runtimeapi.RuntimeService_CheckpointContainer_FullMethodName || method == runtimeapi.RuntimeService_CheckpointPod_FullMethodName:
+		return s.checkpoint
 	}
 	if handler := s.residents.handler(method); handler != nil {
 		return handler
 	}
 	return s.stops.Around(method, s.stats.For(method))
+}
+
+// checkpoint takes criguard out of the way first. A resident runner descends from no
+// process of the container's, and a held process cannot be traced by another.
+func (s *Shim) checkpoint(ctx context.Context, raw []byte, forward proxy.Forward) proxy.Reply {
+	// The request for a pod has the pod's id in the same field.
+	var request runtimeapi.CheckpointContainerRequest
+	if proto.Unmarshal(raw, &request) == nil && request.GetContainerId() != "" {
+		waiting, cancel := context.WithTimeout(ctx, dismissTimeout)
+		defer cancel()
+		named := func(c *index.Container) bool {
+			return strings.HasPrefix(c.ID, request.GetContainerId()) || strings.HasPrefix(c.PodID, request.GetContainerId())
+		}
+		s.leftovers.Unhold(waiting, named)
+		s.runtime.resident.Dismiss(waiting, named)
+	}
+	return forward(ctx, raw)
 }
 
 // pastStuckShims puts inner between outer and the runtime, if that is containerd. CRI-O stops a container without conmon's help.
@@ -193,14 +228,16 @@ func (s *Shim) mode(c *index.Container) config.Mode {
 // blamedForShim needs the pod watch, as a deletion or an eviction sends the same calls.
 func (s *Shim) blamedForShim(c *index.Container) bool {
 	pod := s.control.pods.Pod(c.Pod)
-	return s.control.pods.Status().Watching && pod.HasExecLiveness(c.Name) && !pod.Deleted() && s.execs.Stalled(c.ID) &&
+	return s.control.pods.Status().Watching && pod.HasExecLiveness(c.Name) && !pod.Deleted() && s.probes.Stalled(c.ID) &&
 		!slices.ContainsFunc(s.signals.Read(), func(r evictionsignal.Reading) bool { return r.Soft.Crossed() || r.Hard.Crossed() })
 }
 
 // ping takes the locks that every probe needs, so that a deadlock shows.
 func (s *Shim) ping(context.Context, []byte, proxy.Forward) proxy.Reply {
 	s.index.Cached("")
-	s.execs.Totals()
+	s.probes.Totals()
+	s.leftovers.Orphans()
+	s.circuit.Status()
 	return proxy.Reply{Messages: []proxy.Message{nil}}
 }
 
@@ -211,7 +248,7 @@ func (h *handlers) lasting() []func(context.Context) {
 
 // watchers returns the loops that end when criguard stops taking calls.
 func (h *handlers) watchers() []func(context.Context) {
-	return []func(context.Context){h.signals.Run, h.stops.Run, h.health.Run, h.health.FindSilentPods, h.execs.WatchSurvivors}
+	return []func(context.Context){h.signals.Run, h.stops.Run, h.health.Run, h.health.FindSilentPods, h.leftovers.WatchSurvivors}
 }
 
 // shutdown waits for the work that has outlived its call, until ctx ends.

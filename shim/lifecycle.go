@@ -77,6 +77,7 @@ func (s *Shim) Run(ctx context.Context) error {
 	s.awaitUpgrade(serving, stop)
 	s.running.Remove()
 	adopting.Wait()
+	s.execs.Leave()
 	err := context.Cause(serving)
 	s.drain(ctx, errors.Is(err, errHandedOver))
 	s.record.pause()
@@ -108,7 +109,6 @@ func (s *Shim) awaitUpgrade(serving context.Context, stop context.CancelCauseFun
 		pid, err := s.sockets.HandOver(starting, s.service.program)
 		cancel()
 		if s.problems.Set("the upgrade failed, so the old criguard goes on", err); err == nil {
-			s.execs.HandOver()
 			s.service.passOn(pid)
 			s.log.Info("handed over: exiting once the calls in flight are done", zap.Int("successor", pid))
 			stop(errHandedOver)

@@ -12,7 +12,7 @@ const (
 	// maxProcs does not follow the cores. More would cost memory, which Go sets aside
 	// for each, and with fewer a call would wait behind kills that sleep in the kernel.
 	maxProcs = 4
-	// calm is how long after the last hurry one thread is enough again.
+	// calm is how long after the last Raise one thread is enough again.
 	calm = 10 * time.Second
 )
 
@@ -34,7 +34,8 @@ func newPace() *pace {
 	return &pace{}
 }
 
-func (p *pace) hurry() {
+// Raise gives Go more threads for a while.
+func (p *pace) Raise() {
 	if p == nil {
 		return
 	}

@@ -18,7 +18,7 @@ func TestPace(t *testing.T) {
 			want  int
 		}{{false, 0, 1}, {true, calm / 2, maxProcs}, {true, calm - time.Second, maxProcs}, {false, time.Second, 1}} {
 			if step.hurry {
-				p.hurry()
+				p.Raise()
 			}
 			time.Sleep(step.wait)
 			if synctest.Wait(); runtime.GOMAXPROCS(0) != step.want {

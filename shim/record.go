@@ -16,7 +16,7 @@ import (
 
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/internal/admin"
-	"github.com/criguard/criguard/shim/internal/execsync"
+	"github.com/criguard/criguard/shim/internal/probes"
 	"github.com/criguard/criguard/shim/state"
 )
 
@@ -33,7 +33,7 @@ const (
 // recordFile keeps the record of probes and timeouts for the next criguard. No call waits for it.
 type recordFile struct {
 	path     string
-	execs    *execsync.Handler
+	record   *probes.Recorder
 	problems *admin.Problems
 	log      *zap.Logger
 
@@ -43,8 +43,8 @@ type recordFile struct {
 	paused atomic.Bool
 }
 
-func newRecordFile(path string, execs *execsync.Handler, problems *admin.Problems, log *zap.Logger) *recordFile {
-	return &recordFile{path: path, execs: execs, problems: problems, log: log}
+func newRecordFile(path string, record *probes.Recorder, problems *admin.Problems, log *zap.Logger) *recordFile {
+	return &recordFile{path: path, record: record, problems: problems, log: log}
 }
 
 func (f *recordFile) load(seamless bool) {
@@ -55,12 +55,12 @@ func (f *recordFile) load(seamless bool) {
 			return err
 		}
 		defer file.Close()
-		data, err := io.ReadAll(io.LimitReader(file, execsync.MaxStored))
+		data, err := io.ReadAll(io.LimitReader(file, probes.MaxStored))
 		read <- data
 		return err
 	})
 	if err == nil {
-		err = rescue.Call(func() error { return f.execs.Restore(<-read, seamless) })
+		err = rescue.Call(func() error { return f.record.Restore(<-read, seamless) })
 	}
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		f.log.Error("the record of probes and timeouts cannot be read, and starts afresh", zap.String("file", f.path), zap.Error(err))
@@ -69,7 +69,7 @@ func (f *recordFile) load(seamless bool) {
 
 func (f *recordFile) run(ctx context.Context) {
 	limit := rate.NewLimiter(rate.Every(time.Minute), saveBurst)
-	for _, timedOut := f.execs.History().After(math.MaxUint64); ; {
+	for _, timedOut := f.record.History().After(math.MaxUint64); ; {
 		select {
 		case <-ctx.Done():
 			return
@@ -81,7 +81,7 @@ func (f *recordFile) run(ctx context.Context) {
 			return
 		case <-time.After(max(limit.Reserve().Delay(), saveLag)):
 		}
-		if _, timedOut = f.execs.History().After(math.MaxUint64); !f.paused.Load() {
+		if _, timedOut = f.record.History().After(math.MaxUint64); !f.paused.Load() {
 			f.save()
 		}
 	}
@@ -107,7 +107,7 @@ func (f *recordFile) save() {
 		f.writing.Lock()
 		f.waiting.Store(false)
 		defer f.writing.Unlock()
-		data, err := f.execs.Store()
+		data, err := f.record.Store()
 		if err == nil {
 			err = state.ReplaceFile(f.path, 0o600, func(file *os.File) error {
 				_, err := file.Write(data)

@@ -6,7 +6,6 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
-	"strings"
 	"sync"
 	"time"
 
@@ -79,8 +78,6 @@ func (r *residents) handler(method string) proxy.Handler {
 		handler = r.createContainer
 	case runtimeapi.RuntimeService_StartContainer_FullMethodName:
 		handler = r.startContainer
-	case runtimeapi.RuntimeService_CheckpointContainer_FullMethodName, runtimeapi.RuntimeService_CheckpointPod_FullMethodName:
-		handler = r.checkpoint
 	}
 	if handler == nil || !r.asked() {
 		return nil
@@ -152,20 +149,6 @@ func (r *residents) hasFailed(podID string) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	return !r.failed[podID].IsZero()
-}
-
-// checkpoint takes the runner out first. It descends from no process of the container's, and its input is a pipe to the shim.
-func (r *residents) checkpoint(ctx context.Context, raw []byte, forward proxy.Forward) proxy.Reply {
-	// The request for a pod has the pod's id in the same field.
-	var request runtimeapi.CheckpointContainerRequest
-	if proto.Unmarshal(raw, &request) == nil && request.GetContainerId() != "" {
-		waiting, cancel := context.WithTimeout(ctx, dismissTimeout)
-		defer cancel()
-		r.runtime.resident.Dismiss(waiting, func(c *index.Container) bool {
-			return strings.HasPrefix(c.ID, request.GetContainerId()) || strings.HasPrefix(c.PodID, request.GetContainerId())
-		})
-	}
-	return forward(ctx, raw)
 }
 
 func (r *residents) sweep(exists func(id string) bool) {

@@ -113,7 +113,7 @@ func (s *Shim) assemble(ctx context.Context, opts Options, own string, runtimes 
 
 	// What crashes criguard may be what a setting asks for, or what it has stored.
 	s.begin(ctx)
-	s.record = newRecordFile(opts.StateDir.Record(), s.execs, s.problems, opts.Log)
+	s.record = newRecordFile(opts.StateDir.Record(), s.probes, s.problems, opts.Log)
 	s.record.load(s.sockets.Succeeds())
 	s.Reload()
 	if !s.sockets.Succeeds() {

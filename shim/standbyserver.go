@@ -85,7 +85,11 @@ func hold(orphan process.OrphanedExec) (release func()) {
 	stop := func() bool { return false }
 	if orphan.Timeout != 0 {
 		// The kill fails if the leader has exited.
-		stop = time.AfterFunc(orphan.Checkpoint.NotBefore.Until()+orphan.Timeout+cri.RequestTimeout, func() { _ = p.Kill(ctx) }).Stop
+		wait := orphan.Checkpoint.NotBefore.Until() + orphan.Timeout + cri.RequestTimeout
+		if orphan.CallerDeadline > orphan.Checkpoint.NotBefore {
+			wait = orphan.CallerDeadline.Until()
+		}
+		stop = time.AfterFunc(wait, func() { _ = p.Kill(ctx) }).Stop
 	}
 	return func() {
 		stop()

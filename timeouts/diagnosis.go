@@ -37,7 +37,7 @@ func summarize(d *criguardv1.ExecTimeout) string {
 	}
 	switch d.GetReason() {
 	case criguardv1.Reason_REASON_RAN_TOO_LONG:
-		return fmt.Sprintf("%s timed out after %s%s%s%s", subject, timeout, processes(d), throttling(d), outcome(d.GetKill()))
+		return fmt.Sprintf("%s timed out after %s%s%s%s", subject, timeout, processes(d), throttling(d), clause(fate(d)))
 	case criguardv1.Reason_REASON_NEVER_STARTED:
 		return fmt.Sprintf("%s never started: waited %s for the runtime (timeout %s)%s", subject, elapsed, timeout, throttling(d))
 	case criguardv1.Reason_REASON_NO_REPLY:
@@ -95,17 +95,42 @@ func throttling(d *criguardv1.ExecTimeout) string {
 	return fmt.Sprintf("; CPU-throttled for %s", throttled)
 }
 
-func outcome(k criguardv1.Kill) string {
-	switch k {
+// Fate says what has become of the exec's processes, for people. It is empty if there
+// was nothing to end. Its wording may change.
+func (e *Error) Fate() string {
+	return fate(e.Detail)
+}
+
+func fate(d *criguardv1.ExecTimeout) string {
+	var text string
+	switch d.GetKill() {
 	case criguardv1.Kill_KILL_COMPLETE:
-		return "; killed"
+		text = "killed"
+		if d.GetChildGrace() != nil {
+			text = "its children did not finish, and were killed"
+		}
 	case criguardv1.Kill_KILL_PENDING:
-		return "; being killed"
+		text = "being killed"
 	case criguardv1.Kill_KILL_LEFT_TO_RUNTIME:
-		return "; the kill was left to the runtime"
+		text = "the kill was left to the runtime"
+	case criguardv1.Kill_KILL_CHILDREN_FINISHING:
+		text = fmt.Sprintf("its children were given %s to finish", d.GetChildGrace().AsDuration().Round(100*time.Millisecond))
+	case criguardv1.Kill_KILL_CHILDREN_FINISHED:
+		text = "its children finished by themselves"
 	default:
 		return ""
 	}
+	if d.GetSpared() > 0 {
+		text += fmt.Sprintf("; detached processes left running: %d", d.GetSpared())
+	}
+	return text
+}
+
+func clause(text string) string {
+	if text == "" {
+		return ""
+	}
+	return "; " + text
 }
 
 // plain escapes text that a pod or a process chose, so that it cannot break

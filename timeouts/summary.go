@@ -31,7 +31,26 @@ func (e *Error) Summary() string {
 	if d.GetThrottled().AsDuration() > 0 {
 		what += "; the container was CPU-throttled"
 	}
-	return subject + " timed out" + what
+	return subject + " timed out" + what + clause(steadyFate(d))
+}
+
+// steadyFate is [fate] with no numbers, and the same whether or not the kill was over by the answer.
+func steadyFate(d *criguardv1.ExecTimeout) string {
+	var text string
+	switch d.GetKill() {
+	case criguardv1.Kill_KILL_COMPLETE, criguardv1.Kill_KILL_PENDING:
+		text = "killed"
+	case criguardv1.Kill_KILL_CHILDREN_FINISHING, criguardv1.Kill_KILL_CHILDREN_FINISHED:
+		text = "its children were left to finish"
+	case criguardv1.Kill_KILL_LEFT_TO_RUNTIME:
+		text = "the kill was left to the runtime"
+	default:
+		return ""
+	}
+	if d.GetSpared() > 0 {
+		text += "; detached processes left running"
+	}
+	return text
 }
 
 // ids are what differs between two of the runtime's errors with one cause: exec ids, pids and times.

@@ -15,7 +15,7 @@ import (
 const (
 	// maxGarbage is how many bytes the runner allocates before it renews itself.
 	maxGarbage = 128 << 10
-	// probesVariable comes first in a renewed runner's environment, with six numbers for each open command.
+	// probesVariable comes first in a renewed runner's environment, with seven numbers for each open command.
 	probesVariable = "CRIGUARD_RUNNER_PROBES="
 	// savedPrefix hides each of the container's variables from Go's runtime.
 	savedPrefix = "_"
@@ -29,7 +29,11 @@ var goSettings = []string{"GOMAXPROCS=1", "GODEBUG=asyncpreemptoff=1,containerma
 func renew(environment []string, probes []probe) error {
 	state := []byte(probesVariable)
 	for _, p := range probes {
-		for _, n := range [...]int{int(p.id), p.pid, p.pidfd, p.outputs[0], p.outputs[1], int(time.Until(p.deadline).Milliseconds())} {
+		discards := 0
+		if p.discards {
+			discards = 1
+		}
+		for _, n := range [...]int{int(p.id), p.pid, p.pidfd, p.outputs[0], p.outputs[1], int(time.Until(p.deadline).Milliseconds()), discards} {
 			state = append(strconv.AppendInt(state, int64(n), 10), ' ')
 		}
 		p.setFlags(0)
@@ -51,10 +55,11 @@ func resume(own []string) (environment []string, probes []probe, renewed bool) {
 	for i, variable := range environment {
 		environment[i] = strings.TrimPrefix(variable, savedPrefix)
 	}
-	var n [6]int
+	var n [7]int
 	for i, field := range strings.Fields(own[0][len(probesVariable):]) {
 		if n[i%len(n)], _ = strconv.Atoi(field); i%len(n) == len(n)-1 {
 			p := probe{id: uint32(n[0]), pid: n[1], pidfd: n[2], outputs: [2]int{n[3], n[4]}, deadline: time.Now().Add(time.Duration(n[5]) * time.Millisecond)}
+			p.discards = n[6] == 1
 			p.setFlags(syscall.FD_CLOEXEC)
 			probes = append(probes, p)
 		}

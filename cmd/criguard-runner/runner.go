@@ -15,8 +15,9 @@ const (
 	idleTimeout = 10 * time.Minute
 	// tick is how soon an orphan is reaped at the latest.
 	tick = time.Second
-	// dying is how long killed processes get to exit.
-	dying = 5 * time.Second
+	// Output that nobody waits for is read a pipeful at a time, with a rest between: about 4 MiB a second.
+	pipeSize = 64 << 10
+	rest     = 16 * time.Millisecond
 	// chunk is the most output in one frame.
 	chunk = 8 << 10
 
@@ -32,6 +33,9 @@ type probe struct {
 	pidfd    int
 	outputs  [2]int
 	deadline time.Time
+	// discards is set once nobody waits for its output, which is then not read before rested.
+	discards bool
+	rested   time.Time
 }
 
 type pollFD struct {
@@ -57,6 +61,7 @@ type runner struct {
 var (
 	inBuffer  [wire.HeaderSize + wire.MaxPayload]byte
 	outBuffer [2 * chunk]byte
+	discarded [pipeSize]byte
 )
 
 func newRunner(s *starter, probes []probe) *runner {
@@ -66,19 +71,27 @@ func newRunner(s *starter, probes []probe) *runner {
 func (r *runner) serve() {
 	for len(r.probes) > 0 || r.input != closed && time.Since(r.heard) < idleTimeout {
 		r.polled = append(r.polled[:0], pollFD{fd: int32(r.input), events: pollIn})
-		for _, p := range r.probes {
-			r.polled = append(r.polled, pollFD{fd: int32(p.outputs[0]), events: pollIn}, pollFD{fd: int32(p.outputs[1]), events: pollIn}, pollFD{fd: int32(p.pidfd), events: pollIn})
-		}
+		timeout := idleTimeout
 		if r.hasChildren || len(r.probes) > 0 {
-			poll(r.polled, tick)
-		} else {
-			poll(r.polled, idleTimeout)
+			timeout = tick
 		}
+		for _, p := range r.probes {
+			outputs := p.outputs
+			if time.Now().Before(p.rested) {
+				outputs = [2]int{closed, closed}
+				timeout = min(timeout, rest)
+			}
+			if left := time.Until(p.deadline); r.input == closed && left > 0 {
+				timeout = min(timeout, left)
+			}
+			r.polled = append(r.polled, pollFD{fd: int32(outputs[0]), events: pollIn}, pollFD{fd: int32(outputs[1]), events: pollIn}, pollFD{fd: int32(p.pidfd), events: pollIn})
+		}
+		poll(r.polled, timeout)
 
 		for i := range r.probes {
-			for stream, kind := range [...]wire.Kind{wire.Stdout, wire.Stderr} {
+			for stream := range r.probes[i].outputs {
 				if r.polled[1+3*i+stream].revents != 0 {
-					r.relay(r.probes[i].id, kind, &r.probes[i].outputs[stream])
+					r.read(&r.probes[i], stream)
 				}
 			}
 		}
@@ -104,6 +117,20 @@ func poll(fds []pollFD, timeout time.Duration) {
 	_, _, errno := syscall.Syscall6(syscall.SYS_PPOLL, uintptr(unsafe.Pointer(&fds[0])), uintptr(len(fds)), uintptr(unsafe.Pointer(&limit)), 0, 0, 0)
 	if errno != 0 && errno != syscall.EINTR {
 		must(errno)
+	}
+}
+
+// read takes output from a pipe that has some, or has ended.
+func (r *runner) read(p *probe, stream int) {
+	fd := &p.outputs[stream]
+	// Without criguard, a command that is in time must still not be slowed.
+	if !p.discards && (r.input != closed || time.Now().Before(p.deadline)) {
+		r.relay(p.id, wire.Stdout+wire.Kind(stream), fd)
+		return
+	}
+	p.rested = time.Now().Add(rest)
+	if n, err := syscall.Read(*fd, discarded[:]); n <= 0 && !errors.Is(err, syscall.EINTR) {
+		release(fd)
 	}
 }
 
@@ -147,11 +174,8 @@ func (r *runner) reap() {
 
 // settle reports whether a command has ended. It keeps the deadline that criguard no longer can.
 func (r *runner) settle(p probe) bool {
-	if overdue := time.Since(p.deadline); r.input == closed && overdue > 0 {
-		// PID 1 must not inherit a process that is still dying.
-		if p.kill(); overdue < dying && syscall.Kill(-p.pid, 0) == nil {
-			return false
-		}
+	if r.input == closed && time.Now().After(p.deadline) {
+		p.kill()
 	}
 	if p.pidfd != closed || p.outputs != [2]int{closed, closed} {
 		return false
@@ -161,10 +185,10 @@ func (r *runner) settle(p probe) bool {
 	return true
 }
 
-// kill spares what a command that has exited has left. Until it is reaped, its group's id cannot be reused.
+// kill ends the main process only, as the runtime would. Until that is reaped, its pid cannot be reused.
 func (p probe) kill() {
 	if p.pidfd != closed {
-		_ = syscall.Kill(-p.pid, syscall.SIGKILL)
+		_ = syscall.Kill(p.pid, syscall.SIGKILL)
 	}
 }
 
@@ -176,32 +200,32 @@ func (r *runner) receive() {
 		}
 		return
 	}
-	rest := r.in[:len(r.in)+n]
-	for r.heard = time.Now(); len(rest) >= wire.HeaderSize; {
-		h, ok := wire.ParseHeader(rest)
+	unread := r.in[:len(r.in)+n]
+	for r.heard = time.Now(); len(unread) >= wire.HeaderSize; {
+		h, ok := wire.ParseHeader(unread)
 		if !ok {
 			r.input = closed
 			return
-		} else if len(rest) < wire.HeaderSize+h.Size {
+		} else if len(unread) < wire.HeaderSize+h.Size {
 			break
 		}
-		r.obey(h, rest[wire.HeaderSize:][:h.Size])
-		rest = rest[wire.HeaderSize+h.Size:]
+		r.obey(h, unread[wire.HeaderSize:][:h.Size])
+		unread = unread[wire.HeaderSize+h.Size:]
 	}
-	r.in = append(r.in[:0], rest...)
+	r.in = append(r.in[:0], unread...)
 }
 
 func (r *runner) obey(h wire.Header, payload []byte) {
-	switch h.Kind {
-	case wire.Ping:
+	i := slices.IndexFunc(r.probes, func(p probe) bool { return p.id == h.ID })
+	switch {
+	case h.Kind == wire.Ping:
 		r.tell(wire.Pong, h.ID)
-	case wire.Run:
+	case h.Kind == wire.Run:
 		r.run(h.ID, payload)
-	case wire.Kill:
-		if i := slices.IndexFunc(r.probes, func(p probe) bool { return p.id == h.ID }); i >= 0 {
-			r.probes[i].kill()
-		}
-	default:
+	case h.Kind == wire.Kill && i >= 0:
+		r.probes[i].kill()
+	case h.Kind == wire.Discard && i >= 0:
+		r.probes[i].discards = true
 	}
 }
 
@@ -229,10 +253,10 @@ func (r *runner) tell(kind wire.Kind, id uint32) {
 
 // flush waits for room only while criguard is there. The shim keeps the output open without it.
 func (r *runner) flush() {
-	for rest := r.out; len(rest) > 0 && r.input != closed; {
-		n, err := syscall.Write(syscall.Stdout, rest)
+	for unsent := r.out; len(unsent) > 0 && r.input != closed; {
+		n, err := syscall.Write(syscall.Stdout, unsent)
 		if err == nil {
-			rest = rest[n:]
+			unsent = unsent[n:]
 			continue
 		}
 		fds := [...]pollFD{{fd: int32(r.input)}, {fd: int32(syscall.Stdout), events: pollOut}}

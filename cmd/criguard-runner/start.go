@@ -41,7 +41,7 @@ func newStarter(environment []string) *starter {
 		}
 	}
 	var err error
-	s.null, err = syscall.Open("/dev/null", syscall.O_RDONLY|syscall.O_CLOEXEC, 0)
+	s.null, err = syscall.Open("/dev/null", syscall.O_RDONLY|syscall.O_CLOEXEC|wire.InputMark, 0)
 	must(err)
 	return s
 }

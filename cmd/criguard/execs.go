@@ -13,7 +13,7 @@ func newExecs() *cobra.Command {
 	var flags adminFlags
 	cmd := &cobra.Command{
 		Use:   "execs",
-		Short: "List the execs in flight",
+		Short: "List the execs in flight, and the overdue ones whose children are finishing",
 		Args:  cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return show(cmd, &flags, func(ctx context.Context, admin criguardv1.AdminServiceClient) (*criguardv1.ListExecsResponse, error) {

@@ -9,10 +9,21 @@ import (
 // Execs writes the reply of ListExecs.
 func Execs(w io.Writer, reply *criguardv1.ListExecsResponse) error {
 	t := newTable(w)
-	t.row("CONTAINER", "ID", "KIND", "MODE", "TIMEOUT", "ELAPSED", "COMMAND")
+	t.row("CONTAINER", "ID", "KIND", "MODE", "TIMEOUT", "ELAPSED", "STATE", "COMMAND")
 	for _, e := range reply.GetExecs() {
 		t.row(place(e.GetPod(), e.GetContainer()), shortID(e.GetContainer()), word(e.GetKind(), "EXEC_KIND"), word(e.GetMode(), "MODE"),
-			duration(e.GetTimeout()), duration(e.GetElapsed()), commandLine(e.GetName(), e.GetCommand()))
+			duration(e.GetTimeout()), duration(e.GetElapsed()), execState(e), commandLine(e.GetName(), e.GetCommand()))
 	}
 	return t.Flush()
+}
+
+func execState(e *criguardv1.Exec) string {
+	switch {
+	case e.GetFinishingFor() != nil:
+		return "finishing, " + duration(e.GetFinishingFor()) + " left"
+	case e.GetDelayedBy() != criguardv1.DelayCause_DELAY_CAUSE_UNSPECIFIED:
+		return "delayed"
+	default:
+		return "running"
+	}
 }

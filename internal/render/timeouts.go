@@ -1,12 +1,14 @@
 package render
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"slices"
 	"strings"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/timeouts"
 )
 
 // Timeouts writes the reply of ListTimeouts.
@@ -121,16 +123,7 @@ func outcome(t *criguardv1.Timeout) string {
 	if t.GetMode() == criguardv1.Mode_MODE_AUDIT {
 		return "audit: nothing was done"
 	}
-	switch t.GetDetail().GetKill() {
-	case criguardv1.Kill_KILL_COMPLETE:
-		return "killed"
-	case criguardv1.Kill_KILL_PENDING:
-		return "being killed"
-	case criguardv1.Kill_KILL_LEFT_TO_RUNTIME:
-		return "the kill was left to the runtime"
-	default:
-		return "reported as failed"
-	}
+	return cmp.Or((&timeouts.Error{Detail: t.GetDetail()}).Fate(), "reported as failed")
 }
 
 func waitingOn(p *criguardv1.Process) string {

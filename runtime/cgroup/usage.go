@@ -120,6 +120,12 @@ func (m Meter) HasRoom(n uint64) bool {
 	return tasks == nil || *tasks+n <= *limit
 }
 
+// HasMemory reports whether the group is not known to have fewer than n bytes between its working set and its limit.
+func (m Meter) HasMemory(n uint64) bool {
+	memory := m.Memory()
+	return memory == nil || memory.Limit == nil || memory.WorkingSet+n <= *memory.Limit
+}
+
 // CPUFile is the file that any reader of the group's CPU usage opens.
 func (m Meter) CPUFile() string {
 	if m.v2 {

@@ -28,18 +28,17 @@ func (r *Runner) Attach(ctx context.Context, request process.Request) (process.A
 	if err := underRunc(request.Container); err != nil {
 		return nil, err
 	}
-	e := r.newExec(newState(request.Container.ID, 0))
+	e := r.newExec(newState(request))
 	e.host = request.Container.Host
 	stop := context.AfterFunc(ctx, e.leave)
 	context.AfterFunc(e.ctx, func() { stop() })
 
-	endTurn := r.turns.take(ctx, request.MaxQueueing)
-	var started *tasksapi.StartResponse
+	var pid int
 	err := e.create(e.ctx, request)
 	if err == nil {
-		started, err = r.tasks.Start(e.ctx, &tasksapi.StartRequest{ContainerID: e.containerID, ExecID: e.id})
+		pid, err = e.start(e.ctx, request.MaxQueueing)
 	}
-	if endTurn(); err == nil {
+	if err == nil {
 		closeAll(append(e.fifos.readers[1:], e.fifos.writers...))
 		// The shim holds the input open too, until it is told not to.
 		_, err = r.tasks.CloseIO(e.ctx, &tasksapi.CloseIORequest{ContainerID: e.containerID, ExecID: e.id, Stdin: true})
@@ -51,7 +50,7 @@ func (r *Runner) Attach(ctx context.Context, request process.Request) (process.A
 		}()
 		return nil, err
 	}
-	return attached{e, int(started.GetPid())}, nil
+	return attached{e, pid}, nil
 }
 
 func (a attached) PID() int          { return a.pid }

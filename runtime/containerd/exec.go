@@ -2,6 +2,7 @@ package containerd
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -35,6 +36,8 @@ type exec struct {
 	cancel  context.CancelFunc
 	workers sync.WaitGroup
 	done    chan struct{}
+	// released is closed once the FIFOs are free for another process.
+	released chan struct{}
 
 	mu    sync.Mutex
 	state state
@@ -44,10 +47,12 @@ type exec struct {
 	times    process.Times
 	err      error
 	detached bool
+	// lingering is nil until the output has been handed over.
+	lingering *time.Timer
 }
 
 func (r *Runner) newExec(s state) *exec {
-	e := &exec{runner: r, containerID: s.containerID, id: s.Key, state: s, phase: process.Starting, done: make(chan struct{})}
+	e := &exec{runner: r, containerID: s.containerID, id: s.Key, state: s, phase: process.Starting, done: make(chan struct{}), released: make(chan struct{})}
 	e.ctx, e.cancel = context.WithCancel(inNamespace(context.Background()))
 	e.times.Started = time.Now()
 	r.own.Store(e.id, true)
@@ -57,22 +62,22 @@ func (r *Runner) newExec(s state) *exec {
 // run follows the steps of containerd's own ExecSync, and words its errors alike.
 // Ending starting prevents the start.
 func (e *exec) run(starting context.Context, r process.Request) {
-	endTurn := e.runner.turns.take(starting, r.MaxQueueing)
-	defer endTurn()
 	if err := e.create(starting, r); err != nil {
 		e.finish(err, false)
 		return
 	}
-	// A second Start of one exec panics the shim, which kills the container, and a
-	// deadline would kill runc half way. So this is sent once, and is never given up.
-	started, err := e.runner.tasks.Start(e.ctx, &tasksapi.StartRequest{ContainerID: e.containerID, ExecID: e.id})
-	if endTurn(); err != nil {
+	leader, err := e.start(starting, r.MaxQueueing)
+	if errors.Is(err, process.ErrNotStarted) {
+		e.finish(err, false)
+		return
+	}
+	if err != nil {
 		// The command may have started all the same.
 		e.finish(wrap(err, "failed to start exec %q", e.id), true)
 		e.reattach()
 		return
 	}
-	e.setStarted(int(started.GetPid()))
+	e.setStarted(leader)
 
 	exit, err := e.runner.tasks.Wait(e.ctx, &tasksapi.WaitRequest{ContainerID: e.containerID, ExecID: e.id})
 	if err == nil && !exit.GetExitedAt().AsTime().After(time.Unix(0, 0)) {
@@ -90,7 +95,6 @@ func (e *exec) run(starting context.Context, r process.Request) {
 
 // create adds the exec to the shim. With an error the command has not run.
 func (e *exec) create(ctx context.Context, r process.Request) error {
-	notStarted := func(err error) error { return fmt.Errorf("%w: %w", process.ErrNotStarted, err) }
 	switch reply, err := e.runner.tasks.Get(ctx, &tasksapi.GetRequest{ContainerID: e.containerID}); {
 	case status.Code(err) == codes.DeadlineExceeded:
 		// This is how containerd 2 gives up on a stuck shim. Through CRI it would only do so again.
@@ -122,16 +126,34 @@ func (e *exec) create(ctx context.Context, r process.Request) error {
 	}
 
 	// A stuck shim adds the exec when it is back, so only its reply tells when there is one to delete.
-	if _, err = e.runner.tasks.Exec(e.ctx, &tasksapi.ExecProcessRequest{
+	_, err = e.runner.tasks.Exec(e.ctx, &tasksapi.ExecProcessRequest{
 		ContainerID: e.containerID, ExecID: e.id, Spec: spec,
 		Stdin: stdin, Stdout: filepath.Join(f.path, streams[0]), Stderr: stderr,
-	}); err == nil {
-		err = ctx.Err()
-	}
+	})
 	if err != nil {
 		return notStarted(err)
 	}
 	return nil
+}
+
+// start runs an exec that the shim has added, and returns its pid. Only now does it
+// take a turn, so a shim that does not answer takes none.
+func (e *exec) start(ctx context.Context, maxQueueing time.Duration) (pid int, err error) {
+	queueing, cancel := context.WithTimeout(ctx, maxQueueing)
+	defer cancel()
+	endTurn := e.runner.turns.Take(queueing)
+	defer endTurn()
+	if ctx.Err() != nil {
+		return 0, notStarted(ctx.Err())
+	}
+	// A second Start of one exec panics the shim, which kills the container, and a
+	// deadline would kill runc half way. So this is sent once, and is never given up.
+	started, err := e.runner.tasks.Start(e.ctx, &tasksapi.StartRequest{ContainerID: e.containerID, ExecID: e.id})
+	return int(started.GetPid()), err
+}
+
+func notStarted(err error) error {
+	return fmt.Errorf("%w: %w", process.ErrNotStarted, err)
 }
 
 func wrap(err error, format string, args ...any) error {
@@ -193,7 +215,24 @@ func (e *exec) Result() process.Result {
 	if e.fifos != nil {
 		result.Stdout, result.Stderr = e.fifos.output[0].Take(), e.fifos.output[1].Take()
 	}
+	if e.lingering == nil {
+		e.lingering = time.AfterFunc(drainerDelay, e.keepDrainer)
+	}
 	return result
+}
+
+// keepDrainer has the drainer stand by until the exec has been released.
+func (e *exec) keepDrainer() {
+	e.mu.Lock()
+	started := e.state.Leader != 0
+	e.mu.Unlock()
+	if started {
+		drop := e.runner.drainer.keep()
+		go func() {
+			<-e.released
+			drop()
+		}()
+	}
 }
 
 func (e *exec) Kill(ctx context.Context) error {
@@ -205,6 +244,8 @@ func (e *exec) Kill(ctx context.Context) error {
 // the pipes, and a child that still writes to them would get SIGPIPE.
 func (e *exec) Release(ctx context.Context) {
 	e.Result() // the output is of no more use
+	defer close(e.released)
+	defer e.lingering.Stop()
 	defer e.runner.own.Delete(e.id)
 	defer e.cancel()
 	defer context.AfterFunc(ctx, e.leave)()

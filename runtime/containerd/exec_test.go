@@ -2,6 +2,7 @@ package containerd
 
 import (
 	"context"
+	"crypto/rand"
 	"errors"
 	"net"
 	"os"
@@ -90,7 +91,7 @@ func (f *fakeTasks) DeleteProcess(ctx context.Context, _ *tasksapi.DeleteProcess
 func serve(t *testing.T, tasks *fakeTasks) (*grpc.ClientConn, process.Request) {
 	t.Helper()
 	// A test's own directory can be too long a path for a socket.
-	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", "@"+newState("", 0).Key)
+	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", "@"+rand.Text())
 	if err != nil {
 		t.Fatal(err)
 	}

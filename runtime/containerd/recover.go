@@ -19,6 +19,9 @@ import (
 	"github.com/criguard/criguard/runtime/rescue"
 )
 
+// abandonTimeout is how long the output of a killed command gets to end.
+const abandonTimeout = 2 * time.Second
+
 var errOrphaned = errors.New("the criguard that started the exec has gone")
 
 // Orphans takes over the execs that no criguard reads any more. It needs no
@@ -26,7 +29,10 @@ var errOrphaned = errors.New("the criguard that started the exec has gone")
 // finishes a start, and before containerd 1.6.22 the whole pod waits with it.
 func (r *Runner) Orphans() (orphans []process.OrphanedExec) {
 	for _, e := range r.takeOrphans() {
-		orphans = append(orphans, process.OrphanedExec{ContainerID: e.containerID, Timeout: e.state.timeout, Checkpoint: e.state.Checkpoint, Resume: e.resume})
+		orphans = append(orphans, process.OrphanedExec{
+			ContainerID: e.containerID, Timeout: e.state.timeout, Probe: e.state.probe, CallerDeadline: e.state.callerDeadline,
+			Checkpoint: e.state.Checkpoint, Resume: e.resume,
+		})
 	}
 	return orphans
 }
@@ -134,27 +140,26 @@ func (i interrupted) Result() process.Result {
 	return process.Result{Err: errOrphaned, Detached: true}
 }
 
-// Abandon ends the orphans as containerd ends an exec whose call breaks: it kills
-// each leader and closes the output. It is for when no criguard will come back.
+// Abandon ends the orphans as containerd ends an exec whose call breaks: it kills each
+// leader. It is for when no criguard will come back. Output that stays open is left to the drainer.
 func (r *Runner) Abandon(ctx context.Context) error {
 	var all errgroup.Group
 	for _, e := range r.takeOrphans() {
 		all.Go(func() error {
-			defer e.cancel()
-			defer e.fifos.close()
-			if e.state.attached() {
-				// It exits by itself, unless daemons need it to read their output.
-				_, _ = r.tasks.DeleteProcess(inNamespace(ctx), &tasksapi.DeleteProcessRequest{ContainerID: e.containerID, ExecID: e.id})
-				return os.RemoveAll(e.fifos.path)
+			e.phase = process.Exited
+			e.workers.Go(e.fifos.awaitEnd)
+			var err error
+			// A resident runner exits by itself.
+			if !e.state.attached() {
+				err = e.Kill(ctx)
 			}
-			if e.Kill(ctx) == nil {
-				_, _ = r.tasks.Wait(inNamespace(ctx), &tasksapi.WaitRequest{ContainerID: e.containerID, ExecID: e.id})
+			releasing, cancel := context.WithTimeout(ctx, abandonTimeout)
+			defer cancel()
+			e.Release(releasing)
+			if isGone(err) || e.state.Leader == 0 {
+				return nil
 			}
-			_, err := r.tasks.DeleteProcess(inNamespace(ctx), &tasksapi.DeleteProcessRequest{ContainerID: e.containerID, ExecID: e.id})
-			if err != nil && !isGone(err) {
-				return err
-			}
-			return os.RemoveAll(e.fifos.path)
+			return err
 		})
 	}
 	return all.Wait()

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"strings"
 	"sync"
+	"time"
 
 	containersapi "github.com/containerd/containerd/api/services/containers/v1"
 	eventsapi "github.com/containerd/containerd/api/services/events/v1"
@@ -20,6 +21,7 @@ import (
 	"github.com/criguard/criguard/runtime/proc"
 	"github.com/criguard/criguard/runtime/process"
 	"github.com/criguard/criguard/runtime/rescue"
+	"github.com/criguard/criguard/runtime/turns"
 )
 
 const (
@@ -30,6 +32,8 @@ const (
 	namespace = "k8s.io"
 	// runcShim begins the name of each version of the shim for runc and crun.
 	runcShim = "io.containerd.runc."
+	// turnLength is several times what a start takes, which is tens of milliseconds of runc's CPU time.
+	turnLength = 200 * time.Millisecond
 )
 
 // Runner is a [process.Runner].
@@ -40,7 +44,8 @@ type Runner struct {
 	// dir has a directory for each exec in flight.
 	dir     string
 	created proc.Ticks
-	turns   turns
+	turns   *turns.Queue
+	drainer drainer
 	// own has the ids of the execs that this runner follows, as keys. It spares the search for orphans their locks.
 	own sync.Map
 }
@@ -51,7 +56,7 @@ type Runner struct {
 func NewRunner(conn grpc.ClientConnInterface, dir string) *Runner {
 	return &Runner{
 		tasks: tasksapi.NewTasksClient(conn), events: eventsapi.NewEventsClient(conn), containers: containersapi.NewContainersClient(conn),
-		dir: dir, created: proc.Now(), turns: newTurns(),
+		dir: dir, created: proc.Now(), turns: turns.NewQueue(turnLength), drainer: drainer{dir: dir},
 	}
 }
 
@@ -64,7 +69,7 @@ func (r *Runner) Start(ctx context.Context, request process.Request) (process.Pr
 	if len(request.Command) == 0 {
 		return nil, errors.New("the request is not one that criguard can run")
 	}
-	e := r.newExec(newState(c.ID, request.Timeout))
+	e := r.newExec(newState(request))
 	e.host = c.Host
 	e.workers.Go(func() {
 		if err := rescue.Run(func() { e.run(inNamespace(ctx), request) }); err != nil {

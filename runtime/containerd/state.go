@@ -17,13 +17,23 @@ import (
 // the exec's directory, so it exists before the exec does, and changes atomically.
 // The checkpoint's key is the exec id.
 type state struct {
+	format      string
 	containerID string
 	timeout     time.Duration
 	process.Checkpoint
+	// probe and callerDeadline are as in [process.OrphanedExec].
+	probe          uint64
+	callerDeadline proc.Ticks
 }
 
-// stateLayout has spaces where a name has commas.
-const stateLayout = "%s %s %s %d %d %d %d"
+// A name is a format and six fields, with commas between them. The format
+// withCaller has two more. These layouts have spaces for the commas.
+const (
+	withCaller, withoutCaller, ofAttached = "v2", "v1", "a1"
+
+	stateLayout  = "%s %s %s %d %d %d %d"
+	callerLayout = " %d %d"
+)
 
 // attached is true of an exec that has a standard input, and no deadline.
 func (s state) attached() bool {
@@ -31,10 +41,19 @@ func (s state) attached() bool {
 }
 
 // newState makes an exec id of the same form as those of containerd's CRI service.
-func newState(containerID string, timeout time.Duration) state {
+func newState(r process.Request) state {
 	var id [32]byte
 	_, _ = rand.Read(id[:]) // it never fails
-	return state{containerID, timeout, process.Checkpoint{NotBefore: proc.Now(), Key: hex.EncodeToString(id[:])}}
+	s := state{format: withCaller, containerID: r.Container.ID, timeout: r.Timeout, probe: r.Probe}
+	s.NotBefore = proc.Now()
+	s.Key = hex.EncodeToString(id[:])
+	if s.attached() {
+		s.format = ofAttached
+	}
+	if !r.CallerDeadline.IsZero() {
+		s.callerDeadline = s.NotBefore.Add(max(time.Until(r.CallerDeadline), 0))
+	}
+	return s
 }
 
 // tag follows from the exec id, so it needs no record of its own.
@@ -44,16 +63,28 @@ func (s state) tag() proctree.Tag {
 }
 
 func (s state) name() string {
-	// A release that knows only v1 would take an attached exec for overdue.
-	format := "v1"
-	if s.attached() {
-		format = "a1"
+	name := fmt.Sprintf(stateLayout, s.format, s.containerID, s.Key, s.timeout, s.NotBefore, s.Leader, s.Started)
+	if s.format == withCaller {
+		name += fmt.Sprintf(callerLayout, s.probe, s.callerDeadline)
 	}
-	return strings.ReplaceAll(fmt.Sprintf(stateLayout, format, s.containerID, s.Key, s.timeout, s.NotBefore, s.Leader, s.Started), " ", ",")
+	return strings.ReplaceAll(name, " ", ",")
 }
 
 func parseState(name string) (s state, ok bool) {
-	_, err := fmt.Sscanf(strings.ReplaceAll(name, ",", " "), stateLayout, new(string), &s.containerID, &s.Key, &s.timeout, &s.NotBefore, &s.Leader, &s.Started)
+	fields := strings.NewReader(strings.ReplaceAll(name, ",", " "))
+	_, err := fmt.Fscanf(fields, stateLayout, &s.format, &s.containerID, &s.Key, &s.timeout, &s.NotBefore, &s.Leader, &s.Started)
+	if err != nil {
+		return s, false
+	}
+	switch s.format {
+	case withCaller:
+		_, err = fmt.Fscanf(fields, callerLayout, &s.probe, &s.callerDeadline)
+	case withoutCaller, ofAttached:
+		// Its caller counts as gone from the first.
+		s.callerDeadline = s.NotBefore
+	default:
+		return s, false
+	}
 	return s, err == nil && s.name() == name
 }
 

@@ -46,9 +46,9 @@ func (r *registers) result() int64 {
 	return int64(r.Rax)
 }
 
-// call returns the number and the first two arguments of the system call that the thread is entering.
-func (r *registers) call() (number uint64, first, second *uint64) {
-	return r.Orig_rax, &r.Rdi, &r.Rsi
+// call returns the number and the first argument of the system call that the thread is entering.
+func (r *registers) call() (number uint64, first *uint64) {
+	return r.Orig_rax, &r.Rdi
 }
 
 func (r *registers) write(tid int) error {

@@ -46,9 +46,9 @@ func (r *registers) result() int64 {
 	return int64(r.Regs[0])
 }
 
-// call returns the number and the first two arguments of the system call that the thread is entering.
-func (r *registers) call() (number uint64, first, second *uint64) {
-	return r.Regs[numberRegister], &r.Regs[0], &r.Regs[1]
+// call returns the number and the first argument of the system call that the thread is entering.
+func (r *registers) call() (number uint64, first *uint64) {
+	return r.Regs[numberRegister], &r.Regs[0]
 }
 
 func (r *registers) write(tid int) error {

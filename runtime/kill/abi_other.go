@@ -14,5 +14,5 @@ func (*registers) read(int) error                                 { return errUn
 func (*registers) prepare(int, uint64, uint64, syscallArgs) error { return errUnknownABI }
 func (*registers) entering(uint64, uint64) bool                   { return false }
 func (*registers) result() int64                                  { return 0 }
-func (*registers) call() (uint64, *uint64, *uint64)               { return 0, nil, nil }
+func (*registers) call() (uint64, *uint64)                        { return 0, nil }
 func (*registers) write(int) error                                { return errUnknownABI }

@@ -58,20 +58,36 @@ func (t *tracee) caller(tid int) (*caller, error) {
 // reap has the process reap all of its children that have exited.
 func (c *caller) reap(ctx context.Context) error {
 	for {
-		if err := c.enter(ctx, unix.SYS_WAIT4, syscallArgs{-1, 0, unix.WNOHANG | unix.WALL, 0}); err != nil {
+		switch result, err := c.call(ctx, unix.SYS_WAIT4, syscallArgs{-1, 0, unix.WNOHANG | unix.WALL, 0}); {
+		case err != nil:
 			return err
-		}
-		if err := c.step(ctx); err != nil {
-			return err
-		}
-		c.lost = false
-		switch result := c.regs.result(); {
 		case result == 0 || result == -int64(unix.ECHILD):
 			return nil
 		case result < 0:
 			return fmt.Errorf("its wait4 failed: %w", unix.Errno(-result))
 		}
 	}
+}
+
+// closeFile has the process close a descriptor.
+func (c *caller) closeFile(ctx context.Context, fd int) error {
+	result, err := c.call(ctx, unix.SYS_CLOSE, syscallArgs{fd})
+	if err == nil && result < 0 {
+		return fmt.Errorf("its close failed: %w", unix.Errno(-result))
+	}
+	return err
+}
+
+// call returns the call's result, which is a negative errno if it has failed.
+func (c *caller) call(ctx context.Context, number uint64, args syscallArgs) (int64, error) {
+	if err := c.enter(ctx, number, args); err != nil {
+		return 0, err
+	}
+	if err := c.step(ctx); err != nil {
+		return 0, err
+	}
+	c.lost = false
+	return c.regs.result(), nil
 }
 
 // exit returns once the process is on its way. If the thread stops again, the

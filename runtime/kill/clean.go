@@ -21,17 +21,27 @@ const (
 	lateness = 250 * time.Millisecond
 )
 
-// Cleanly ends what find returns, and leaves no zombie of a process whose parent
-// is among it. runtimeKills tells which of them the runtime alone would kill.
+// Target is what [Cleanly] is to end.
+type Target struct {
+	Find Find
+	// RuntimeKills tells which of the processes the runtime alone would kill.
+	RuntimeKills func(proc.Process) bool
+	// Held is nil unless one of them is held. The kill uses it up.
+	Held *Held
+	// Terminate gives SIGTERM, and a second to clean up, to each that catches it and that the runtime would spare.
+	Terminate bool
+}
+
+// Cleanly ends the target's processes, and leaves no zombie of one whose parent is among them.
 //
 // It stops them all with ptrace. Then, children first, each is made to reap its
-// children and to exit with status 1, without running any more of its code. The
-// exception is one that the runtime would spare and that catches SIGTERM: that
-// gets the signal first, and a second to clean up. Whatever resists gets [AtOnce].
-func Cleanly(ctx context.Context, find Find, runtimeKills func(proc.Process) bool) (Result, error) {
+// children and to exit with status 1, without running any more of its code.
+// Whatever resists gets [AtOnce].
+func Cleanly(ctx context.Context, target Target) (Result, error) {
+	find := target.Find
 	gentle, cancel := context.WithTimeout(ctx, maxDuration)
 	defer cancel()
-	t := &tracer{runtimeKills: runtimeKills, reaped: map[proc.ID]bool{}, left: map[int]proc.Process{}, stalled: time.AfterFunc(stallTimeout, cancel)}
+	t := &tracer{target: target, reaped: map[proc.ID]bool{}, left: map[int]proc.Process{}, stalled: time.AfterFunc(stallTimeout, cancel)}
 	defer t.stalled.Stop()
 	var finding sync.Mutex
 	t.search = newSearch(func() ([]proc.Process, error) {
@@ -42,7 +52,13 @@ func Cleanly(ctx context.Context, find Find, runtimeKills func(proc.Process) boo
 		}
 		return t.withoutLeft(find())
 	})
-	done := onOwnThread(func() { t.run(gentle) })
+	run := func() { t.run(gentle) }
+	var done <-chan struct{}
+	if target.Held != nil {
+		done = target.Held.finishWith(run)
+	} else {
+		done = onOwnThread(run)
+	}
 	select {
 	case <-done:
 	case <-gentle.Done():

@@ -56,7 +56,7 @@ func TestCleanlyLeavesOurOwnChildrenAlone(t *testing.T) {
 	running, _ := sleeper(t)
 	cmd, processes := tree(t, "(sleep 300; exit 3); exit 4", 3)
 
-	result, err := Cleanly(t.Context(), func() ([]proc.Process, error) { return alive(processes), nil }, everything)
+	result, err := Cleanly(t.Context(), Target{Find: func() ([]proc.Process, error) { return alive(processes), nil }, RuntimeKills: everything})
 	if adopted, reparented := result.Orphans(cmd.Process.Pid); err != nil || result.Fallback != nil || len(result.Ended) != 3 || len(adopted)+len(reparented) > 0 {
 		t.Errorf("got %+v, %v", result, err)
 	}
@@ -74,7 +74,7 @@ func TestCleanlyLeavesOurOwnChildrenAlone(t *testing.T) {
 func TestCleanlySparesAReusedPID(t *testing.T) {
 	cmd, p := sleeper(t)
 	p.Start--
-	result, err := Cleanly(t.Context(), func() ([]proc.Process, error) { return []proc.Process{p}, nil }, everything)
+	result, err := Cleanly(t.Context(), Target{Find: func() ([]proc.Process, error) { return []proc.Process{p}, nil }, RuntimeKills: everything})
 	if err != nil || len(result.Ended) > 0 || endedBy(cmd) != syscall.SIGTERM {
 		t.Errorf("got %+v, %v", result, err)
 	}
@@ -106,12 +106,12 @@ func TestSIGKILLDoesNotWaitForASearchThatBlocks(t *testing.T) {
 	_, processes := tree(t, "sleep 300; exit 3", 2)
 	searches, unblock, done := 0, make(chan struct{}), make(chan Result)
 	go func() {
-		result, _ := Cleanly(t.Context(), func() ([]proc.Process, error) {
+		result, _ := Cleanly(t.Context(), Target{Find: func() ([]proc.Process, error) {
 			if searches++; searches > 1 {
 				<-unblock
 			}
 			return alive(processes), nil
-		}, everything)
+		}, RuntimeKills: everything})
 		done <- result
 	}()
 	for deadline := time.Now().Add(3 * stallTimeout); time.Now().Before(deadline) && len(alive(processes)) > 0; {

@@ -7,8 +7,6 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/criguard/criguard/runtime/proc"
 )
 
@@ -123,43 +121,6 @@ func Only(ctx context.Context, find Find, keep func(proc.Process) bool) (Result,
 		return slices.DeleteFunc(found, func(p proc.Process) bool { return !keep(p) }), err
 	})
 	result.Left = left
-	return result, err
-}
-
-// Gently is for processes whose orphans go to a subreaper, and needs no ptrace. It
-// is [AtOnce], except for those that catch SIGTERM and that the runtime alone would
-// spare. One with no children gets that signal and a second. One with children is
-// left with them: SIGKILL would skip its trap, and after SIGTERM its script could go on.
-func Gently(ctx context.Context, find Find, runtimeKills func(proc.Process) bool) (Result, error) {
-	// Only searches again, and reports a failure.
-	found, _ := find()
-	parents, left := map[int]bool{}, map[int]bool{}
-	for _, p := range found {
-		parents[p.Parent] = true
-	}
-	var signalled, catchers []proc.Process
-	for _, p := range parentsFirst(found) {
-		sig, catches := unix.SIGKILL, !runtimeKills(p) && proc.Catches(p.PID, unix.SIGTERM)
-		if left[p.PID] = left[p.Parent] || catches && parents[p.PID]; left[p.PID] {
-			continue
-		} else if catches {
-			sig, catchers = unix.SIGTERM, append(catchers, p)
-		}
-		_, signalled = Signal(p, sig), append(signalled, p)
-	}
-	cleaningUp, cancel := context.WithTimeout(ctx, cleanUpTimeout)
-	defer cancel()
-	for pause := (backoff{}); cleaningUp.Err() == nil && slices.ContainsFunc(catchers, proc.Process.Runs); {
-		pause.sleep()
-	}
-	result, err := Only(ctx, func() ([]proc.Process, error) {
-		more, err := find()
-		for _, p := range parentsFirst(more) {
-			left[p.PID] = left[p.PID] || left[p.Parent]
-		}
-		return union(signalled, more), err
-	}, func(p proc.Process) bool { return !left[p.PID] })
-	result.Ended = union(signalled, result.Ended)
 	return result, err
 }
 

@@ -70,7 +70,7 @@ func follow(ctx context.Context, victims []*victim, timeout time.Duration, handl
 }
 
 // proceed lets a thread run its own code, with sig delivered unless that is 0.
-// It stops at each system call, for censor.
+// It stops at each system call, for maskExit.
 func (v *victim) proceed(tid int, sig unix.Signal) {
 	v.stopped[tid] = false
 	_ = unix.PtraceSyscall(tid, int(sig))
@@ -81,7 +81,7 @@ func (v *victim) proceed(tid int, sig unix.Signal) {
 func (v *victim) cleanUp(tid int, status unix.WaitStatus) {
 	switch sig := status.StopSignal(); {
 	case sig == syscallStop:
-		v.censor(tid)
+		v.maskExit(tid)
 		v.proceed(tid, 0)
 	case status>>16 != 0: // a stop of ptrace's own
 		v.proceed(tid, 0)
@@ -96,7 +96,7 @@ func (v *victim) cleanUp(tid int, status unix.WaitStatus) {
 // halt leaves a thread stopped, unless it is inside a system call, where no other can be made.
 func (v *victim) halt(tid int, status unix.WaitStatus) {
 	if status.StopSignal() == syscallStop {
-		v.censor(tid)
+		v.maskExit(tid)
 		v.stopped[tid] = false
 		_, _ = unix.PtraceInterrupt(tid), unix.PtraceCont(tid, 0)
 	}
@@ -111,32 +111,16 @@ func (v *victim) interrupt() {
 	}
 }
 
-// censor changes the system calls by which a process that cleans up could harm
-// another. PID 1 must not hear of a trap's "exit 143". A wrapper such as su must not
-// pass SIGTERM on to a daemon that is spared, and a script whose trap does not
-// exit must not get to its "|| kill 1".
-func (v *victim) censor(tid int) {
+// maskExit changes the status with which a process exits, so that PID 1 does not hear of a trap's "exit 143".
+func (v *victim) maskExit(tid int) {
 	var regs registers
 	if !enteringCall(tid) || regs.read(tid) != nil {
 		return
 	}
-	switch number, first, second := regs.call(); number {
-	case unix.SYS_EXIT_GROUP:
-		*first = exitStatus
-	case unix.SYS_KILL:
-		// Of its own process group, only the process itself is to get the signal.
-		self, target := proc.InnerPID(v.PID), int(int32(*first))
-		if self == 0 || target != self && target != -self && target != 0 || unix.Signal(*second) == unix.SIGKILL && v.parent == nil {
-			*second = 0
-		} else {
-			*first = uint64(self)
-		}
-	case unix.SYS_PIDFD_SEND_SIGNAL:
-		*second = 0
-	default:
-		return
+	if number, status := regs.call(); number == unix.SYS_EXIT_GROUP {
+		*status = exitStatus
+		_ = regs.write(tid) // it fails only for a process that has gone
 	}
-	_ = regs.write(tid) // it fails only for a process that has gone
 }
 
 // enteringCall tells the stop at a system call's entry from the one at its exit.

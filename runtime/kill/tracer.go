@@ -21,7 +21,7 @@ const (
 // tracer takes a tree of processes apart. What is not under mu belongs to its thread.
 type tracer struct {
 	*search
-	runtimeKills func(proc.Process) bool
+	target Target
 	// victims are in the order of their finding, so parents first.
 	victims []*victim
 	// stalled ends the gentle way, unless it is reset.
@@ -123,8 +123,14 @@ func (t *tracer) seizeNew() bool {
 		byPID[v.PID] = v
 	}
 	for _, h := range handles {
-		v := &victim{tracee: newTracee(h), parent: byPID[h.Parent], seized: time.Now(), graceful: !t.signalled && !t.runtimeKills(h.Process)}
-		if byPID[h.PID] = v; v.parent != nil {
+		v := &victim{tracee: newTracee(h), parent: byPID[h.Parent], seized: time.Now()}
+		v.graceful = t.target.Terminate && !t.signalled && !t.target.RuntimeKills(h.Process)
+		if held := t.target.Held; held != nil && held.process.ID == h.ID {
+			// This thread is its tracer already.
+			v.stopped = held.process.stopped
+		}
+		byPID[h.PID] = v
+		if v.parent != nil {
 			v.parent.children = append(v.parent.children, v)
 		}
 		t.victims = append(t.victims, v)
@@ -157,7 +163,7 @@ func (t *tracer) vet() (fresh bool) {
 		case left[v.parent]:
 			left[v] = true
 		case v.resists == nil:
-		case t.runtimeKills(v.Process) || v.parent != nil && v.parent.resists == nil:
+		case t.target.RuntimeKills(v.Process) || v.parent != nil && v.parent.resists == nil:
 			// It must not live to see a child end.
 			t.kill(v, v.resists)
 		default:

@@ -71,3 +71,17 @@ func row(text, label string) []string {
 	}
 	return nil
 }
+
+// Footprint is what a process takes of its container's limits.
+type Footprint struct {
+	// Memory is in bytes. It leaves out the pages of files, which a second copy of the process would share.
+	Memory uint64
+	Tasks  uint64
+}
+
+// ReadFootprint returns zero for a process that has gone.
+func ReadFootprint(pid int) Footprint {
+	status, _ := read(pid, procfs.Proc.NewStatus)
+	threads, _ := Threads(pid)
+	return Footprint{Memory: status.RssAnon + status.RssShmem + status.VmPTE, Tasks: uint64(len(threads))}
+}

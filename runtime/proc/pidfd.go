@@ -36,9 +36,6 @@ func Open(id ID) (*os.File, error) {
 
 // holdsPID returns ErrGone if the process has been reaped.
 func (id ID) holdsPID() error {
-	now, err := Read(id.PID)
-	if err == nil && now.ID != id {
-		return ErrGone
-	}
+	_, err := id.Read()
 	return err
 }

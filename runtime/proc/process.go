@@ -42,13 +42,22 @@ type ID struct {
 
 // Runs reports whether the process has yet to exit, or cannot be read.
 func (id ID) Runs() bool {
-	p, err := Read(id.PID)
-	return !errors.Is(err, ErrGone) && (err != nil || p.ID == id && !p.Exited)
+	p, err := id.Read()
+	return !errors.Is(err, ErrGone) && !p.Exited
 }
 
 // Exists is like Runs, and also true of a zombie.
 func (id ID) Exists() bool {
 	return !errors.Is(id.holdsPID(), ErrGone)
+}
+
+// Read returns the process as it is now, or ErrGone once it has been reaped.
+func (id ID) Read() (Process, error) {
+	p, err := Read(id.PID)
+	if err == nil && p.ID != id {
+		return Process{}, ErrGone
+	}
+	return p, err
 }
 
 // Read returns the process that has pid now.

@@ -28,6 +28,17 @@ func Children(pid int) []int {
 	return children
 }
 
+// Zombies returns how many of a process's children have exited, and wait for it to reap them.
+func Zombies(pid int) (n int) {
+	children, _ := ReadAll(Children(pid))
+	for _, child := range children {
+		if child.Exited {
+			n++
+		}
+	}
+	return n
+}
+
 // SameMounts reports whether two processes are known to share a mount namespace.
 func SameMounts(a, b int) bool {
 	nsA, errA := MountNamespace(a)

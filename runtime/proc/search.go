@@ -45,3 +45,15 @@ func IsPeer(pid int) bool {
 	user := uint64(os.Geteuid())
 	return err == nil && status.UIDs[0] == user && status.UIDs[1] == user
 }
+
+// Runnable returns how many of the machine's threads run or wait for a CPU, the caller among them.
+func Runnable() (int, error) {
+	load, err := os.ReadFile("/proc/loadavg")
+	if err != nil {
+		return 0, err
+	}
+	var averages [3]float64
+	var runnable int
+	_, err = fmt.Sscanf(string(load), "%f %f %f %d/", &averages[0], &averages[1], &averages[2], &runnable)
+	return runnable, err
+}

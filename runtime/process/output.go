@@ -3,14 +3,23 @@ package process
 import (
 	"io"
 	"sync"
+	"time"
+
+	"golang.org/x/time/rate"
 )
 
 const (
 	// MaxOutput is how much of a stream is kept, as in containerd.
 	MaxOutput = 16 << 20
 
+	// DiscardRate is how many bytes a second are read of output that nobody waits for,
+	// after the first MaxOutput. Reading is not charged to the pod that writes.
+	DiscardRate = 4 << 20
+
 	minChunk = 512
 	maxChunk = 64 << 10
+	// discardChunk is the most that a discarding read takes, and minCharge the least that it counts as.
+	discardChunk, minCharge = 32 << 10, 16 << 10
 )
 
 // Output is the bytes of a stream, in pieces so that they are never copied.
@@ -46,10 +55,29 @@ func (c *Capture) Drain(r io.Reader) {
 			return
 		}
 		if !kept {
-			_, _ = io.Copy(io.Discard, r)
+			c.discard(r)
 			return
 		}
 		chunk = chunk[n:]
+	}
+}
+
+// discard reads the rest of r. Until the output is taken the command is in time, and is not slowed.
+func (c *Capture) discard(r io.Reader) {
+	limit := rate.NewLimiter(DiscardRate, MaxOutput)
+	buffer := make([]byte, discardChunk)
+	for {
+		n, err := r.Read(buffer)
+		if err != nil {
+			return
+		}
+		c.mu.Lock()
+		taken := c.taken
+		c.mu.Unlock()
+		if taken && n > 0 {
+			// A writer of single bytes costs as much as one of whole pages.
+			time.Sleep(limit.ReserveN(time.Now(), max(n, minCharge)).Delay())
+		}
 	}
 }
 

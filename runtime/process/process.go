@@ -50,6 +50,9 @@ type Request struct {
 	Command []string
 	// Timeout is how long the command may run.
 	Timeout time.Duration
+	// Probe and CallerDeadline are kept for a criguard that takes the exec over. See [OrphanedExec].
+	Probe          uint64
+	CallerDeadline time.Time
 	// MaxQueueing is how long it may wait for other commands to start.
 	MaxQueueing time.Duration
 	// Resident asks for the container's resident runner, if it has one.
@@ -154,8 +157,12 @@ type Checkpoint struct {
 type OrphanedExec struct {
 	ContainerID string
 	// Timeout is zero for a resident runner, which exits by itself and is only to be released.
-	Timeout    time.Duration
-	Checkpoint Checkpoint
+	Timeout time.Duration
+	// Probe names its command within the container. It is zero for a hook, or if that is not on record.
+	Probe uint64
+	// CallerDeadline is zero if its caller had none.
+	CallerDeadline proc.Ticks
+	Checkpoint     Checkpoint
 	// Resume must be called once. Its argument is nil if the container has stopped.
 	Resume func(*index.Container) (Process, error)
 }

@@ -6,6 +6,8 @@
 package proctree
 
 import (
+	"errors"
+
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/proc"
 )
@@ -42,7 +44,7 @@ type Exec struct {
 	// Resident is true if that is the resident runner. It is in the container, and reaps the exec's orphans.
 	Resident bool
 	// Interrupted is true if the runtime killed the leader before its deadline.
-	// It might have passed, so only what it was waiting for is a member.
+	// It might have passed, so every background job counts as detached.
 	Interrupted bool
 }
 
@@ -52,13 +54,23 @@ func (e Exec) HasOwnMonitor() bool {
 	return e.Monitor != e.Host.Monitor && !e.Resident
 }
 
-// LeaderRuns reports whether the exec's main process has yet to exit, or cannot be read.
-func (e Exec) LeaderRuns() bool {
+// ReadLeader returns the exec's main process, or [proc.ErrGone] once that has exited.
+func (e Exec) ReadLeader() (proc.Process, error) {
 	p, err := proc.Read(e.Leader)
-	return unlessGone(err) != nil || err == nil && e.isLeader(p) && !p.Exited
+	if err == nil && (!e.IsLeader(p) || p.Exited) {
+		return proc.Process{}, proc.ErrGone
+	}
+	return p, err
 }
 
-func (e Exec) isLeader(p proc.Process) bool {
+// LeaderRuns reports whether the exec's main process has yet to exit, or cannot be read.
+func (e Exec) LeaderRuns() bool {
+	_, err := e.ReadLeader()
+	return !errors.Is(err, proc.ErrGone)
+}
+
+// IsLeader reports whether p is the exec's main process.
+func (e Exec) IsLeader(p proc.Process) bool {
 	return p.PID == e.Leader && e.NotBefore <= p.Start && p.Start <= e.NotAfter
 }
 
@@ -86,7 +98,7 @@ func (e Exec) FindInner(inner int) (int, error) {
 		return 0, err
 	}
 	for _, p := range t.Processes {
-		if e.Leader = p.PID; e.isLeader(p) && p.PID != e.Monitor && (p.Parent == e.Monitor || t.kernel.Tag(p.PID) == e.Tag) && proc.InnerPID(p.PID) == inner {
+		if e.Leader = p.PID; e.IsLeader(p) && p.PID != e.Monitor && (p.Parent == e.Monitor || t.kernel.Tag(p.PID) == e.Tag) && proc.InnerPID(p.PID) == inner {
 			return p.PID, nil
 		}
 	}

@@ -1,16 +1,14 @@
 package proctree
 
 import (
-	"maps"
 	"slices"
 
 	"github.com/criguard/criguard/runtime/proc"
 )
 
-// maxDescriptors is how many of a process's lowest descriptors are searched for
-// the exec's output. A process can hold a million, and a copy of its standard
-// output is among the first.
-const maxDescriptors = 256
+// MaxDescriptors is how many of a process's lowest descriptors are searched.
+// A process can hold a million, and those of a script are among the first.
+const MaxDescriptors = 256
 
 // tieHolders ties the loose processes that hold one of the exec's output pipes,
 // and returns the pids of all members that do.
@@ -32,7 +30,7 @@ func (t *Tree) tieHolders(r *reading) (set[int], error) {
 		if err != nil {
 			return nil, err
 		}
-		if t.outputs.hasAny(pipes) {
+		if slices.ContainsFunc(pipes, func(end proc.PipeEnd) bool { return t.outputs.has(end.Pipe) }) {
 			holders.add(p.PID)
 		}
 	}
@@ -56,7 +54,7 @@ func (r *reading) outputs() (set[string], error) {
 	limit := 0
 	if r.exec.Resident {
 		// The pod can make it open any number.
-		limit = maxDescriptors
+		limit = MaxDescriptors
 	}
 	monitored, err := r.kernel.Pipes(r.exec.Monitor, limit)
 	if err != nil {
@@ -67,9 +65,9 @@ func (r *reading) outputs() (set[string], error) {
 		return nil, err
 	}
 	outputs := set[string]{}
-	for _, pipe := range monitored {
-		if held.has(pipe) && !ofStrangers.has(pipe) {
-			outputs.add(pipe)
+	for _, end := range monitored {
+		if held.has(end.Pipe) && !ofStrangers.has(end.Pipe) {
+			outputs.add(end.Pipe)
 		}
 	}
 	return outputs, nil
@@ -86,19 +84,21 @@ func (r *reading) heldBy(keep func(proc.Process) bool) (set[string], error) {
 		if err != nil {
 			return nil, err
 		}
-		held.add(pipes...)
+		for _, end := range pipes {
+			held.add(end.Pipe)
+		}
 	}
 	return held, nil
 }
 
 // pipesOf returns the pipes that a process holds, at either end.
-func (r *reading) pipesOf(pid int) ([]string, error) {
+func (r *reading) pipesOf(pid int) ([]proc.PipeEnd, error) {
 	if _, read := r.pipes[pid]; !read {
-		pipes, err := r.kernel.Pipes(pid, maxDescriptors)
+		pipes, err := r.kernel.Pipes(pid, MaxDescriptors)
 		if unlessGone(err) != nil {
 			return nil, err
 		}
-		r.pipes[pid] = slices.Collect(maps.Values(pipes))
+		r.pipes[pid] = pipes
 	}
 	return r.pipes[pid], nil
 }

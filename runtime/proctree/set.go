@@ -1,7 +1,5 @@
 package proctree
 
-import "slices"
-
 type set[T comparable] map[T]struct{}
 
 func (s set[T]) add(values ...T) {
@@ -13,8 +11,4 @@ func (s set[T]) add(values ...T) {
 func (s set[T]) has(v T) bool {
 	_, ok := s[v]
 	return ok
-}
-
-func (s set[T]) hasAny(values []T) bool {
-	return slices.ContainsFunc(values, s.has)
 }

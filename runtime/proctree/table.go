@@ -2,12 +2,14 @@ package proctree
 
 import (
 	"errors"
+	"os"
 	"slices"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/criguard/criguard/runtime/cgroup"
 	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/resident/wire"
 )
 
 // Table is the live processes of a container at one moment.
@@ -22,17 +24,33 @@ type Table struct {
 // kernel is what is read of a process only when it can change the outcome.
 type kernel interface {
 	Read(pid int) (proc.Process, error)
-	Pipes(pid, limit int) (map[string]string, error)
+	Pipes(pid, limit int) ([]proc.PipeEnd, error)
 	// Tag returns the soft RLIMIT_LOCKS, or zero if that cannot be read.
 	Tag(pid int) Tag
-	IgnoresSIGINT(pid int) bool
+	// Background reports whether a shell may have started a process, or an ancestor of it, with &.
+	Background(pid, monitor int) bool
 }
 
 type procFS struct{}
 
-func (procFS) Read(pid int) (proc.Process, error)              { return proc.Read(pid) }
-func (procFS) Pipes(pid, limit int) (map[string]string, error) { return proc.Pipes(pid, limit) }
-func (procFS) IgnoresSIGINT(pid int) bool                      { return proc.Ignores(pid, unix.SIGINT) }
+func (procFS) Read(pid int) (proc.Process, error)           { return proc.Read(pid) }
+func (procFS) Pipes(pid, limit int) ([]proc.PipeEnd, error) { return proc.PipeEnds(pid, limit) }
+
+// Background looks for either of the two marks that a shell gives such a job, as
+// the job may remove one: it ignores SIGINT and SIGQUIT, and has the container's
+// /dev/null as its standard input. An exec's own input is the host's /dev/null,
+// as its monitor's is, or the one that the resident runner has opened.
+func (procFS) Background(pid, monitor int) bool {
+	if proc.Ignores(pid, unix.SIGINT) && proc.Ignores(pid, unix.SIGQUIT) {
+		return true
+	}
+	input, err := proc.Stdin(pid)
+	if err != nil || input.Path != os.DevNull || input.Flags&wire.InputMark != 0 {
+		return false
+	}
+	hosts, _ := proc.Stdin(monitor)
+	return input.Mount != hosts.Mount
+}
 
 func (procFS) Tag(pid int) Tag {
 	limit, _ := proc.LockLimit(pid)
@@ -70,8 +88,19 @@ func (t *Table) Has(pid int) bool {
 	return ok
 }
 
-// Subtrees returns those of roots that are in the table, and their descendants.
-func (t *Table) Subtrees(roots []proc.ID) []proc.Process {
+// Tags returns the tags that the table's processes have.
+func (t *Table) Tags() map[Tag]bool {
+	tags := map[Tag]bool{}
+	for _, p := range t.Processes {
+		if tag := t.kernel.Tag(p.PID); tag.valid() {
+			tags[tag] = true
+		}
+	}
+	return tags
+}
+
+// subtrees returns those of roots that are in the table, and their descendants.
+func (t *Table) subtrees(roots []proc.ID) []proc.Process {
 	var found []proc.Process
 	seen := set[int]{}
 	visit := func(p proc.Process) {

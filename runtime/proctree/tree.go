@@ -12,8 +12,8 @@ import (
 // Member is a process of an exec.
 type Member struct {
 	proc.Process
-	// Daemon is true if it has left the exec's session, and holds none of its output.
-	Daemon bool
+	// Detached is true if the exec is not waiting for it, so that it may be the app. See detached.go.
+	Detached bool
 }
 
 // Tree follows one exec's processes from one reading to the next. It remembers
@@ -24,7 +24,9 @@ type Tree struct {
 	// session and group are the leader's. With crun before 1.20 neither is its pid.
 	session, group int
 	known          set[proc.ID]
-	outputs        set[string]
+	// outputs are the pipes that the monitor reads for the exec, and awaited those that its foreground has read.
+	outputs, awaited set[string]
+	detached         set[proc.ID]
 	// forkTags is nil unless asked for, and forkTag until the exec's has been seen.
 	forkTags ForkTags
 	forkTag  *forktag.Tag
@@ -32,27 +34,23 @@ type Tree struct {
 
 // New returns the tree of e.
 func New(e Exec) *Tree {
-	return &Tree{exec: e, session: e.Leader, group: e.Leader, known: set[proc.ID]{}}
+	return &Tree{exec: e, session: e.Leader, group: e.Leader, known: set[proc.ID]{}, awaited: set[string]{}, detached: set[proc.ID]{}}
 }
 
 // Members returns the exec's processes in a table that was read a moment ago,
 // oldest first. With an error it still returns those that it could prove.
 func (t *Tree) Members(table *Table) ([]Member, error) {
 	r, err := t.read(table)
-	away := func(p proc.Process) bool { return r.tied.has(p.PID) && !t.inSession(r, p) }
-	var holders set[int]
 	// Descriptors are read only if they can change the outcome.
-	if slices.ContainsFunc(r.Processes, func(p proc.Process) bool { return r.loose(p) || away(p) }) {
-		var pipesErr error
-		holders, pipesErr = t.tieHolders(r)
+	if slices.ContainsFunc(r.Processes, func(p proc.Process) bool { return r.loose(p) || r.tied.has(p.PID) && !t.exec.IsLeader(p) }) {
+		_, pipesErr := t.tieHolders(r)
 		err = errors.Join(err, pipesErr)
+		t.findDetached(r)
 	}
 	var members []Member
 	for _, p := range r.filter(func(p proc.Process) bool { return r.tied.has(p.PID) }) {
 		t.known.add(p.ID)
-		if !t.exec.Interrupted || r.inForeground(p) {
-			members = append(members, Member{Process: p, Daemon: away(p) && !holders.has(p.PID)})
-		}
+		members = append(members, Member{Process: p, Detached: t.detached.has(p.ID)})
 	}
 	return members, err
 }
@@ -63,7 +61,7 @@ func (t *Tree) Holders(table *Table) ([]proc.Process, error) {
 	r, err := t.read(table)
 	holders, pipesErr := t.tieHolders(r)
 	below := set[int]{}
-	for _, p := range r.Subtrees(r.ids(func(p proc.Process) bool { return holders.has(p.PID) })) {
+	for _, p := range r.subtrees(r.ids(func(p proc.Process) bool { return holders.has(p.PID) })) {
 		below.add(p.PID)
 	}
 	return r.filter(func(p proc.Process) bool { return below.has(p.PID) && r.tied.has(p.PID) }), errors.Join(err, pipesErr)
@@ -72,7 +70,7 @@ func (t *Tree) Holders(table *Table) ([]proc.Process, error) {
 // RuntimeKills reports whether the runtime alone would kill p at the deadline:
 // containerd kills the leader, and CRI-O its process group.
 func (t *Tree) RuntimeKills(p proc.Process) bool {
-	return t.exec.isLeader(p) || t.exec.HasOwnMonitor() && p.Group == t.group
+	return t.exec.IsLeader(p) || t.exec.HasOwnMonitor() && p.Group == t.group
 }
 
 // reading is a table sorted out with respect to one exec.
@@ -87,14 +85,14 @@ type reading struct {
 	// tied are the pids proved to be the exec's.
 	tied set[int]
 	// pipes caches each process's.
-	pipes map[int][]string
+	pipes map[int][]proc.PipeEnd
 }
 
 // read finds the members that need no search of descriptors.
 func (t *Tree) read(table *Table) (*reading, error) {
 	e := t.exec
-	r := &reading{Table: table, exec: e, notBefore: e.NotBefore, foreign: set[int]{}, tied: set[int]{}, pipes: map[int][]string{}}
-	if p, ok := table.byPID[e.Leader]; ok && e.isLeader(p) {
+	r := &reading{Table: table, exec: e, notBefore: e.NotBefore, foreign: set[int]{}, tied: set[int]{}, pipes: map[int][]proc.PipeEnd{}}
+	if p, ok := table.byPID[e.Leader]; ok && e.IsLeader(p) {
 		r.notBefore = p.Start
 		if len(t.known) == 0 {
 			t.session, t.group = p.Session, p.Group
@@ -122,7 +120,7 @@ func (t *Tree) read(table *Table) (*reading, error) {
 }
 
 func (t *Tree) inSession(r *reading, p proc.Process) bool {
-	return t.exec.isLeader(p) || p.Session == t.session && !r.foreign.has(p.Session)
+	return t.exec.IsLeader(p) || p.Session == t.session && !r.foreign.has(p.Session)
 }
 
 func (r *reading) eligible(p proc.Process) bool {
@@ -131,7 +129,7 @@ func (r *reading) eligible(p proc.Process) bool {
 
 // tie adds the eligible processes that proved accepts, and their descendants.
 func (r *reading) tie(proved func(proc.Process) bool) {
-	for _, p := range r.Subtrees(r.ids(func(p proc.Process) bool { return r.eligible(p) && proved(p) })) {
+	for _, p := range r.subtrees(r.ids(func(p proc.Process) bool { return r.eligible(p) && proved(p) })) {
 		if r.eligible(p) {
 			r.tied.add(p.PID)
 		}
@@ -141,13 +139,6 @@ func (r *reading) tie(proved func(proc.Process) bool) {
 // loose reports whether p is proved neither the exec's nor another's.
 func (r *reading) loose(p proc.Process) bool {
 	return !r.tied.has(p.PID) && !r.foreign.has(p.Session)
-}
-
-// inForeground guesses whether a shell was waiting for p. One that it starts with
-// & ignores SIGINT, and an app that is to outlive it has its output redirected.
-func (r *reading) inForeground(p proc.Process) bool {
-	pipes, _ := r.kernel.Pipes(p.PID, 3)
-	return pipes["1"] != "" && pipes["2"] != "" && !r.kernel.IgnoresSIGINT(p.PID)
 }
 
 // filter returns the processes that keep accepts, oldest first.

@@ -14,7 +14,7 @@ func members(t *testing.T, tree *Tree, w *world) (all, daemons []int) {
 		t.Fatal(err)
 	}
 	for _, m := range found {
-		if all = append(all, m.PID); m.Daemon {
+		if all = append(all, m.PID); m.Detached {
 			daemons = append(daemons, m.PID)
 		}
 	}
@@ -54,7 +54,7 @@ func TestRandomWorlds(t *testing.T) {
 						t.Fatalf("seed %d: exec %d lacks %+v", seed, e.Leader, p)
 					}
 				}
-				if isDaemon := slices.Contains(daemons, pid); isMember && isDaemon != (p.Session != e.Leader && !holds(p)) {
+				if isDaemon := slices.Contains(daemons, pid); isMember && isDaemon != (p.Session != e.Leader && !holds(p) || slices.Contains(daemons, p.Parent)) {
 					t.Fatalf("seed %d: exec %d, daemon %t: %+v", seed, e.Leader, isDaemon, p)
 				}
 			}
@@ -100,15 +100,40 @@ func TestSessionThatIsNotTheLeadersPID(t *testing.T) {
 	}
 }
 
-func TestInterruptedExecHasOnlyItsForeground(t *testing.T) {
-	w := newWorld(false)
-	w.tagged = false
-	leader := w.exec()
-	awaited, quiet, background := w.fork(leader), w.fork(leader), w.fork(leader)
-	quiet.pipes, background.Name = nil, "background"
-	w.exit(leader)
-	w.execs[0].Interrupted = true
-	wantMembers(t, New(w.execs[0]), w, awaited)
+func TestWhatIsDetached(t *testing.T) {
+	const pipe, appsLog = "pipe:[1]", "pipe:[2]"
+	for name, test := range map[string]struct {
+		// arrange changes a leader, its child and its grandchild, which all begin in the foreground.
+		arrange     func(leader, child, grandchild *simulated)
+		interrupted bool
+		detached    int
+	}{
+		"a quiet foreground child":              {func(_, c, g *simulated) { c.pipes, g.pipes = nil, nil }, false, 0},
+		"a job with the exec's output":          {func(_, c, _ *simulated) { c.Name = "background" }, false, 0},
+		"a job with its own, and all below it":  {func(_, c, _ *simulated) { c.Name, c.pipes = "background", nil }, false, 2},
+		"a session with only the exec's stderr": {func(_, _, g *simulated) { g.Session, g.pipes[0] = g.PID, appsLog }, false, 1},
+		"a session that the leader reads":       {func(l, _, g *simulated) { g.Session, g.pipes[0], l.reads = g.PID, pipe, []string{pipe} }, false, 0},
+		"a pipeline of jobs that ends in the exec's output": {func(_, c, g *simulated) {
+			c.Name, g.Name, g.pipes[0], c.reads = "background", "background", pipe, []string{pipe}
+		}, false, 0},
+		"a job that writes where the leader does": {func(l, _, g *simulated) { g.Name, g.pipes[0], l.pipes[0] = "background", appsLog, appsLog }, false, 1},
+		"any job of an interrupted exec":          {func(_, _, g *simulated) { g.Name = "background" }, true, 1},
+	} {
+		w := newWorld(false)
+		leader := w.exec()
+		child := w.fork(leader)
+		test.arrange(leader, child, w.fork(child))
+		w.execs[0].Interrupted = test.interrupted
+		tree := New(w.execs[0])
+		if all, detached := members(t, tree, w); len(all) != 3 || len(detached) != test.detached {
+			t.Errorf("%s: of %v, %v are detached", name, all, detached)
+		}
+		// The end of the leader closes the pipes that it read, and changes nothing.
+		w.exit(leader)
+		if _, detached := members(t, tree, w); len(detached) != test.detached {
+			t.Errorf("%s: without the leader, %v are detached", name, detached)
+		}
+	}
 }
 
 func TestReusedLeaderPID(t *testing.T) {

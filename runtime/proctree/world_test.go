@@ -19,7 +19,8 @@ const (
 // simulated is a process, and the truth about whose it is.
 type simulated struct {
 	proc.Process
-	pipes []string
+	// pipes are its standard output and error, and reads those that it has the other end of.
+	pipes, reads []string
 	// owner is app, or the leader of the exec that it descends from.
 	owner int
 	tag   Tag
@@ -129,22 +130,24 @@ func (w *world) Read(pid int) (proc.Process, error) {
 	return proc.Process{}, proc.ErrGone
 }
 
-func (w *world) Pipes(pid, _ int) (map[string]string, error) {
+func (w *world) Pipes(pid, _ int) (ends []proc.PipeEnd, _ error) {
 	pipes := w.monitored
 	if pid != monitorPID {
 		pipes = w.processes[pid].pipes
+		for _, pipe := range w.processes[pid].reads {
+			ends = append(ends, proc.PipeEnd{Pipe: pipe, FD: 9, Reads: true})
+		}
 	}
-	byFD := map[string]string{}
 	for i, pipe := range pipes {
-		byFD[fmt.Sprint(i+1)] = pipe
+		ends = append(ends, proc.PipeEnd{Pipe: pipe, FD: i + 1})
 	}
-	return byFD, nil
+	return ends, nil
 }
 
 func (w *world) Tag(pid int) Tag {
 	return w.processes[pid].tag
 }
 
-func (w *world) IgnoresSIGINT(pid int) bool {
+func (w *world) Background(pid, _ int) bool {
 	return w.processes[pid].Name == "background"
 }

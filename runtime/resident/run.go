@@ -64,6 +64,8 @@ type run struct {
 	exec  proctree.Exec
 	inner int
 	err   error
+	// discarding is set once the runner has been told to drop the output.
+	discarding bool
 }
 
 func (s *session) newRun() (*run, error) {
@@ -264,6 +266,10 @@ func (r *run) Done() <-chan struct{} {
 func (r *run) Result() process.Result {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if !r.discarding && (r.stage == started || r.stage == exited) && r.err == nil {
+		r.discarding = true
+		go r.session.send(wire.Discard, r.id, nil)
+	}
 	return process.Result{Times: r.times, Stdout: r.output[0].Take(), Stderr: r.output[1].Take(), Err: r.err, Detached: errors.Is(r.err, errLost)}
 }
 

@@ -33,6 +33,7 @@ var keys = []key{
 	newKey("preStopTimeout", func(s *Settings) *time.Duration { return &s.PreStopTimeout }, ParseCeiling, showDuration),
 	choice("report", func(s *Settings) *Report { return &s.Report }, AsError, AsExitCode),
 	newKey("failAfterErrors", func(s *Settings) *int { return &s.FailAfterErrors }, parseCount, showCount),
+	newKey("childGrace", func(s *Settings) *time.Duration { return &s.ChildGrace }, parseDuration, time.Duration.String),
 	choice("kill", func(s *Settings) *Kill { return &s.Kill }, Clean, AtOnce),
 	choice("daemons", func(s *Settings) *Daemons { return &s.Daemons }, SpareDaemons, KillDaemons),
 	choice("runner", func(s *Settings) *Runner { return &s.Runner }, Runtime, Resident),

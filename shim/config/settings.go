@@ -5,6 +5,9 @@ import "time"
 // MaxDuration bounds every setting that is a duration.
 const MaxDuration = 24 * time.Hour
 
+// DefaultChildGrace is as long as kubelet waits for an overdue exec by default.
+const DefaultChildGrace = 2 * time.Minute
+
 // Mode says whether execs are held to their deadlines.
 type Mode string
 
@@ -78,14 +81,16 @@ type Settings struct {
 	Report         Report
 	// FailAfterErrors is a number of probe periods.
 	FailAfterErrors int
-	Kill            Kill
-	Daemons         Daemons
-	Runner          Runner
-	Annotations     Annotations
+	// ChildGrace is how long the children of an overdue exec may run on.
+	ChildGrace  time.Duration
+	Kill        Kill
+	Daemons     Daemons
+	Runner      Runner
+	Annotations Annotations
 }
 
 func defaults() Settings {
-	return Settings{Mode: Enforce, Report: AsError, Kill: Clean, Daemons: SpareDaemons, Runner: Runtime, Annotations: IgnoreAnnotations}
+	return Settings{Mode: Enforce, Report: AsError, ChildGrace: DefaultChildGrace, Kill: Clean, Daemons: SpareDaemons, Runner: Runtime, Annotations: IgnoreAnnotations}
 }
 
 // Kind is what an exec is for, as far as CRI tells.

@@ -1515,7 +1515,9 @@ type Exec struct {
 	// Set while the call is delayed, and its command has yet to run.
 	DelayedBy DelayCause `protobuf:"varint,9,opt,name=delayed_by,json=delayedBy,proto3,enum=criguard.v1.DelayCause" json:"delayed_by,omitempty"`
 	// As in ExecTimeout.
-	Name          string `protobuf:"bytes,10,opt,name=name,proto3" json:"name,omitempty"`
+	Name string `protobuf:"bytes,10,opt,name=name,proto3" json:"name,omitempty"`
+	// Set if the call has timed out, and its children are finishing: how long they have left.
+	FinishingFor  *durationpb.Duration `protobuf:"bytes,11,opt,name=finishing_for,json=finishingFor,proto3" json:"finishing_for,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1618,6 +1620,13 @@ func (x *Exec) GetName() string {
 		return x.Name
 	}
 	return ""
+}
+
+func (x *Exec) GetFinishingFor() *durationpb.Duration {
+	if x != nil {
+		return x.FinishingFor
+	}
+	return nil
 }
 
 type ListTimeoutsRequest struct {
@@ -2818,7 +2827,7 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\x0ereports_errors\x18\x06 \x01(\bR\rreportsErrors\"\x12\n" +
 	"\x10ListExecsRequest\"<\n" +
 	"\x11ListExecsResponse\x12'\n" +
-	"\x05execs\x18\x01 \x03(\v2\x11.criguard.v1.ExecR\x05execs\"\x9c\x03\n" +
+	"\x05execs\x18\x01 \x03(\v2\x11.criguard.v1.ExecR\x05execs\"\xdc\x03\n" +
 	"\x04Exec\x124\n" +
 	"\tcontainer\x18\x01 \x01(\v2\x16.criguard.v1.ContainerR\tcontainer\x12\"\n" +
 	"\x03pod\x18\x02 \x01(\v2\x10.criguard.v1.PodR\x03pod\x12\x18\n" +
@@ -2831,7 +2840,8 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"delayed_by\x18\t \x01(\x0e2\x17.criguard.v1.DelayCauseR\tdelayedBy\x12\x12\n" +
 	"\x04name\x18\n" +
-	" \x01(\tR\x04name\"\x15\n" +
+	" \x01(\tR\x04name\x12>\n" +
+	"\rfinishing_for\x18\v \x01(\v2\x19.google.protobuf.DurationR\ffinishingFor\"\x15\n" +
 	"\x13ListTimeoutsRequest\"H\n" +
 	"\x14ListTimeoutsResponse\x120\n" +
 	"\btimeouts\x18\x01 \x03(\v2\x14.criguard.v1.TimeoutR\btimeouts\"\x16\n" +
@@ -3065,56 +3075,57 @@ var file_criguard_v1_admin_proto_depIdxs = []int32{
 	49, // 46: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
 	49, // 47: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
 	51, // 48: criguard.v1.Exec.delayed_by:type_name -> criguard.v1.DelayCause
-	25, // 49: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
-	25, // 50: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
-	40, // 51: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
-	2,  // 52: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
-	3,  // 53: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
-	52, // 54: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
-	28, // 55: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
-	48, // 56: criguard.v1.Probe.container:type_name -> criguard.v1.Container
-	47, // 57: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
-	2,  // 58: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
-	49, // 59: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
-	49, // 60: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
-	29, // 61: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
-	29, // 62: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
-	29, // 63: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
-	29, // 64: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
-	53, // 65: criguard.v1.Probe.kind:type_name -> criguard.v1.ProbeKind
-	4,  // 66: criguard.v1.Probe.verdict:type_name -> criguard.v1.Verdict
-	49, // 67: criguard.v1.Span.length:type_name -> google.protobuf.Duration
-	42, // 68: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
-	54, // 69: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
-	55, // 70: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
-	48, // 71: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
-	47, // 72: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
-	1,  // 73: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
-	34, // 74: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
-	1,  // 75: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
-	5,  // 76: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
-	18, // 77: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
-	21, // 78: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
-	23, // 79: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
-	26, // 80: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
-	30, // 81: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
-	32, // 82: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
-	35, // 83: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
-	37, // 84: criguard.v1.AdminService.GetMetrics:input_type -> criguard.v1.GetMetricsRequest
-	6,  // 85: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
-	19, // 86: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
-	22, // 87: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
-	24, // 88: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
-	27, // 89: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
-	31, // 90: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
-	33, // 91: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
-	36, // 92: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
-	38, // 93: criguard.v1.AdminService.GetMetrics:output_type -> criguard.v1.GetMetricsResponse
-	85, // [85:94] is the sub-list for method output_type
-	76, // [76:85] is the sub-list for method input_type
-	76, // [76:76] is the sub-list for extension type_name
-	76, // [76:76] is the sub-list for extension extendee
-	0,  // [0:76] is the sub-list for field type_name
+	49, // 49: criguard.v1.Exec.finishing_for:type_name -> google.protobuf.Duration
+	25, // 50: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
+	25, // 51: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
+	40, // 52: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
+	2,  // 53: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
+	3,  // 54: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
+	52, // 55: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
+	28, // 56: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
+	48, // 57: criguard.v1.Probe.container:type_name -> criguard.v1.Container
+	47, // 58: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
+	2,  // 59: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
+	49, // 60: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
+	49, // 61: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
+	29, // 62: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
+	29, // 63: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
+	29, // 64: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
+	29, // 65: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
+	53, // 66: criguard.v1.Probe.kind:type_name -> criguard.v1.ProbeKind
+	4,  // 67: criguard.v1.Probe.verdict:type_name -> criguard.v1.Verdict
+	49, // 68: criguard.v1.Span.length:type_name -> google.protobuf.Duration
+	42, // 69: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
+	54, // 70: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
+	55, // 71: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
+	48, // 72: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
+	47, // 73: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
+	1,  // 74: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
+	34, // 75: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
+	1,  // 76: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
+	5,  // 77: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
+	18, // 78: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
+	21, // 79: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
+	23, // 80: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
+	26, // 81: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
+	30, // 82: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
+	32, // 83: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
+	35, // 84: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
+	37, // 85: criguard.v1.AdminService.GetMetrics:input_type -> criguard.v1.GetMetricsRequest
+	6,  // 86: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
+	19, // 87: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
+	22, // 88: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
+	24, // 89: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
+	27, // 90: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
+	31, // 91: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
+	33, // 92: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
+	36, // 93: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
+	38, // 94: criguard.v1.AdminService.GetMetrics:output_type -> criguard.v1.GetMetricsResponse
+	86, // [86:95] is the sub-list for method output_type
+	77, // [77:86] is the sub-list for method input_type
+	77, // [77:77] is the sub-list for extension type_name
+	77, // [77:77] is the sub-list for extension extendee
+	0,  // [0:77] is the sub-list for field type_name
 }
 
 func init() { file_criguard_v1_admin_proto_init() }

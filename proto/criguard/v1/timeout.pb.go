@@ -247,6 +247,7 @@ func (Reason) EnumDescriptor() ([]byte, []int) {
 }
 
 // Kill says what had become of the exec's processes at the time of the answer.
+// The admin API's list of timeouts has what became of them in the end.
 type Kill int32
 
 const (
@@ -257,8 +258,12 @@ const (
 	// The kill was still under way.
 	Kill_KILL_PENDING Kill = 2
 	// No more was killed than the runtime alone kills, as the exec's processes
-	// could not be proved, or could not be traced.
+	// could not be proved or traced, or the bypass went on.
 	Kill_KILL_LEFT_TO_RUNTIME Kill = 3
+	// The main process runs no more, and its children may finish within child_grace.
+	Kill_KILL_CHILDREN_FINISHING Kill = 4
+	// They have finished by themselves.
+	Kill_KILL_CHILDREN_FINISHED Kill = 5
 )
 
 // Enum value maps for Kill.
@@ -268,12 +273,16 @@ var (
 		1: "KILL_COMPLETE",
 		2: "KILL_PENDING",
 		3: "KILL_LEFT_TO_RUNTIME",
+		4: "KILL_CHILDREN_FINISHING",
+		5: "KILL_CHILDREN_FINISHED",
 	}
 	Kill_value = map[string]int32{
-		"KILL_UNSPECIFIED":     0,
-		"KILL_COMPLETE":        1,
-		"KILL_PENDING":         2,
-		"KILL_LEFT_TO_RUNTIME": 3,
+		"KILL_UNSPECIFIED":        0,
+		"KILL_COMPLETE":           1,
+		"KILL_PENDING":            2,
+		"KILL_LEFT_TO_RUNTIME":    3,
+		"KILL_CHILDREN_FINISHING": 4,
+		"KILL_CHILDREN_FINISHED":  5,
 	}
 )
 
@@ -342,8 +351,12 @@ type ExecTimeout struct {
 	ProbeKinds []ProbeKind `protobuf:"varint,17,rep,packed,name=probe_kinds,json=probeKinds,proto3,enum=criguard.v1.ProbeKind" json:"probe_kinds,omitempty"`
 	// With REASON_CANNOT_RUN: the container has no such program.
 	ProgramMissing bool `protobuf:"varint,18,opt,name=program_missing,json=programMissing,proto3" json:"program_missing,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// For how long past the timeout its children may run on. Unset if they may not.
+	ChildGrace *durationpb.Duration `protobuf:"bytes,19,opt,name=child_grace,json=childGrace,proto3" json:"child_grace,omitempty"`
+	// How many of its processes had detached, and are left running as they may be the app.
+	Spared        uint32 `protobuf:"varint,20,opt,name=spared,proto3" json:"spared,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ExecTimeout) Reset() {
@@ -500,6 +513,20 @@ func (x *ExecTimeout) GetProgramMissing() bool {
 		return x.ProgramMissing
 	}
 	return false
+}
+
+func (x *ExecTimeout) GetChildGrace() *durationpb.Duration {
+	if x != nil {
+		return x.ChildGrace
+	}
+	return nil
+}
+
+func (x *ExecTimeout) GetSpared() uint32 {
+	if x != nil {
+		return x.Spared
+	}
+	return 0
 }
 
 // Delay is back-pressure on a probe whose runs leave what criguard cannot remove.
@@ -841,7 +868,7 @@ var File_criguard_v1_timeout_proto protoreflect.FileDescriptor
 
 const file_criguard_v1_timeout_proto_rawDesc = "" +
 	"\n" +
-	"\x19criguard/v1/timeout.proto\x12\vcriguard.v1\x1a\x1egoogle/protobuf/duration.proto\"\x84\x06\n" +
+	"\x19criguard/v1/timeout.proto\x12\vcriguard.v1\x1a\x1egoogle/protobuf/duration.proto\"\xd8\x06\n" +
 	"\vExecTimeout\x12+\n" +
 	"\x06reason\x18\x01 \x01(\x0e2\x13.criguard.v1.ReasonR\x06reason\x124\n" +
 	"\tcontainer\x18\x02 \x01(\v2\x16.criguard.v1.ContainerR\tcontainer\x12\"\n" +
@@ -862,7 +889,10 @@ const file_criguard_v1_timeout_proto_rawDesc = "" +
 	"\x04name\x18\x10 \x01(\tR\x04name\x127\n" +
 	"\vprobe_kinds\x18\x11 \x03(\x0e2\x16.criguard.v1.ProbeKindR\n" +
 	"probeKinds\x12'\n" +
-	"\x0fprogram_missing\x18\x12 \x01(\bR\x0eprogramMissing\"i\n" +
+	"\x0fprogram_missing\x18\x12 \x01(\bR\x0eprogramMissing\x12:\n" +
+	"\vchild_grace\x18\x13 \x01(\v2\x19.google.protobuf.DurationR\n" +
+	"childGrace\x12\x16\n" +
+	"\x06spared\x18\x14 \x01(\rR\x06spared\"i\n" +
 	"\x05Delay\x12-\n" +
 	"\x05cause\x18\x01 \x01(\x0e2\x17.criguard.v1.DelayCauseR\x05cause\x121\n" +
 	"\x06length\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x06length\"k\n" +
@@ -910,12 +940,14 @@ const file_criguard_v1_timeout_proto_rawDesc = "" +
 	"\x13REASON_RAN_TOO_LONG\x10\x01\x12\x18\n" +
 	"\x14REASON_NEVER_STARTED\x10\x02\x12\x13\n" +
 	"\x0fREASON_NO_REPLY\x10\x03\x12\x15\n" +
-	"\x11REASON_CANNOT_RUN\x10\x04*[\n" +
+	"\x11REASON_CANNOT_RUN\x10\x04*\x94\x01\n" +
 	"\x04Kill\x12\x14\n" +
 	"\x10KILL_UNSPECIFIED\x10\x00\x12\x11\n" +
 	"\rKILL_COMPLETE\x10\x01\x12\x10\n" +
 	"\fKILL_PENDING\x10\x02\x12\x18\n" +
-	"\x14KILL_LEFT_TO_RUNTIME\x10\x03B;Z9github.com/criguard/criguard/proto/criguard/v1;criguardv1b\x06proto3"
+	"\x14KILL_LEFT_TO_RUNTIME\x10\x03\x12\x1b\n" +
+	"\x17KILL_CHILDREN_FINISHING\x10\x04\x12\x1a\n" +
+	"\x16KILL_CHILDREN_FINISHED\x10\x05B;Z9github.com/criguard/criguard/proto/criguard/v1;criguardv1b\x06proto3"
 
 var (
 	file_criguard_v1_timeout_proto_rawDescOnce sync.Once
@@ -958,14 +990,15 @@ var file_criguard_v1_timeout_proto_depIdxs = []int32{
 	7,  // 9: criguard.v1.ExecTimeout.hold:type_name -> criguard.v1.Hold
 	6,  // 10: criguard.v1.ExecTimeout.delay:type_name -> criguard.v1.Delay
 	0,  // 11: criguard.v1.ExecTimeout.probe_kinds:type_name -> criguard.v1.ProbeKind
-	1,  // 12: criguard.v1.Delay.cause:type_name -> criguard.v1.DelayCause
-	11, // 13: criguard.v1.Delay.length:type_name -> google.protobuf.Duration
-	2,  // 14: criguard.v1.Hold.cause:type_name -> criguard.v1.HoldCause
-	15, // [15:15] is the sub-list for method output_type
-	15, // [15:15] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	11, // 12: criguard.v1.ExecTimeout.child_grace:type_name -> google.protobuf.Duration
+	1,  // 13: criguard.v1.Delay.cause:type_name -> criguard.v1.DelayCause
+	11, // 14: criguard.v1.Delay.length:type_name -> google.protobuf.Duration
+	2,  // 15: criguard.v1.Hold.cause:type_name -> criguard.v1.HoldCause
+	16, // [16:16] is the sub-list for method output_type
+	16, // [16:16] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_criguard_v1_timeout_proto_init() }

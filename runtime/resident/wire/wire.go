@@ -6,16 +6,21 @@ import (
 	"bytes"
 	"encoding/binary"
 	"strings"
+	"syscall"
 	"time"
 )
 
 const (
 	// Version begins the name of the runner's file on the node. A container keeps
-	// the runner that it was created with, so change it with any change to this package.
+	// the runner that it was created with, so change it with any change that an older runner cannot pass over.
 	Version = "v1"
 	// Path is where a container has the runner. /dev is writable while a
 	// container is set up, whatever its image and its root are like.
 	Path = "/dev/criguard-runner"
+
+	// InputMark is a flag with which the runner opens /dev/null for its commands. It has no
+	// effect, and tells that file from the one that a shell opens for a background job.
+	InputMark = syscall.O_NOFOLLOW
 
 	// HeaderSize is that of a frame's first part.
 	HeaderSize = 7
@@ -32,8 +37,10 @@ const (
 	Ping Kind = iota + 1
 	// Run has a [Command].
 	Run
-	// Kill asks for SIGKILL to the command's process group.
+	// Kill asks for SIGKILL to the command's main process.
 	Kill
+	// Discard says that nobody waits for the command's output any more.
+	Discard
 )
 
 // The runner sends these. It answers a Run with Declined or Unfit, or else with

@@ -1,9 +1,11 @@
 package admin
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -16,7 +18,8 @@ import (
 	"github.com/criguard/criguard/runtime/containerd"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/shim/config"
-	"github.com/criguard/criguard/shim/internal/execsync"
+	"github.com/criguard/criguard/shim/internal/describe"
+	"github.com/criguard/criguard/shim/internal/probes"
 	"github.com/criguard/criguard/shim/internal/probestats"
 )
 
@@ -28,7 +31,7 @@ type api struct {
 }
 
 func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguardv1.GetStatusResponse, error) {
-	totals := a.Execs.Totals()
+	totals := a.Probes.Totals()
 	reply := &criguardv1.GetStatusResponse{
 		Version:       a.Version,
 		Started:       timestamppb.New(a.started),
@@ -40,9 +43,9 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		Problems:      a.Problems.list(),
 		Stats:         describeStats(a.Stats.Status()),
 		Kubelet:       describeKubelet(a.Signals.Found()),
-		Kills:         &criguardv1.Kills{Zombies: map[string]uint64{}, Survivors: describeAll(a.Execs.Survivors(), describeSurvivor)},
+		Kills:         &criguardv1.Kills{Zombies: map[string]uint64{}, Survivors: a.Leftovers.Survivors()},
 		Lease:         describeLease(a.Health.Lease()),
-		ShortCircuit:  describeCircuit(a.Execs.Circuit()),
+		ShortCircuit:  describeCircuit(a.Circuit.Status()),
 		Checks:        describeAll(a.Health.Checks(), describeCheck),
 		Eviction:      describeEviction(a.Stops.Status()),
 		StuckShims:    describeStuckShims(a.Shims.Status()),
@@ -60,8 +63,8 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 	for _, p := range a.Callers.List() {
 		reply.Callers = append(reply.Callers, &criguardv1.Caller{Pid: int32(p.PID), Program: strings.ToValidUTF8(p.Name, "?")})
 	}
-	for _, exec := range a.Execs.Execs() {
-		if exec.DelayedBy != "" {
+	for _, exec := range a.Probes.Execs() {
+		if exec.DelayedBy != criguardv1.DelayCause_DELAY_CAUSE_UNSPECIFIED {
 			reply.Delayed = append(reply.Delayed, describeExec(exec))
 		}
 		if isLongHook(exec, time.Now()) {
@@ -69,7 +72,7 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		}
 	}
 	reply.Kills.Clean, reply.Kills.Daemons = a.Control.Features()
-	for cause, n := range totals.Orphans {
+	for cause, n := range a.Leftovers.Orphans() {
 		reply.Kills.Zombies[string(cause)] = n
 	}
 	for cause, n := range totals.Timeouts {
@@ -86,23 +89,30 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 const longHook = 5 * time.Minute
 
 // isLongHook leaves out a preStop hook, as kubelet gives up on that at the end of the grace period.
-func isLongHook(e execsync.Exec, now time.Time) bool {
+func isLongHook(e probes.InFlight, now time.Time) bool {
 	limited := e.Mode == config.Enforce && e.Timeout > 0
 	return e.Kind == config.Hook && !limited && now.Sub(e.Arrived) > longHook
 }
 
 func (a *api) ListExecs(context.Context, *criguardv1.ListExecsRequest) (*criguardv1.ListExecsResponse, error) {
-	return &criguardv1.ListExecsResponse{Execs: describeAll(a.Execs.Execs(), describeExec)}, nil
+	execs := describeAll(a.Probes.Execs(), describeExec)
+	for _, run := range a.Leftovers.Finishing() {
+		execs = append(execs, describeFinishing(run, a.Probes.Command(run.Container, run.Key)))
+	}
+	slices.SortStableFunc(execs, func(a, b *criguardv1.Exec) int {
+		return cmp.Compare(b.GetElapsed().AsDuration(), a.GetElapsed().AsDuration())
+	})
+	return &criguardv1.ListExecsResponse{Execs: execs}, nil
 }
 
 func (a *api) ListProbes(context.Context, *criguardv1.ListProbesRequest) (*criguardv1.ListProbesResponse, error) {
-	return &criguardv1.ListProbesResponse{Probes: a.describeProbes(a.Execs.Probes())}, nil
+	return &criguardv1.ListProbesResponse{Probes: a.describeProbes(a.Probes.Probes())}, nil
 }
 
 // describeProbes returns one for each probe of a pod's spec, and one for each other command.
-func (a *api) describeProbes(probes []execsync.Probe) (all []*criguardv1.Probe) {
+func (a *api) describeProbes(recorded []probes.Probe) (all []*criguardv1.Probe) {
 	discards := a.discardsErrors()
-	for _, p := range probes {
+	for _, p := range recorded {
 		described := describeProbe(p)
 		described.KubeletDiscardsTimeouts = discards && a.Control.Settings(p.Container).Report != config.AsExitCode
 		if len(p.Forecasts) == 0 {
@@ -125,7 +135,7 @@ func (a *api) discardsErrors() bool {
 }
 
 func (a *api) ListTimeouts(context.Context, *criguardv1.ListTimeoutsRequest) (*criguardv1.ListTimeoutsResponse, error) {
-	timeouts, _ := a.Execs.History().After(0)
+	timeouts, _ := a.Probes.History().After(0)
 	return &criguardv1.ListTimeoutsResponse{Timeouts: describeAll(timeouts, describeTimeout)}, nil
 }
 
@@ -135,7 +145,7 @@ func (a *api) WatchTimeouts(_ *criguardv1.WatchTimeoutsRequest, stream grpc.Serv
 		return err
 	}
 	for sent := uint64(0); ; {
-		timeouts, grown := a.Execs.History().After(sent)
+		timeouts, grown := a.Probes.History().After(sent)
 		for _, t := range timeouts {
 			if err := stream.Send(&criguardv1.WatchTimeoutsResponse{Timeout: describeTimeout(t)}); err != nil {
 				return err
@@ -161,7 +171,7 @@ func (a *api) ExplainConfig(ctx context.Context, request *criguardv1.ExplainConf
 		// Unavailable would say that it is criguard that is away.
 		return nil, status.Errorf(codes.FailedPrecondition, "cannot ask the runtime: %v", err)
 	}
-	reply := &criguardv1.ExplainConfigResponse{Container: execsync.DescribeContainer(c), Pod: execsync.DescribePod(c.Pod), State: a.Control.State()}
+	reply := &criguardv1.ExplainConfigResponse{Container: describe.Container(c), Pod: describe.Pod(c.Pod), State: a.Control.State()}
 	for _, s := range a.Control.Explain(c) {
 		reply.Settings = append(reply.Settings, &criguardv1.Setting{Key: s.Key, Value: s.Value, Origin: s.Origin})
 	}

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/criguard/criguard/shim/config"
-	"github.com/criguard/criguard/shim/internal/execsync"
+	"github.com/criguard/criguard/shim/internal/probes"
 )
 
 func TestWhichHooksAreLong(t *testing.T) {
@@ -23,7 +23,7 @@ func TestWhichHooksAreLong(t *testing.T) {
 		"preStop":                      {config.PreStop, config.Enforce, 0, time.Hour, false},
 		"a probe":                      {config.Probe, config.Audit, time.Second, time.Hour, false},
 	} {
-		e := execsync.Exec{Command: execsync.Command{Mode: test.mode}, Kind: test.kind, Timeout: test.timeout, Arrived: now.Add(-test.age)}
+		e := probes.InFlight{Exec: &probes.Exec{Call: probes.Call{Mode: test.mode, Kind: test.kind, Timeout: test.timeout, Arrived: now.Add(-test.age)}}}
 		if got := isLongHook(e, now); got != test.want {
 			t.Errorf("%s: got %t", name, got)
 		}

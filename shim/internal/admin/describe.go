@@ -11,40 +11,55 @@ import (
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/breaker"
-	"github.com/criguard/criguard/shim/internal/execsync"
+	"github.com/criguard/criguard/shim/internal/describe"
+	"github.com/criguard/criguard/shim/internal/leftovers"
+	"github.com/criguard/criguard/shim/internal/probes"
 	"github.com/criguard/criguard/shim/internal/probestats"
 )
 
 // This file turns what the handlers report about execs into the API's messages.
 
-func describeAll[T, M any](values []T, describe func(T) M) []M {
+func describeAll[T, M any](values []T, convert func(T) M) []M {
 	messages := make([]M, len(values))
 	for i, v := range values {
-		messages[i] = describe(v)
+		messages[i] = convert(v)
 	}
 	return messages
 }
 
-func describeExec(e execsync.Exec) *criguardv1.Exec {
+func describeCommand(c probes.Command) *criguardv1.Exec {
 	return &criguardv1.Exec{
-		Container: execsync.DescribeContainer(e.Container),
-		Pod:       execsync.DescribePod(e.Container.Pod),
-		Program:   e.Program,
-		Name:      e.Name,
-		Command:   e.Args,
-		Kind:      describeKind(e.Kind),
-		Mode:      DescribeMode(e.Mode),
-		Timeout:   durationUnlessZero(e.Timeout),
-		Elapsed:   durationpb.New(time.Since(e.Arrived)),
-		DelayedBy: execsync.DescribeDelayCause(e.DelayedBy),
+		Container: describe.Container(c.Container), Pod: describe.Pod(c.Container.Pod),
+		Program: c.Program, Name: c.Name, Command: c.Args, Mode: DescribeMode(c.Mode),
 	}
 }
 
-func describeProbe(p execsync.Probe) *criguardv1.Probe {
-	pod := execsync.DescribePod(p.Container.Pod)
+func describeExec(e probes.InFlight) *criguardv1.Exec {
+	described := describeCommand(e.Command)
+	described.Kind = describeKind(e.Kind)
+	described.Timeout = durationUnlessZero(e.Timeout)
+	described.Elapsed = durationpb.New(time.Since(e.Arrived))
+	described.DelayedBy = e.DelayedBy
+	return described
+}
+
+func describeFinishing(run leftovers.Finishing, command probes.Command) *criguardv1.Exec {
+	described := describeCommand(command)
+	described.Mode = criguardv1.Mode_MODE_ENFORCE
+	described.Kind = criguardv1.ExecKind_EXEC_KIND_PROBE
+	if run.Key == 0 {
+		described.Kind = criguardv1.ExecKind_EXEC_KIND_HOOK
+	}
+	described.Elapsed = durationpb.New(time.Since(run.Started))
+	described.FinishingFor = durationpb.New(max(time.Until(run.Until), 0))
+	return described
+}
+
+func describeProbe(p probes.Probe) *criguardv1.Probe {
+	pod := describe.Pod(p.Container.Pod)
 	pod.Workload = p.Workload
 	return &criguardv1.Probe{
-		Container:              execsync.DescribeContainer(p.Container),
+		Container:              describe.Container(p.Container),
 		Pod:                    pod,
 		Program:                p.Program,
 		Name:                   p.Name,
@@ -70,22 +85,15 @@ func describeProbe(p execsync.Probe) *criguardv1.Probe {
 // withForecast returns a copy of p.
 func withForecast(p *criguardv1.Probe, f probestats.Forecast) *criguardv1.Probe {
 	p = proto.CloneOf(p)
-	p.Kind, p.Period, p.FailureThreshold = execsync.DescribeProbeKind(f.Kind), durationpb.New(f.Period), uint32(f.Threshold)
+	p.Kind, p.Period, p.FailureThreshold = describe.ProbeKind(f.Kind), durationpb.New(f.Period), uint32(f.Threshold)
 	p.Verdict, p.ThresholdReached = criguardv1.Verdict(criguardv1.Verdict_value["VERDICT_"+strings.ToUpper(string(f.Verdict))]), f.Reached
 	return p
 }
 
-func describeTimeout(t execsync.Timeout) *criguardv1.Timeout {
+func describeTimeout(t probes.Timeout) *criguardv1.Timeout {
 	return &criguardv1.Timeout{
 		Sequence: t.Sequence, Time: timestamppb.New(t.Time), Mode: DescribeMode(t.Mode), Kind: describeKind(t.Kind),
 		Detail: t.Err.Detail, Diagnosis: t.Err.Error(),
-	}
-}
-
-func describeSurvivor(s execsync.Survivor) *criguardv1.Survivor {
-	return &criguardv1.Survivor{
-		Container: execsync.DescribeContainer(s.Container), Pod: execsync.DescribePod(s.Container.Pod),
-		Process: execsync.DescribeProcess(s.WaitingProcess), Since: timestamppb.New(s.Since),
 	}
 }
 

@@ -9,8 +9,8 @@ import (
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/evictionsignal"
 	"github.com/criguard/criguard/runtime/kubelet"
+	"github.com/criguard/criguard/shim/internal/describe"
 	"github.com/criguard/criguard/shim/internal/eviction"
-	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/shim/internal/health"
 	"github.com/criguard/criguard/shim/internal/stats"
 	"github.com/criguard/criguard/shim/internal/stuckshim"
@@ -48,7 +48,7 @@ func describePodUsage(p stats.PodUsage) *criguardv1.PodUsage {
 	containers := describeAll(p.Containers, func(c stats.ContainerUsage) *criguardv1.ContainerUsage {
 		return &criguardv1.ContainerUsage{Container: &criguardv1.Container{Id: c.ID, Name: c.Name}, Usage: describeUsage(c.Usage)}
 	})
-	return &criguardv1.PodUsage{Pod: execsync.DescribePod(p.Pod), Usage: describeUsage(p.Usage), Containers: containers}
+	return &criguardv1.PodUsage{Pod: describe.Pod(p.Pod), Usage: describeUsage(p.Usage), Containers: containers}
 }
 
 func describeUsage(u stats.Usage) *criguardv1.Usage {
@@ -67,7 +67,7 @@ func describeEviction(s eviction.Status) *criguardv1.Eviction {
 
 func describePreemption(p eviction.Preemption) *criguardv1.Cut {
 	return &criguardv1.Cut{
-		Time: timestamppb.New(p.Time), Mode: DescribeMode(p.Mode), Pod: execsync.DescribePod(p.Pod),
+		Time: timestamppb.New(p.Time), Mode: DescribeMode(p.Mode), Pod: describe.Pod(p.Pod),
 		Signal: p.Signal, Available: p.Available, Threshold: p.Threshold, GraceLeft: durationpb.New(p.GraceLeft),
 	}
 }
@@ -81,14 +81,14 @@ var shimActions = map[stuckshim.Action]criguardv1.ShimAction{
 func describeStuckShims(s stuckshim.Status) *criguardv1.StuckShims {
 	return &criguardv1.StuckShims{
 		Unresponsive: describeAll(s.Unresponsive, func(u stuckshim.Unresponsive) *criguardv1.UnresponsiveShim {
-			return &criguardv1.UnresponsiveShim{Pod: execsync.DescribePod(u.Pod), Pid: int32(u.PID), Since: timestamppb.New(u.Since), Spared: strings.ToValidUTF8(u.Spared, "?")}
+			return &criguardv1.UnresponsiveShim{Pod: describe.Pod(u.Pod), Pid: int32(u.PID), Since: timestamppb.New(u.Since), Spared: strings.ToValidUTF8(u.Spared, "?")}
 		}),
 		Acts: describeAll(s.Latest, func(a stuckshim.Act) *criguardv1.ShimAct {
 			described := &criguardv1.ShimAct{
-				Time: timestamppb.New(a.Time), Mode: DescribeMode(a.Mode), Action: shimActions[a.Action], Pod: execsync.DescribePod(a.Pod), ShimPid: int32(a.ShimPID),
+				Time: timestamppb.New(a.Time), Mode: DescribeMode(a.Mode), Action: shimActions[a.Action], Pod: describe.Pod(a.Pod), ShimPid: int32(a.ShimPID),
 			}
 			if c := a.Container; c != nil {
-				described.Container = execsync.DescribeContainer(c)
+				described.Container = describe.Container(c)
 			}
 			return described
 		}),

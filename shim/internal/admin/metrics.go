@@ -8,8 +8,8 @@ import (
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
-	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/shim/internal/health"
+	"github.com/criguard/criguard/shim/internal/probes"
 	"github.com/criguard/criguard/shim/internal/stuckshim"
 	"github.com/criguard/criguard/timeouts"
 )
@@ -17,37 +17,37 @@ import (
 // metricNames has each metric that criguard can serve, without the prefix.
 var metricNames []string
 
-func describe(name, help string, labels ...string) *prometheus.Desc {
+func newDesc(name, help string, labels ...string) *prometheus.Desc {
 	metricNames = append(metricNames, name)
 	return prometheus.NewDesc("criguard_"+name, help, labels, nil)
 }
 
 var (
-	buildInfo         = describe("build_info", "Always 1.", "version")
-	state             = describe("state", "1 for the state that criguard is in. In any but active it only forwards calls.", "state")
-	configValid       = describe("config_valid", "Whether the latest reading of the configuration file succeeded.")
-	problems          = describe("problems", "Parts of criguard that do not work; criguard status lists them.")
-	runtimeUp         = describe("runtime_connected", "Whether criguard has a connection to the runtime.")
-	inFlight          = describe("execs_in_flight", "ExecSync calls that are being enforced or audited.")
-	nodeTotal         = describe("timeouts_total", "Execs that timed out, or in audit mode would have.", "mode", "reason")
-	zombies           = describe("zombies_total", "Killed processes that were left for a container's PID 1 to reap.", "cause")
-	delaysTotal       = describe("probe_delays_total", "Calls that were delayed, as the probe's runs leave what cannot be removed.", "cause")
-	survivors         = describe("unkillable_processes", "Processes that have outlived SIGKILL and are still there.")
-	healthProblem     = describe("health_problem", "Whether a check of criguard health finds a problem. Absent while it cannot tell.", "check")
-	timingOut         = describe("containers_timing_out", "Containers with a probe that is timing out.")
-	probed            = describe("containers_probed", "Running containers seen with an exec probe.")
-	heldTotal         = describe("held_timeouts_total", "Timeouts that were held back from kubelet.")
-	panicsTotal       = describe("panics_total", "Panics that criguard has recovered from.")
-	failedStatuses    = describe("status_calls_failed_total", "ContainerStatus and PodSandboxStatus calls that criguard failed, as they hung while others did not.")
-	shimActs          = describe("stuck_shim_actions_total", "What criguard did to finish stopping a pod whose shim is unresponsive, or in audit mode would have.", "mode", "action")
-	unresponsiveShims = describe("unresponsive_shims", "Shims that have been silent since a stop was asked of them.")
-	residentRunners   = describe("resident_runners", "Resident runners that run now.")
-	residentAsked     = describe("resident_probes_total", "Probes that were to go to a resident runner.")
-	residentRan       = describe("resident_runs_total", "Probes that a resident runner ran.")
-	droppedLines      = describe("log_lines_dropped_total", "Log lines that were dropped, as the log's reader did not keep up.")
+	buildInfo         = newDesc("build_info", "Always 1.", "version")
+	state             = newDesc("state", "1 for the state that criguard is in. In any but active it only forwards calls.", "state")
+	configValid       = newDesc("config_valid", "Whether the latest reading of the configuration file succeeded.")
+	problems          = newDesc("problems", "Parts of criguard that do not work; criguard status lists them.")
+	runtimeUp         = newDesc("runtime_connected", "Whether criguard has a connection to the runtime.")
+	inFlight          = newDesc("execs_in_flight", "ExecSync calls that are being enforced or audited.")
+	nodeTotal         = newDesc("timeouts_total", "Execs that timed out, or in audit mode would have.", "mode", "reason")
+	zombies           = newDesc("zombies_total", "Killed processes that were left for a container's PID 1 to reap.", "cause")
+	delaysTotal       = newDesc("probe_delays_total", "Calls that were delayed, as the probe's runs leave what cannot be removed.", "cause")
+	survivors         = newDesc("unkillable_processes", "Processes that have outlived SIGKILL and are still there.")
+	healthProblem     = newDesc("health_problem", "Whether a check of criguard health finds a problem. Absent while it cannot tell.", "check")
+	timingOut         = newDesc("containers_timing_out", "Containers with a probe that is timing out.")
+	probed            = newDesc("containers_probed", "Running containers seen with an exec probe.")
+	heldTotal         = newDesc("held_timeouts_total", "Timeouts that were held back from kubelet.")
+	panicsTotal       = newDesc("panics_total", "Panics that criguard has recovered from.")
+	failedStatuses    = newDesc("status_calls_failed_total", "ContainerStatus and PodSandboxStatus calls that criguard failed, as they hung while others did not.")
+	shimActs          = newDesc("stuck_shim_actions_total", "What criguard did to finish stopping a pod whose shim is unresponsive, or in audit mode would have.", "mode", "action")
+	unresponsiveShims = newDesc("unresponsive_shims", "Shims that have been silent since a stop was asked of them.")
+	residentRunners   = newDesc("resident_runners", "Resident runners that run now.")
+	residentAsked     = newDesc("resident_probes_total", "Probes that were to go to a resident runner.")
+	residentRan       = newDesc("resident_runs_total", "Probes that a resident runner ran.")
+	droppedLines      = newDesc("log_lines_dropped_total", "Log lines that were dropped, as the log's reader did not keep up.")
 
-	execsTotal    = describe("container_execs_total", "ExecSync calls.", "namespace", "container", "mode")
-	timeoutsTotal = describe("container_timeouts_total", "Execs that timed out, or in audit mode would have.", "namespace", "container", "mode")
+	execsTotal    = newDesc("container_execs_total", "ExecSync calls.", "namespace", "container", "mode")
+	timeoutsTotal = newDesc("container_timeouts_total", "Execs that timed out, or in audit mode would have.", "namespace", "container", "mode")
 )
 
 // collector makes the metrics from snapshots, so that a series goes with its container.
@@ -69,7 +69,7 @@ func (c collector) collectHealth(e emitter) {
 			e.gauge(healthProblem, oneIf(check.Result == health.Problem), check.Name)
 		}
 	}
-	circuit := c.Execs.Circuit()
+	circuit := c.Circuit.Status()
 	e.gauge(timingOut, float64(circuit.TimingOut))
 	e.gauge(probed, float64(circuit.Probed))
 	e.counter(heldTotal, circuit.Held)
@@ -101,28 +101,28 @@ func (c collector) collect(e emitter) {
 	e.counter(residentAsked, resident.GetAsked())
 	e.counter(residentRan, resident.GetRan())
 
-	totals := c.Execs.Totals()
+	totals := c.Probes.Totals()
 	e.gauge(inFlight, float64(totals.InFlight))
 	for _, mode := range []config.Mode{config.Enforce, config.Audit} {
 		for _, reason := range []timeouts.Reason{timeouts.RanTooLong, timeouts.NeverStarted, timeouts.NoReply, timeouts.CannotRun} {
-			e.counter(nodeTotal, totals.Timeouts[execsync.Cause{Mode: mode, Reason: reason}], string(mode), strings.ToLower(string(reason)))
+			e.counter(nodeTotal, totals.Timeouts[probes.Cause{Mode: mode, Reason: reason}], string(mode), strings.ToLower(string(reason)))
 		}
 	}
-	for cause, n := range totals.Orphans {
+	for cause, n := range c.Leftovers.Orphans() {
 		e.counter(zombies, n, string(cause))
 	}
 	for cause, n := range totals.Delays {
-		e.counter(delaysTotal, n, string(cause))
+		e.counter(delaysTotal, n, strings.ToLower(strings.TrimPrefix(cause.String(), "DELAY_CAUSE_")))
 	}
-	e.gauge(survivors, float64(len(c.Execs.Survivors())))
+	e.gauge(survivors, float64(len(c.Leftovers.Survivors())))
 	for key, counts := range totals.Counts {
 		e.counter(execsTotal, counts.Execs, key.Namespace, key.Container, string(key.Mode))
 		e.counter(timeoutsTotal, counts.Timeouts, key.Namespace, key.Container, string(key.Mode))
 	}
-	probes := c.Execs.Probes()
-	e.probes(probes)
+	recorded := c.Probes.Probes()
+	e.probes(recorded)
 	e.results(totals.Results)
-	e.forecasts(c.describeProbes(probes))
+	e.forecasts(c.describeProbes(recorded))
 	c.collectHealth(e)
 	c.collectUsage(e)
 }

@@ -6,15 +6,15 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
-	"github.com/criguard/criguard/shim/internal/execsync"
+	"github.com/criguard/criguard/shim/internal/probes"
 	"github.com/criguard/criguard/shim/internal/probestats"
 )
 
 // These need the pod watch.
 var (
-	runsTotal = describe("probe_runs_total", "Runs of a workload's probes, by what came of them under enforcement, or in audit mode would have.",
+	runsTotal = newDesc("probe_runs_total", "Runs of a workload's probes, by what came of them under enforcement, or in audit mode would have.",
 		"namespace", "workload", "container", "kind", "mode", "result")
-	forecast = describe("probe_forecast", "Containers by what enforcement would have changed for one of their probes.",
+	forecast = newDesc("probe_forecast", "Containers by what enforcement would have changed for one of their probes.",
 		"namespace", "workload", "container", "kind", "mode", "verdict")
 )
 
@@ -28,19 +28,19 @@ var probeGauges = []struct {
 	value func(probestats.Summary) (value float64, known bool)
 }{
 	{
-		describe("probe_failures_in_a_row", "The longest run of failures of one probe that kubelet saw.", "namespace", "container"),
+		newDesc("probe_failures_in_a_row", "The longest run of failures of one probe that kubelet saw.", "namespace", "container"),
 		func(s probestats.Summary) (float64, bool) { return float64(s.InARow), true },
 	},
 	{
-		describe("probe_enforced_failures_in_a_row", "The longest run of failures of one probe that kubelet would see under enforcement.", "namespace", "container"),
+		newDesc("probe_enforced_failures_in_a_row", "The longest run of failures of one probe that kubelet would see under enforcement.", "namespace", "container"),
 		func(s probestats.Summary) (float64, bool) { return float64(s.EnforcedInARow), true },
 	},
 	{
-		describe("probe_p99_seconds", "The 99th percentile of how long the slowest probe's command ran.", "namespace", "container"),
+		newDesc("probe_p99_seconds", "The 99th percentile of how long the slowest probe's command ran.", "namespace", "container"),
 		func(s probestats.Summary) (float64, bool) { return seconds(s.P99) },
 	},
 	{
-		describe("probe_suggested_timeout_seconds", "The highest timeoutSeconds that criguard probes suggests.", "namespace", "container"),
+		newDesc("probe_suggested_timeout_seconds", "The highest timeoutSeconds that criguard probes suggests.", "namespace", "container"),
 		func(s probestats.Summary) (float64, bool) { return seconds(s.Suggested) },
 	},
 }
@@ -52,12 +52,12 @@ func seconds(s *probestats.Span) (float64, bool) {
 	return s.Length.Seconds(), true
 }
 
-func (e emitter) probes(probes []execsync.Probe) {
+func (e emitter) probes(recorded []probes.Probe) {
 	for _, g := range probeGauges {
-		highest := map[execsync.ContainerName]float64{}
-		for _, p := range probes {
+		highest := map[probes.ContainerName]float64{}
+		for _, p := range recorded {
 			if value, known := g.value(p.Summary); known {
-				w := execsync.ContainerName{Namespace: p.Container.Pod.Namespace, Container: p.Container.Name}
+				w := probes.ContainerName{Namespace: p.Container.Pod.Namespace, Container: p.Container.Name}
 				highest[w] = max(highest[w], value)
 			}
 		}
@@ -67,7 +67,7 @@ func (e emitter) probes(probes []execsync.Probe) {
 	}
 }
 
-func (e emitter) results(all map[execsync.ResultsKey]execsync.Results) {
+func (e emitter) results(all map[probes.ResultsKey]probes.Results) {
 	for key, results := range all {
 		for result, name := range resultNames {
 			e.counter(runsTotal, results[result], key.Namespace, key.Workload, key.Container, key.Kind, string(key.Mode), name)

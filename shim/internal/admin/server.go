@@ -18,10 +18,12 @@ import (
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/breaker"
 	"github.com/criguard/criguard/shim/internal/eviction"
-	"github.com/criguard/criguard/shim/internal/execsync"
 	"github.com/criguard/criguard/shim/internal/health"
+	"github.com/criguard/criguard/shim/internal/leftovers"
 	"github.com/criguard/criguard/shim/internal/pods"
+	"github.com/criguard/criguard/shim/internal/probes"
 	"github.com/criguard/criguard/shim/internal/relist"
 	"github.com/criguard/criguard/shim/internal/socket"
 	"github.com/criguard/criguard/shim/internal/stats"
@@ -61,19 +63,21 @@ type Options struct {
 	Sockets *socket.Set
 	Callers *socket.Callers
 
-	Control  Control
-	Runtime  func() *criguardv1.Runtime
-	Resident func() *criguardv1.ResidentRunner
-	Index    *index.Index
-	Pods     *pods.View
-	Execs    *execsync.Handler
-	Stats    *stats.Handler
-	Signals  *stats.Signals
-	Stops    *eviction.Handler
-	Health   *health.Handler
-	Shims    *stuckshim.Handler
-	Relist   *relist.Guard
-	Problems *Problems
+	Control   Control
+	Runtime   func() *criguardv1.Runtime
+	Resident  func() *criguardv1.ResidentRunner
+	Index     *index.Index
+	Pods      *pods.View
+	Probes    *probes.Recorder
+	Leftovers *leftovers.Keeper
+	Circuit   *breaker.Circuit
+	Stats     *stats.Handler
+	Signals   *stats.Signals
+	Stops     *eviction.Handler
+	Health    *health.Handler
+	Shims     *stuckshim.Handler
+	Relist    *relist.Guard
+	Problems  *Problems
 	// DroppedLogLines returns how many lines the log has lost.
 	DroppedLogLines func() uint64
 }

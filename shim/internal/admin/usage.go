@@ -34,20 +34,20 @@ func (a *api) GetUsage(ctx context.Context, _ *criguardv1.GetUsageRequest) (*cri
 }
 
 var (
-	statsAnswers = describe("stats_answers_total", "Stats calls, by who answered.", "source")
-	statsFilled  = describe("stats_gaps_filled_total", "Running containers that the runtime left out of a list of stats, or gave no usage for.")
-	statsStalled = describe("stats_stalled", "Whether the runtime is failing to give stats for the node.")
+	statsAnswers = newDesc("stats_answers_total", "Stats calls, by who answered.", "source")
+	statsFilled  = newDesc("stats_gaps_filled_total", "Running containers that the runtime left out of a list of stats, or gave no usage for.")
+	statsStalled = newDesc("stats_stalled", "Whether the runtime is failing to give stats for the node.")
 
-	signalAvailable = describe("eviction_signal_available", "What is left of an eviction signal's resource, in bytes, inodes or pids.", "signal")
-	signalCapacity  = describe("eviction_signal_capacity", "How much of that resource there is.", "signal")
-	signalThreshold = describe("eviction_signal_threshold", "kubelet's threshold for the signal.", "signal", "type")
+	signalAvailable = newDesc("eviction_signal_available", "What is left of an eviction signal's resource, in bytes, inodes or pids.", "signal")
+	signalCapacity  = newDesc("eviction_signal_capacity", "How much of that resource there is.", "signal")
+	signalThreshold = newDesc("eviction_signal_threshold", "kubelet's threshold for the signal.", "signal", "type")
 
-	preemptions     = describe("eviction_cuts_total", "Pods whose stop was preempted, or in audit mode would have been.", "mode", "signal")
-	evictionBlocked = describe("eviction_blocked", "Whether kubelet cannot act on a hard threshold, and is not being freed.")
+	preemptions     = newDesc("eviction_cuts_total", "Pods whose stop was preempted, or in audit mode would have been.", "mode", "signal")
+	evictionBlocked = newDesc("eviction_blocked", "Whether kubelet cannot act on a hard threshold, and is not being freed.")
 )
 
 func usageDesc(name, help string) *prometheus.Desc {
-	return describe("container_"+name, help, "namespace", "pod", "container")
+	return newDesc("container_"+name, help, "namespace", "pod", "container")
 }
 
 var usageMetrics = []struct {

@@ -1,5 +1,5 @@
 // Package breaker decides which timeouts are held back from kubelet, because
-// restarting the container would not help. It does no I/O.
+// restarting the container would not help. breaker.go has the decisions, and does no I/O.
 package breaker
 
 import (

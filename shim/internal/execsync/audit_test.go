@@ -47,12 +47,12 @@ func TestAudit(t *testing.T) {
 			want(t, "timeouts given to CRI", fmt.Sprint(w.forwarded), "[1]")
 
 			var reason timeouts.Reason
-			history, _ := w.History().After(0)
+			history, _ := w.probes.History().After(0)
 			for _, timeout := range history {
 				reason += timeout.Err.Reason()
 			}
 			want(t, "reason", reason, test.reason)
-			p := w.Probes()[0]
+			p := w.probes.Probes()[0]
 			want(t, "ran", fmt.Sprint(p.Longest), test.ran)
 			want(t, "timeouts", int(p.Timeouts), len(history))
 		})

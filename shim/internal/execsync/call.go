@@ -2,27 +2,42 @@ package execsync
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
 	"go.uber.org/zap"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/process"
 	"github.com/criguard/criguard/runtime/proctree"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
-	"github.com/criguard/criguard/shim/internal/pods"
+	"github.com/criguard/criguard/shim/internal/breaker"
+	"github.com/criguard/criguard/shim/internal/describe"
+	"github.com/criguard/criguard/shim/internal/leftovers"
+	"github.com/criguard/criguard/shim/internal/probes"
 	"github.com/criguard/criguard/shim/internal/probestats"
 	"github.com/criguard/criguard/shim/internal/proxy"
 )
 
+const (
+	// lookupTimeout is how long a call waits for the index before it goes unguarded.
+	lookupTimeout = 10 * time.Second
+	maxIDLength   = 64
+)
+
 // call is one ExecSync call to a container that is known.
 type call struct {
-	*Handler
-	arrived time.Time
+	probes.Call
+	settings config.Settings
+	// record is nil if an earlier criguard had the call.
+	record *probes.Exec
 	// callerDeadline is zero if the caller has none.
 	callerDeadline time.Time
 
@@ -34,34 +49,69 @@ type call struct {
 	forwarded *proxy.Reply
 	replied   time.Time
 
-	// unseen is set if only the runtime can follow the command.
-	unseen bool
-
-	container *index.Container
-	settings  config.Settings
-	kind      config.Kind
-	// asked is the request's own timeout, and timeout the one that it is held to,
-	// or would be. Either is zero if there is none that can be enforced.
-	asked, timeout time.Duration
-	// key stands for the command and asked, and name is its script's or program's.
-	key  probestats.Key
-	name string
-	// workload is empty unless the pod watch has the pod, or had it for an earlier criguard.
-	workload string
-	// pod is nil unless the pod watch has it. kinds are those of its probes that this call may be.
-	pod   *pods.Pod
-	kinds []probestats.Kind
-	// probe is nil unless asked is set.
-	probe *probe
-
 	// throttledBefore is nil if it cannot be read.
 	throttledBefore *time.Duration
 	// forkTags is nil unless daemons are to be killed, and only eBPF can find them.
 	forkTags proctree.ForkTags
-	// delay is the back-pressure that the call has been under.
-	delay delay
-	// sequence is that of its timeout, if it had one. It is under the history's lock.
-	sequence uint64
+
+	// waited is how long the call was kept from starting its command. delayedBy is
+	// unspecified unless that was back-pressure.
+	waited     time.Duration
+	delayedBy  criguardv1.DelayCause
+	overBudget bool
+}
+
+// newCall returns nil for a call that is only to be forwarded. What is wrong with
+// a request is for the runtime to say.
+func (h *Handler) newCall(ctx context.Context, raw []byte, forward proxy.Forward) *call {
+	c := &call{Call: probes.Call{Arrived: time.Now()}, raw: raw, forward: forward}
+	c.callerDeadline, _ = ctx.Deadline()
+	if proto.Unmarshal(raw, &c.request) != nil {
+		return nil
+	}
+	wait := lookupTimeout
+	if !c.callerDeadline.IsZero() {
+		wait = min(wait, time.Until(c.callerDeadline)/3)
+	}
+	ctx, cancel := context.WithTimeout(ctx, wait)
+	defer cancel()
+	container, err := h.opts.Containers.Lookup(ctx, c.request.GetContainerId())
+	if err != nil {
+		if c.request.GetTimeout() > 0 && !failsAnyway(err) {
+			h.opts.Log.Warn("exec forwarded unguarded", zap.String("container", describe.Truncate(c.request.GetContainerId(), maxIDLength)), zap.Error(err))
+		}
+		return nil
+	}
+	c.Container = container
+	c.settings = h.opts.Control.Settings(container)
+	c.Mode = c.settings.Mode
+	if c.Mode == config.Off {
+		return nil
+	}
+	c.Pod = h.opts.Pods.Pod(container.Pod)
+	c.classify()
+	if c.Timeout > 0 {
+		c.throttledBefore = c.throttledSoFar()
+		c.forkTags = h.forkTags(container, c.settings)
+	}
+	return c
+}
+
+// failsAnyway reports whether the cause of an error will fail the forwarded call too.
+func failsAnyway(err error) bool {
+	code := status.Code(err)
+	return code == codes.NotFound || code == codes.Unavailable || errors.Is(err, index.ErrNotRunning) || errors.Is(err, context.Canceled)
+}
+
+func (h *Handler) forkTags(c *index.Container, settings config.Settings) proctree.ForkTags {
+	if c.Host == nil || settings.Daemons != config.KillDaemons {
+		return nil
+	}
+	return h.opts.Control.ForkTags(c.Host)
+}
+
+func (h *Handler) logger(c *call) *zap.Logger {
+	return describe.Logger(h.opts.Log, c.Container, describe.Program(c.request.GetCmd()))
 }
 
 func (c *call) classify() {
@@ -69,27 +119,40 @@ func (c *call) classify() {
 	case seconds < 0 || seconds > process.MaxTimeout:
 		return
 	case seconds > 0:
-		c.asked = time.Duration(seconds) * time.Second
-	case c.container.IsPreStop(c.request.GetCmd()):
-		c.kind = config.PreStop
+		c.Asked = time.Duration(seconds) * time.Second
+	case c.Container.IsPreStop(c.request.GetCmd()):
+		c.Kind = config.PreStop
 	default:
-		c.kind = config.Hook
+		c.Kind = config.Hook
 	}
-	c.timeout, c.key = c.settings.Limit(c.kind, c.asked), probestats.KeyOf(c.asked, c.request.GetCmd())
-	c.name = c.registry.nameOf(c)
+	c.Timeout = c.settings.Limit(c.Kind, c.Asked)
+	c.Key = probestats.KeyOf(c.Asked, c.request.GetCmd())
 }
 
-// complete adds to a run what is known of its call.
-func (c *call) complete(run probestats.Run) probestats.Run {
-	_, ready := c.pod.State(c.container.Name, c.container.ID)
-	run.Arrived, run.Kinds, run.Ready = c.arrived, c.kinds, ready || c.pod == nil
-	return run
+// probe names the call to package leftovers.
+func (c *call) probe() leftovers.Probe {
+	if c.Kind != config.Probe {
+		return leftovers.Probe{Container: c.Container}
+	}
+	return leftovers.Probe{Container: c.Container, Key: c.Key}
 }
 
-func (c *call) findForkTags() {
-	if c.container.Host != nil && c.settings.Daemons == config.KillDaemons {
-		c.forkTags = c.opts.Control.ForkTags(c.container.Host)
+// subject names the call to the short circuit.
+func (c *call) subject() breaker.Probe {
+	return breaker.Probe{Container: c.Container.ID, Pod: c.Container.Pod.UID, Started: c.Container.Started, Command: uint64(c.Key)}
+}
+
+// processRequest returns the call as a runner takes it, with the caller's own timeout for the runtime.
+func (c *call) processRequest() process.Request {
+	r := process.Request{
+		Container: c.Container, Timeout: c.Timeout, Seconds: c.request.GetTimeout(), Forward: c.forwardWith,
+		Probe: uint64(c.probe().Key), CallerDeadline: c.callerDeadline,
 	}
+	// A field from a later version of CRI may change how the command is to run.
+	if len(c.request.ProtoReflect().GetUnknown()) == 0 {
+		r.Command = c.request.GetCmd()
+	}
+	return r
 }
 
 // forwardWith makes the call through CRI, with a timeout of that many seconds.
@@ -102,7 +165,8 @@ func (c *call) forwardWith(ctx context.Context, seconds int64) error {
 	if err := rescue.Run(func() { reply = c.forward(ctx, raw) }); err != nil {
 		reply.Err = err
 	}
-	c.forwarded, c.replied = &reply, time.Now()
+	c.forwarded = &reply
+	c.replied = time.Now()
 	return reply.Err
 }
 
@@ -114,34 +178,14 @@ func withTimeout(raw []byte, seconds int64) []byte {
 	return slices.Concat(raw, override)
 }
 
-// passThrough forwards a call that is held to no deadline, and records its end.
-func (c *call) passThrough(ctx context.Context) proxy.Reply {
-	_ = c.forwardWith(ctx, c.request.GetTimeout())
-	return c.pass(c.outcome(process.Result{Times: process.Times{Started: c.arrived}}))
+// abandoned is the outcome of a call that ends with no verdict on its command.
+func (c *call) abandoned() probes.Outcome {
+	return probes.Outcome{Exec: c.record, Run: probestats.Run{Answered: time.Now(), Result: probestats.Abandoned, Enforced: probestats.Abandoned}}
 }
 
-// record notes how the call has ended.
-func (c *call) record(answered time.Time, run probestats.Run) {
-	c.registry.end(c, answered, run)
-	c.circuit.finish(c, run)
-}
-
-// abandon records that there is no verdict on the command.
-func (c *call) abandon() {
-	c.record(time.Now(), probestats.Run{Result: probestats.Abandoned, Enforced: probestats.Abandoned})
-}
-
-// command returns nil unless arguments may be shown.
-func (c *call) command() []string {
-	if !c.opts.ShowArgs {
-		return nil
-	}
-	return truncateAll(c.request.GetCmd(), maxCommandBytes)
-}
-
-// limits count from the end of any back-pressure.
+// limits count from the end of any wait.
 func (c *call) limits() limits {
-	return limits{arrived: c.arrived.Add(c.delay.length), timeout: c.timeout, allowance: c.settings.StartAllowance, callerDeadline: c.callerDeadline}
+	return limits{arrived: c.Arrived.Add(c.waited), timeout: c.Timeout, allowance: c.settings.StartAllowance, callerDeadline: c.callerDeadline}
 }
 
 // callerGaveUp reports whether a call that ended at the given time did so at
@@ -151,27 +195,8 @@ func (c *call) callerGaveUp(ended time.Time) bool {
 }
 
 func (c *call) throttledSoFar() *time.Duration {
-	if c.container.Host == nil {
+	if c.Container.Host == nil {
 		return nil
 	}
-	return c.container.Host.Quotas.Throttled()
-}
-
-func (c *call) logger() *zap.Logger {
-	log := c.opts.Log.With(
-		zap.String("namespace", c.container.Pod.Namespace),
-		zap.String("pod", c.container.Pod.Name),
-		zap.String("container", c.container.Name),
-		zap.String("containerID", c.container.ID),
-	)
-	if name := program(c.request.GetCmd()); name != "" {
-		return log.With(zap.String("program", name))
-	}
-	return log
-}
-
-func (c *call) warn(message string, err error) {
-	if err != nil {
-		c.logger().Warn(message, zap.Error(err))
-	}
+	return c.Container.Host.Quotas.Throttled()
 }

@@ -38,6 +38,10 @@ func (w *world) await(waits time.Duration, handle func(context.Context) proxy.Re
 	sent := time.Now()
 	reply := handle(ctx)
 	a := answer{t: w.t, ExecSyncResponse: &runtimeapi.ExecSyncResponse{}, err: reply.Err, took: time.Since(sent)}
+	if !w.realTime {
+		// The outcome is recorded after the answer.
+		synctest.Wait()
+	}
 	if err := proto.Unmarshal(reply.Body(), a.ExecSyncResponse); err != nil {
 		w.t.Error(err)
 	}

@@ -30,8 +30,8 @@ type action int
 
 const (
 	wait action = iota
-	// killOverrun kills the command, and answers that it ran too long.
-	killOverrun
+	// endOverrun stops the command, and answers that it ran too long.
+	endOverrun
 	// answerHeld answers with the result of a command whose output a child holds open.
 	answerHeld
 	// neverStarted answers that the command did not start.
@@ -55,8 +55,8 @@ const (
 	unanswered progress = iota
 	// answered is any answer but the next.
 	answered
-	// toldNeverStarted means that the command must not run, if it starts after all.
-	toldNeverStarted
+	// unwanted means that the command must not run on: the caller has left, or has been told that it never started.
+	unwanted
 )
 
 // limits are the times that bound one call.
@@ -90,8 +90,8 @@ func (l limits) next(now time.Time, s process.Status, told progress) step {
 		return step{wait, earlier(l.deadline(now), l.giveUp(l.arrived))}
 
 	case process.Running:
-		if told == toldNeverStarted || reached(now, deadline) {
-			return step{action: killOverrun}
+		if told == unwanted || reached(now, deadline) {
+			return step{action: endOverrun}
 		}
 		if last := l.lastAnswer(); told == unanswered && now.Before(last) {
 			return step{wait, earlier(deadline, last)}
@@ -121,7 +121,11 @@ func (l limits) next(now time.Time, s process.Status, told progress) step {
 
 // maxQueueing is a small part of the time that a start has, so that it is never why one is too late.
 func (l limits) maxQueueing(now time.Time) time.Duration {
-	return earlier(now.Add(l.timeout+cri.RequestTimeout), l.giveUp(l.arrived)).Sub(now.Add(l.timeout)) / 8
+	giveUp := l.giveUp(l.arrived)
+	if giveUp.IsZero() {
+		return cri.RequestTimeout / 8
+	}
+	return giveUp.Sub(now.Add(l.timeout)) / 8
 }
 
 // within cuts a wait before the answer short, if the caller would miss the answer.

@@ -16,13 +16,17 @@ import (
 	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criguard/criguard/runtime/clock"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/process"
 	"github.com/criguard/criguard/runtime/proctree"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/breaker"
 	"github.com/criguard/criguard/shim/internal/journal"
+	"github.com/criguard/criguard/shim/internal/leftovers"
 	"github.com/criguard/criguard/shim/internal/pods"
+	"github.com/criguard/criguard/shim/internal/probes"
 	"github.com/criguard/criguard/shim/internal/proxy"
 )
 
@@ -110,8 +114,15 @@ func (p *fakeProcess) Release(ctx context.Context) {
 // world is all that a handler works with: containers, a runtime, CRI and an operator.
 type world struct {
 	*Handler
-	t    *testing.T
-	logs *observer.ObservedLogs
+	t         *testing.T
+	log       *zap.Logger
+	logs      *observer.ObservedLogs
+	journal   *journal.Journal
+	circuit   *breaker.Circuit
+	leftovers *leftovers.Keeper
+	probes    *probes.Recorder
+	// realTime is set outside a bubble.
+	realTime bool
 	// journalDir is where the handler looks for the records of others.
 	journalDir string
 
@@ -123,7 +134,9 @@ type world struct {
 	lookup        func(context.Context) error
 	dead, removed bool
 	noPtrace      bool
-	orphans       []process.OrphanedExec
+	// eventsBlock holds up every event until it is closed, if it is set.
+	eventsBlock chan struct{}
+	orphans     []process.OrphanedExec
 	// run replaces the fake process, if it is set.
 	run func(process.Request) (process.Process, error)
 	// cri is the runtime's own ExecSync.
@@ -144,13 +157,25 @@ func newWorld(t *testing.T) *world {
 	core, logs := observer.New(zap.InfoLevel)
 	w := &world{t: t, logs: logs, journalDir: t.TempDir(), settings: config.Default().Exec.Base(), script: passes}
 	w.cri = criAnswers(10*ms, &runtimeapi.ExecSyncResponse{Stdout: []byte("cri")}, nil)
-	w.Handler = New(Options{
-		Containers: w, Pods: w, Runtime: w, Control: control{w}, Busy: func() {}, Log: zap.New(core),
-		Journal: journal.New(journal.Options{Dir: w.journalDir, Problem: func(error) {}, Log: zap.NewNop()}),
-	})
+	w.log = zap.New(core)
+	w.boot(false)
 	t.Cleanup(w.shutDown)
 	return w
 }
+
+// boot gives the world a handler that knows nothing yet.
+func (w *world) boot(showArgs bool) {
+	w.journal = journal.New(journal.Options{Dir: w.journalDir, Problem: func(error) {}, Log: zap.NewNop()})
+	w.circuit = breaker.NewCircuit(control{w}, w, w.log)
+	w.leftovers = leftovers.New(control{w}, w.journal)
+	w.probes = probes.New(probes.Options{Containers: w, Events: w, Circuit: w.circuit, ShowArgs: showArgs, Log: w.log})
+	w.Handler = New(Options{
+		Containers: w, Pods: w, Runtime: w, Control: control{w}, Leftovers: w.leftovers, Probes: w.probes, Circuit: w.circuit,
+		Journal: w.journal, Load: w, ShowArgs: showArgs, Log: w.log,
+	})
+}
+
+func (w *world) Raise() {}
 
 // inBubble runs a subtest on a fake clock.
 func inBubble(t *testing.T, name string, test func(*world)) {
@@ -190,6 +215,9 @@ func (w *world) Pod(index.Pod) *pods.Pod { return w.pod.Load() }
 func (w *world) Event(_ index.Pod, _, reason, message string) { w.NodeEvent(reason, message) }
 
 func (w *world) NodeEvent(reason, message string) {
+	if w.eventsBlock != nil {
+		<-w.eventsBlock
+	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.events = append(w.events, reason+": "+message)
@@ -248,7 +276,7 @@ func (c control) ForkTags(*index.Host) proctree.ForkTags    { return nil }
 
 func criAnswers(after time.Duration, response *runtimeapi.ExecSyncResponse, err error) func(context.Context) proxy.Reply {
 	return func(ctx context.Context) proxy.Reply {
-		if !pause(ctx, after) {
+		if !clock.Sleep(ctx, after) {
 			return proxy.Reply{Err: status.FromContextError(ctx.Err()).Err()}
 		} else if err != nil {
 			return proxy.Reply{Err: err}

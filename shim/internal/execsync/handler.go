@@ -1,5 +1,7 @@
-// Package execsync holds ExecSync calls to their deadlines, or notes what that
-// would do, and keeps the record of both. exec.go has the life of one exec.
+// Package execsync answers ExecSync calls: it holds each to its deadline, or notes
+// what that would do. Read handler.go first, and then enforce.go, which has the life
+// of one exec. What an exec leaves behind goes to package leftovers, and its
+// outcome to package probes.
 package execsync
 
 import (
@@ -9,31 +11,31 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
-	"google.golang.org/protobuf/proto"
 
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/process"
 	"github.com/criguard/criguard/runtime/proctree"
-	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/breaker"
 	"github.com/criguard/criguard/shim/internal/journal"
+	"github.com/criguard/criguard/shim/internal/leftovers"
 	"github.com/criguard/criguard/shim/internal/pods"
+	"github.com/criguard/criguard/shim/internal/probes"
 	"github.com/criguard/criguard/shim/internal/proxy"
 )
 
 const (
-	// lookupTimeout is how long a call waits for the index before it goes unguarded.
-	lookupTimeout = 10 * time.Second
-	// crowd is more execs in flight than healthy probes come to.
-	crowd = 8
+	// busyExecs is more execs in flight than healthy probes come to.
+	busyExecs = 8
+	// releaseTimeout is how long an exec that is over gets to be cleaned up at
+	// shutdown. One whose output stays open is left to the next criguard.
+	releaseTimeout = time.Second
 )
 
 // Containers is an [index.Index].
 type Containers interface {
 	Lookup(ctx context.Context, id string) (*index.Container, error)
-	Remember(id string)
 	Has(id string) bool
 	Runs(id string) bool
 	Dead(ctx context.Context, id string) bool
@@ -42,8 +44,6 @@ type Containers interface {
 // Pods is a [pods.View].
 type Pods interface {
 	Pod(index.Pod) *pods.Pod
-	Event(pod index.Pod, container, reason, message string)
-	NodeEvent(reason, message string)
 }
 
 // Runtime runs commands, and has those that an earlier criguard started.
@@ -56,13 +56,15 @@ type Runtime interface {
 type Control interface {
 	// Settings returns those in force for a container. An exec keeps the ones that it arrived under.
 	Settings(*index.Container) config.Settings
-	Circuit() config.Circuit
 	Bypassed() bool
-	// CanTrace reports whether a clean kill is possible.
-	CanTrace() bool
 	// ForkTags returns the tags that prove the daemons of a container's later
 	// execs, or nil if there are none.
 	ForkTags(*index.Host) proctree.ForkTags
+}
+
+// Load is told when there is more to do than to pass calls on.
+type Load interface {
+	Raise()
 }
 
 // Options configure a Handler.
@@ -71,10 +73,12 @@ type Options struct {
 	Pods       Pods
 	Runtime    Runtime
 	Control    Control
+	Leftovers  *leftovers.Keeper
+	Probes     *probes.Recorder
+	Circuit    *breaker.Circuit
 	// Journal gets the probes in flight that the runtime runs.
 	Journal *journal.Journal
-	// Busy is called while execs crowd, or one is past its deadline.
-	Busy func()
+	Load    Load
 	// ShowArgs puts command arguments, which may hold secrets, in errors and logs.
 	ShowArgs bool
 	Log      *zap.Logger
@@ -82,42 +86,46 @@ type Options struct {
 
 // Handler answers ExecSync calls.
 type Handler struct {
-	opts     Options
-	registry *registry
-	history  *History
-	kills    *killMetrics
-	circuit  *circuit
-	reclaim  reclaimer
+	opts    Options
+	deaths  deaths
+	reclaim reclaimer
 
 	// background has the life of each exec, which can outlast its call.
 	background *proxy.Background
 	// stopping ends when Shutdown begins.
-	stopping   context.Context
-	stop       context.CancelFunc
-	handedOver atomic.Bool
+	stopping context.Context
+	stop     context.CancelFunc
+	leaving  atomic.Bool
 }
 
 // New returns a handler. Shutdown frees it.
 func New(opts Options) *Handler {
-	h := &Handler{
-		opts: opts, registry: newRegistry(), history: newHistory(), kills: newKillMetrics(),
-		circuit: newCircuit(opts.Control.Circuit, opts.Pods, opts.Log), background: proxy.NewBackground(),
-	}
+	h := &Handler{opts: opts, background: proxy.NewBackground()}
 	h.stopping, h.stop = context.WithCancel(context.Background())
 	return h
 }
 
-// HandOver says that from now on a successor sends execs too.
-func (h *Handler) HandOver() {
-	h.handedOver.Store(true)
+// Leave says that this criguard takes no new callers. From now on a successor may send execs too.
+func (h *Handler) Leave() {
+	h.leaving.Store(true)
+	h.opts.Leftovers.Leave()
 }
 
 // Shutdown waits for the execs that have yet to reach their deadlines. When ctx
 // ends it leaves them to the next criguard. No call may be in Handle, or enter it later.
 func (h *Handler) Shutdown(ctx context.Context) {
+	h.Leave()
 	h.stop()
 	h.background.Shutdown(ctx)
 	h.reclaim.stop()
+}
+
+// Prune forgets the containers that the index has forgotten.
+func (h *Handler) Prune() {
+	h.deaths.prune(h.opts.Containers.Has)
+	h.opts.Circuit.Prune(h.opts.Containers.Runs)
+	h.opts.Leftovers.Prune(h.opts.Containers.Has)
+	h.opts.Probes.Prune()
 }
 
 // Handle is a [proxy.Handler].
@@ -126,10 +134,10 @@ func (h *Handler) Handle(ctx context.Context, raw []byte, forward proxy.Forward)
 	if c == nil {
 		return forward(ctx, raw)
 	}
-	if c.kind != config.Hook || c.settings.Mode != config.Enforce {
+	if c.Kind != config.Hook || c.Mode != config.Enforce {
 		return h.serve(ctx, c)
 	}
-	ctx, cancel := c.untilGraceEnds(ctx)
+	ctx, cancel := h.untilGraceEnds(ctx, c)
 	defer cancel()
 	reply := h.serve(ctx, c)
 	if reply.Err != nil && errors.Is(context.Cause(ctx), errGraceOver) {
@@ -139,84 +147,59 @@ func (h *Handler) Handle(ctx context.Context, raw []byte, forward proxy.Forward)
 }
 
 func (h *Handler) serve(ctx context.Context, c *call) proxy.Reply {
-	if err := h.circuit.arrive(c); err != nil {
-		return proxy.Reply{Err: err}
+	if c.Asked > 0 {
+		if held := h.opts.Circuit.Arrive(c.subject(), c.Mode); held != nil {
+			return proxy.Reply{Err: held}
+		}
 	}
-	if h.registry.begin(c) >= crowd {
-		h.opts.Busy()
+	var inFlight int
+	c.record, inFlight = h.opts.Probes.Arrive(c.Call, c.request.GetCmd())
+	if inFlight >= busyExecs {
+		h.opts.Load.Raise()
 	}
-	if c.timeout == 0 {
-		return c.passThrough(ctx)
+	if c.Timeout == 0 {
+		return h.passThrough(ctx, c)
 	}
-
-	e := newExec(c)
-	if c.settings.Mode == config.Audit {
-		// The reply never waits for the auditor.
-		e.auditor = &auditor{call: c}
-		p := e.observe(ctx)
-		h.background.Go(ctx, func(background context.Context) { e.run(background, ctx, p) })
-		<-p.Done()
-		return *c.forwarded
+	if c.Mode == config.Audit {
+		return h.audit(ctx, c)
 	}
-
-	if err := c.awaitBackPressure(ctx); err != nil {
-		c.abandon()
+	if err := h.admit(ctx, c); err != nil {
+		h.opts.Probes.Record(c.abandoned())
 		return proxy.Reply{Err: status.FromContextError(err).Err()}
 	}
 	if h.opts.Control.Bypassed() {
-		return c.passThrough(ctx)
+		return h.passThrough(ctx, c)
 	}
-	// The caller's leaving ends nothing: the command runs to its deadline.
-	h.background.Go(ctx, func(background context.Context) {
-		if err := rescue.Run(func() { e.run(background, ctx, e.start(background, ctx)) }); err != nil {
-			e.answer(func() proxy.Reply { c.abandon(); return proxy.Reply{Err: err} })
-		}
-	})
-	select {
-	case reply := <-e.replies:
-		return reply
-	case <-ctx.Done():
-		return proxy.Reply{Err: status.FromContextError(ctx.Err()).Err()}
+	return h.enforce(ctx, c)
+}
+
+// passThrough forwards a call that is held to no deadline.
+func (h *Handler) passThrough(ctx context.Context, c *call) proxy.Reply {
+	_ = c.forwardWith(ctx, c.request.GetTimeout())
+	v := h.pass(c, h.read(c, process.Result{Times: process.Times{Started: c.Arrived}}))
+	h.opts.Probes.Record(v.outcome)
+	return v.reply
+}
+
+// fallBack forwards a call, and leaves the deadline and the kill to the runtime.
+func (h *Handler) fallBack(caller context.Context, c *call, request process.Request, why error) process.Process {
+	if !failsAnyway(why) {
+		h.opts.Probes.FellBack(c.record, why)
+	}
+	return process.Forward(caller, request, request.Seconds)
+}
+
+// noteStart records whether a container's execs start, where that can be seen.
+func (h *Handler) noteStart(c *call, phase process.Phase) {
+	if c.record != nil && phase != process.Unknown {
+		h.opts.Probes.NoteStart(c.record, phase != process.Starting)
 	}
 }
 
-// newCall returns nil for a call that is only to be forwarded. What is wrong with
-// a request is for the runtime to say.
-func (h *Handler) newCall(ctx context.Context, raw []byte, forward proxy.Forward) *call {
-	c := &call{Handler: h, arrived: time.Now(), raw: raw, forward: forward}
-	c.callerDeadline, _ = ctx.Deadline()
-	if proto.Unmarshal(raw, &c.request) != nil {
-		return nil
-	}
-	wait := lookupTimeout
-	if !c.callerDeadline.IsZero() {
-		wait = min(wait, time.Until(c.callerDeadline)/3)
-	}
-	ctx, cancel := context.WithTimeout(ctx, wait)
+// release frees a process, which can take for as long as its output stays open.
+func (h *Handler) release(ctx context.Context, p process.Process) {
+	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	var err error
-	if c.container, err = h.opts.Containers.Lookup(ctx, c.request.GetContainerId()); err != nil {
-		if c.request.GetTimeout() > 0 && !failsAnyway(err) {
-			h.opts.Log.Warn("exec forwarded unguarded", zap.String("container", truncate(c.request.GetContainerId(), maxIDLength)), zap.Error(err))
-		}
-		return nil
-	}
-	if c.settings = h.opts.Control.Settings(c.container); c.settings.Mode == config.Off {
-		return nil
-	}
-	if c.pod = h.opts.Pods.Pod(c.container.Pod); c.pod != nil {
-		c.workload = c.pod.Workload
-	}
-	c.classify()
-	if c.timeout > 0 {
-		c.throttledBefore = c.throttledSoFar()
-		c.findForkTags()
-	}
-	return c
-}
-
-// failsAnyway reports whether the cause of an error will fail the forwarded call too.
-func failsAnyway(err error) bool {
-	code := status.Code(err)
-	return code == codes.NotFound || code == codes.Unavailable || errors.Is(err, index.ErrNotRunning) || errors.Is(err, context.Canceled)
+	defer context.AfterFunc(h.stopping, func() { time.AfterFunc(releaseTimeout, cancel) })()
+	p.Release(ctx)
 }

@@ -13,6 +13,8 @@ import (
 
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/breaker"
+	"github.com/criguard/criguard/shim/internal/probes"
 	"github.com/criguard/criguard/timeouts"
 )
 
@@ -45,7 +47,7 @@ func TestCallsThatAreOnlyForwarded(t *testing.T) {
 			test.send(w).wantOutput("cri")
 			want(t, "processes started", len(w.started()), 0)
 			want(t, "lines logged", w.logs.Len(), test.logged)
-			want(t, "in flight", w.Totals().InFlight, 0)
+			want(t, "in flight", w.probes.Totals().InFlight, 0)
 		})
 	}
 }
@@ -54,49 +56,49 @@ func TestRecords(t *testing.T) {
 	inBubble(t, "of runs and timeouts", func(w *world) {
 		t := w.t
 		w.probe().wantOutput("ok")
-		_, grown := w.History().After(0)
+		_, grown := w.probes.History().After(0)
 		w.script = hangs
 		time.AfterFunc(time.Second, func() {
-			execs := w.Execs()
-			want(t, "in flight", fmt.Sprint(len(execs), execs[0].Program, execs[0].Timeout), "1check1s")
+			execs := w.probes.Execs()
+			want(t, "in flight", fmt.Sprint(len(execs), execs[0].Command.Program, execs[0].Timeout), "1check1s")
 		})
 		w.probe().wantTimeout(timeouts.RanTooLong)
 		<-grown
-		p := w.Probes()[0]
+		p := w.probes.Probes()[0]
 		want(t, "runs and timeouts", [2]uint64{p.Runs, p.Timeouts}, [2]uint64{2, 1})
-		key := CountsKey{ContainerName{"shop", "app"}, config.Enforce}
-		want(t, "counts", w.Totals().Counts[key], Counts{Execs: 2, Timeouts: 1})
+		key := probes.CountsKey{ContainerName: probes.ContainerName{Namespace: "shop", Container: "app"}, Mode: config.Enforce}
+		want(t, "counts", w.probes.Totals().Counts[key], probes.Counts{Execs: 2, Timeouts: 1})
 
 		w.Prune()
-		want(t, "probes of a container that exists", len(w.Probes()), 1)
+		want(t, "probes of a container that exists", len(w.probes.Probes()), 1)
 		w.removed = true
 		w.Prune()
-		want(t, "left of one that is gone", len(w.Probes())+len(w.Totals().Counts), 0)
-		want(t, "the node's timeouts", w.Totals().Timeouts[Cause{config.Enforce, timeouts.RanTooLong}], 1)
+		want(t, "left of one that is gone", len(w.probes.Probes())+len(w.probes.Totals().Counts), 0)
+		want(t, "the node's timeouts", w.probes.Totals().Timeouts[probes.Cause{Mode: config.Enforce, Reason: timeouts.RanTooLong}], 1)
 	})
 	inBubble(t, "are bounded, and keep what repeats", func(w *world) {
 		t := w.t
 		w.probe()
 		w.probe()
 		w.script = hangs
-		for i := range 2 * remembered {
+		for i := range 2 * 256 {
 			w.send(time.Minute, w.encode("c1", 1, "once", fmt.Sprint(i)))
 		}
-		history, _ := w.History().After(0)
-		want(t, "timeouts", len(history), remembered)
-		want(t, "probes", len(w.Probes()), maxProbes)
-		want(t, "the first probe", w.Probes()[0].Program, "check")
+		history, _ := w.probes.History().After(0)
+		want(t, "timeouts", len(history), 256)
+		want(t, "probes", len(w.probes.Probes()), 16)
+		want(t, "the first probe", w.probes.Probes()[0].Program, "check")
 	})
 	inBubble(t, "of a container whose execs do not start", func(w *world) {
 		t := w.t
 		w.script = stuck
 		w.probe().wantTimeout(timeouts.NeverStarted)
-		want(t, "unstarted", fmt.Sprint(w.Unstarted(time.Minute), w.Unstarted(time.Hour)), "[shop/pod-c1/app] []")
+		want(t, "unstarted", fmt.Sprint(w.probes.Unstarted(time.Minute), w.probes.Unstarted(time.Hour)), "[shop/pod-c1/app] []")
 		settle(time.Hour)
-		want(t, "stalled with no further probe", w.Stalled("c1"), true)
+		want(t, "stalled with no further probe", w.probes.Stalled("c1"), true)
 		w.script = passes
 		w.probe()
-		want(t, "stalled after a start", w.Stalled("c1"), false)
+		want(t, "stalled after a start", w.probes.Stalled("c1"), false)
 	})
 }
 
@@ -108,16 +110,16 @@ func TestShortCircuit(t *testing.T) {
 		for id, code := range []codes.Code{codes.DeadlineExceeded, codes.DeadlineExceeded, codes.Aborted} {
 			want(t, "code", status.Code(send(fmt.Sprint(id)).err), code)
 		}
-		for range retries {
+		for range breaker.Retries {
 			want(t, "code of a retry", status.Code(send("2").after(0).err), codes.Aborted)
 		}
 		send("2").after(1550 * ms)
-		want(t, "held", w.Circuit().Held, 2)
+		want(t, "held", w.circuit.Status().Held, 2)
 
 		w.script = passes
 		send("0").wantOutput("ok")
 		send("1").wantOutput("ok")
-		want(t, "closed", w.Circuit().Opened.IsZero(), true)
+		want(t, "closed", w.circuit.Status().Opened.IsZero(), true)
 		want(t, "lines logged", w.logs.FilterMessageSnippet("the short circuit").Len(), 2)
 	})
 }
@@ -153,11 +155,11 @@ func TestErrorsThatCountAsFailures(t *testing.T) {
 		t := w.t
 		w.script, w.dead, w.settings.Mode, w.cri = stuck, true, config.Audit, criAnswers(ms, nil, notFound)
 		for range 3 {
-			for range 1 + retries {
+			for range 1 + breaker.Retries {
 				w.probe().wantCode(codes.NotFound)
 			}
 			settle(10 * time.Second)
 		}
-		want(t, "periods that would have failed", w.Probes()[0].Timeouts, 2)
+		want(t, "periods that would have failed", w.probes.Probes()[0].Timeouts, 2)
 	})
 }

@@ -16,6 +16,7 @@ import (
 
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/pods"
+	"github.com/criguard/criguard/shim/internal/probes"
 	"github.com/criguard/criguard/shim/internal/probestats"
 	"github.com/criguard/criguard/timeouts"
 )
@@ -56,7 +57,7 @@ func TestCircuitHoldsOnlyWhatWouldRestart(t *testing.T) {
 			w.setPod(test.container, nil)
 			w.openCircuit()
 			want(w.t, "code", status.Code(w.probe().err), test.want)
-			want(w.t, "open", !w.Circuit().Opened.IsZero(), test.want == codes.Aborted)
+			want(w.t, "open", !w.circuit.Status().Opened.IsZero(), test.want == codes.Aborted)
 		})
 	}
 	inBubble(t, "a shared command, where the timing tells", func(w *world) {
@@ -93,7 +94,7 @@ func TestEvents(t *testing.T) {
 			w.probe()
 		}, "ExecProbeWouldTimeOut: "},
 		"by hand":       {func(w *world) { w.send(time.Minute, w.encode("c1", 1, "other")) }, ""},
-		"back-pressure": {func(w *world) { leaveStuckStarts(w, streakLength); w.probe() }, `ExecProbeDelayed: criguard delays the probe "check"`},
+		"back-pressure": {func(w *world) { leaveStuckStarts(w, maxOpen); w.probe() }, `ExecProbeDelayed: criguard delays the probe "check"`},
 		"the circuit":   {(*world).openCircuit, "ProbeShortCircuitOpen: "},
 		"a held one":    {(*world).openCircuit, "ExecProbeTimeoutHeld: "},
 	} {
@@ -121,7 +122,7 @@ func TestMissingProgram(t *testing.T) {
 			broken := script{starts: never, exits: never, done: ms, err: status.Error(codes.Unknown, cause)}
 			w.script = broken
 			w.probe().wantCode(codes.Unknown)
-			want(w.t, "missing", w.Probes()[0].Missing, true)
+			want(w.t, "missing", w.probes.Probes()[0].Missing, true)
 			time.Sleep(time.Second)
 			w.script = passes
 			w.hook()
@@ -134,7 +135,7 @@ func TestMissingProgram(t *testing.T) {
 			want(w.t, "for kubelet", w.probe().wantOutput("").GetExitCode(), notFoundStatus)
 			w.script = passes
 			w.probe()
-			want(w.t, "missing after a run", w.Probes()[0].Missing, false)
+			want(w.t, "missing after a run", w.probes.Probes()[0].Missing, false)
 		})
 	}
 }
@@ -170,7 +171,7 @@ func TestForecastWhileTheProbeStillHangs(t *testing.T) {
 		w.setPod(corev1.Container{LivenessProbe: every(10)}, nil)
 		w.settings.Mode, w.script, w.cri = config.Audit, script{starts: 500 * ms, exits: 1500 * ms}, criAnswers(never, nil, nil)
 		for after, verdict := range map[time.Duration]probestats.Verdict{21 * time.Second: probestats.NoChange, 22 * time.Second: probestats.WouldRestart} {
-			time.AfterFunc(after, func() { want(w.t, fmt.Sprint("after ", after), w.Probes()[0].Forecasts[0].Verdict, verdict) })
+			time.AfterFunc(after, func() { want(w.t, fmt.Sprint("after ", after), w.probes.Probes()[0].Forecasts[0].Verdict, verdict) })
 		}
 		w.probe()
 	})
@@ -179,67 +180,78 @@ func TestForecastWhileTheProbeStillHangs(t *testing.T) {
 func TestStoredRecord(t *testing.T) {
 	inBubble(t, "is taken up whole, without arguments", func(w *world) {
 		t := w.t
-		w.opts.ShowArgs = true
+		w.boot(true)
 		w.setPod(corev1.Container{LivenessProbe: every(10)}, nil)
 		w.probe()
 		w.openCircuit()
-		data, err := w.Store()
+		data, err := w.probes.Store()
 		for _, seamless := range []bool{true, false} {
 			next := newWorld(t)
 			next.shortCircuit = w.shortCircuit
-			if err != nil || next.Restore(data, seamless) != nil {
+			if err != nil || next.probes.Restore(data, seamless) != nil {
 				t.Fatal(err)
 			}
-			history, _ := next.History().After(0)
+			history, _ := next.probes.History().After(0)
 			want(t, "timeouts", len(history), 3)
 			want(t, "an argument is stored", strings.Contains(fmt.Sprint(string(data), history[0].Err.Detail), "secret"), false)
-			want(t, "the circuit is open", !next.Circuit().Opened.IsZero(), seamless)
-			for i, p := range next.Probes() {
-				want(t, "the same", reflect.DeepEqual(p.Summary, w.Probes()[i].Summary) && p.Workload == "Pod/web", true)
+			want(t, "the circuit is open", !next.circuit.Status().Opened.IsZero(), seamless)
+			for i, p := range next.probes.Probes() {
+				want(t, "the same", reflect.DeepEqual(p.Summary, w.probes.Probes()[i].Summary) && p.Workload == "Pod/web", true)
 			}
 			// The view has yet to list the pods.
 			next.probe().wantOutput("ok")
-			want(t, "after another run", fmt.Sprint(len(next.Probes()), next.Probes()[3].Workload), "4Pod/web")
+			want(t, "after another run", fmt.Sprint(len(next.probes.Probes()), next.probes.Probes()[3].Workload), "4Pod/web")
 		}
 	})
 	inBubble(t, "is bounded", func(w *world) {
 		for i := range 100 {
 			w.send(time.Minute, w.encode(fmt.Sprint(i, strings.Repeat("x", 30_000)), 1, "check"))
 		}
-		data, err := w.Store()
-		if err != nil || len(data) > MaxStored || !strings.Contains(string(data), `"containerID":"99x`) || strings.Contains(string(data), `"containerID":"0x`) {
-			w.t.Errorf("want the latest probes in at most %d bytes, got %d (%v)", MaxStored, len(data), err)
+		data, err := w.probes.Store()
+		if err != nil || len(data) > probes.MaxStored || !strings.Contains(string(data), `"containerID":"99x`) || strings.Contains(string(data), `"containerID":"0x`) {
+			w.t.Errorf("want the latest probes in at most %d bytes, got %d (%v)", probes.MaxStored, len(data), err)
 		}
 	})
 	inBubble(t, "of version 1 stays readable", func(w *world) {
-		data, err := os.ReadFile("testdata/record.v1.json")
-		if err != nil || w.Restore(data, true) != nil {
+		data, err := os.ReadFile("../probes/testdata/record.v1.json")
+		if err != nil || w.probes.Restore(data, true) != nil {
 			w.t.Fatal(err)
 		}
 		w.setPod(corev1.Container{LivenessProbe: every(10)}, nil)
 		w.probe()
-		history, _ := w.History().After(0)
-		p := w.Probes()[0]
-		want(w.t, "the probe", fmt.Sprint(len(w.Probes()), p.Runs, p.Timeouts, p.EnforcedInARow, p.Forecasts), "1 3 1 6 [{{liveness 10s 3} would_restart false}]")
+		history, _ := w.probes.History().After(0)
+		p := w.probes.Probes()[0]
+		want(w.t, "the probe", fmt.Sprint(len(w.probes.Probes()), p.Runs, p.Timeouts, p.EnforcedInARow, p.Forecasts), "1 3 1 6 [{{liveness 10s 3} would_restart false}]")
 		want(w.t, "the timeout", history[0].Err.Summary(), `liveness probe "check" timed out`)
 	})
 }
 
 func FuzzRestore(f *testing.F) {
-	data, err := os.ReadFile("testdata/record.v1.json")
+	data, err := os.ReadFile("../probes/testdata/record.v1.json")
 	if err != nil {
 		f.Fatal(err)
 	}
 	f.Add(data)
 	f.Fuzz(func(t *testing.T, data []byte) {
 		w := newWorld(t)
-		if w.Restore(data, true) != nil {
+		if w.probes.Restore(data, true) != nil {
 			return
 		}
-		w.Probes()
-		w.Circuit()
-		if _, err := w.Store(); err != nil {
+		w.probes.Probes()
+		w.circuit.Status()
+		if _, err := w.probes.Store(); err != nil {
 			t.Error(err)
+		}
+	})
+}
+
+func TestRecordingDelaysNoAnswer(t *testing.T) {
+	inBubble(t, "an event that blocks", func(w *world) {
+		w.script, w.eventsBlock = hangs, make(chan struct{})
+		defer close(w.eventsBlock)
+		w.setPod(corev1.Container{LivenessProbe: every(10)}, nil)
+		for range 2 {
+			w.probe().wantTimeout(timeouts.RanTooLong).after(1550 * ms)
 		}
 	})
 }

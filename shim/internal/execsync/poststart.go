@@ -7,6 +7,7 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/criguard/criguard/runtime/clock"
 	"github.com/criguard/criguard/runtime/rescue"
 )
 
@@ -19,13 +20,13 @@ var errGraceOver = status.Error(codes.Aborted, "criguard: the pod was deleted, a
 
 // untilGraceEnds returns a context that ends with errGraceOver if the call is the
 // postStart hook of a deleted pod, when that pod's grace period does.
-func (c *call) untilGraceEnds(ctx context.Context) (context.Context, context.CancelFunc) {
+func (h *Handler) untilGraceEnds(ctx context.Context, c *call) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	rescue.Go(func() {
-		for pause(ctx, deletionInterval) {
-			pod := c.opts.Pods.Pod(c.container.Pod)
-			if pod.IsPostStart(c.container.Name, c.key) && reached(time.Now(), pod.GraceEnds) && !c.opts.Control.Bypassed() {
-				c.logger().Warn("failing the postStart hook of a deleted pod, as its grace period is over")
+		for clock.Sleep(ctx, deletionInterval) {
+			pod := h.opts.Pods.Pod(c.Container.Pod)
+			if pod.IsPostStart(c.Container.Name, c.Key) && reached(time.Now(), pod.GraceEnds) && !h.opts.Control.Bypassed() {
+				h.logger(c).Warn("failing the postStart hook of a deleted pod, as its grace period is over")
 				cancel(errGraceOver)
 			}
 		}

@@ -8,37 +8,45 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
+	"github.com/criguard/criguard/runtime/clock"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/process"
 	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/describe"
 	"github.com/criguard/criguard/shim/internal/journal"
+	"github.com/criguard/criguard/shim/internal/leftovers"
+	"github.com/criguard/criguard/shim/internal/probes"
+	"github.com/criguard/criguard/shim/internal/probestats"
 )
 
 const (
-	// recordLife is how long after its deadline a forwarded exec is still looked
-	// for. It has no tag, and with time its pids may come to mean other processes.
+	// recordLife is how long after its time a record of processes is still acted
+	// on. They may have no tag, and with time their pids may come to mean others.
 	recordLife     = 30 * time.Second
 	lookupInterval = 250 * time.Millisecond
 )
 
-// Recover takes up the execs of a criguard that has gone, and holds them to their
-// deadlines. It does not block. An exec that criguard started has no other timer,
-// so this is needed under the bypass too.
+// Recover takes up the execs of an earlier criguard, and what they have left. It does
+// not block. An exec that criguard started has no other timer, so this is needed
+// under the bypass too.
 func (h *Handler) Recover(ctx context.Context) {
 	for _, orphan := range h.opts.Runtime.Orphans() {
 		h.background.Go(ctx, func(ctx context.Context) { h.resume(ctx, orphan) })
 	}
-	for _, record := range h.opts.Journal.Others(journal.Exec) {
-		if !record.Orphaned() {
+	for _, record := range h.opts.Journal.Others(journal.Exec, journal.Overdue, journal.Spared) {
+		// A predecessor that has handed over still answers its own calls, but follows nothing that they leave.
+		if !record.Orphaned() && (record.Kind == journal.Exec || !h.opts.Journal.FromPredecessor(record)) {
 			continue
 		}
-		// As ours it is taken up once, and again if we crash too.
-		entry := h.opts.Journal.Entry(journal.Exec)
-		if entry.Set(record.Content); !h.opts.Journal.Drop(record) {
-			entry.Remove()
+		entry := h.opts.Journal.Adopt(record)
+		if entry == nil {
 			continue
 		}
 		h.background.Go(ctx, func(ctx context.Context) {
+			if record.Kind != journal.Exec {
+				h.resumeLeftovers(ctx, record, entry)
+				return
+			}
 			defer entry.Remove()
 			h.resume(ctx, h.forwardedOrphan(record.Content))
 		})
@@ -48,9 +56,9 @@ func (h *Handler) Recover(ctx context.Context) {
 func (h *Handler) forwardedOrphan(record journal.Content) process.OrphanedExec {
 	from := record.Checkpoint
 	return process.OrphanedExec{
-		ContainerID: record.Container, Checkpoint: from, Timeout: record.Time.Until() - from.NotBefore.Until(),
+		ContainerID: record.Container, Checkpoint: from, Timeout: record.Time.Until() - from.NotBefore.Until(), CallerDeadline: from.NotBefore,
 		Resume: func(c *index.Container) (process.Process, error) {
-			if c == nil || record.Time.Until() < -recordLife || h.opts.Control.Bypassed() || h.opts.Control.Settings(c).Mode != config.Enforce {
+			if c == nil || !h.stillHolds(c, record) {
 				return nil, errors.New("it is left to the runtime")
 			}
 			return h.opts.Runtime.Resume(c, from)
@@ -58,6 +66,12 @@ func (h *Handler) forwardedOrphan(record journal.Content) process.OrphanedExec {
 	}
 }
 
+// stillHolds reports whether the processes of a record may be killed on the strength of it.
+func (h *Handler) stillHolds(c *index.Container, record journal.Content) bool {
+	return record.Time.Until() >= -recordLife && !h.opts.Control.Bypassed() && h.opts.Control.Settings(c).Mode == config.Enforce
+}
+
+// resume holds an exec to its deadline. There is no caller to answer, and no probe to record.
 func (h *Handler) resume(ctx context.Context, orphan process.OrphanedExec) {
 	var container *index.Container
 	if orphan.Timeout != 0 {
@@ -71,17 +85,36 @@ func (h *Handler) resume(ctx context.Context, orphan process.OrphanedExec) {
 		return
 	}
 	if container == nil {
-		h.releaseProcess(ctx, p)
+		h.release(ctx, p)
 		return
 	}
-	e := newExec(&call{
-		Handler: h, arrived: orphan.Checkpoint.NotBefore.Time(), container: container, settings: h.opts.Control.Settings(container), timeout: orphan.Timeout,
+	c := &call{
+		Call:     probes.Call{Container: container, Arrived: orphan.Checkpoint.NotBefore.Time(), Timeout: orphan.Timeout, Key: probestats.Key(orphan.Probe)},
+		settings: h.opts.Control.Settings(container),
+	}
+	c.Pod = h.opts.Pods.Pod(container.Pod)
+	c.forkTags = h.forkTags(container, c.settings)
+	if orphan.CallerDeadline != 0 {
+		c.callerDeadline = time.Now().Add(orphan.CallerDeadline.Until())
+	}
+	e := &exec{handler: h, call: c, caller: context.WithoutCancel(ctx), told: answered, process: p, preventStart: func() {}}
+	defer e.release(ctx)
+	e.run(ctx)
+}
+
+func (h *Handler) resumeLeftovers(ctx context.Context, record journal.Record, entry *journal.Entry) {
+	c, err := h.awaitContainer(record.Container)
+	if err != nil {
+		return
+	}
+	if c == nil || record.Kind == journal.Overdue && !h.stillHolds(c, record.Content) {
+		entry.Remove()
+		return
+	}
+	settings := h.opts.Control.Settings(c)
+	h.opts.Leftovers.Resume(ctx, c, record, entry, leftovers.Overdue{
+		Settings: settings, ForkTags: h.forkTags(c, settings), Log: describe.Logger(h.opts.Log, c, ""),
 	})
-	// There is no caller to answer, and no probe to record.
-	e.answered.Do(func() {})
-	e.orphaned = true
-	e.findForkTags()
-	e.run(ctx, ctx, p)
 }
 
 // awaitContainer waits for a runtime that is away too. It returns nil if the
@@ -92,18 +125,8 @@ func (h *Handler) awaitContainer(id string) (container *index.Container, err err
 		if err == nil || status.Code(err) == codes.NotFound || errors.Is(err, index.ErrNotRunning) {
 			return container, nil
 		}
-		if !pause(h.stopping, lookupInterval) {
+		if !clock.Sleep(h.stopping, lookupInterval) {
 			return nil, err
 		}
-	}
-}
-
-// pause reports false if ctx ends first.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return ctx.Err() == nil
-	case <-ctx.Done():
-		return false
 	}
 }

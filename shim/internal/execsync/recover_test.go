@@ -52,7 +52,7 @@ func TestRecoverAnExecOfOurs(t *testing.T) {
 			settle(time.Minute)
 			want(t, "killed after", time.Duration(p.killed.Load()), test.killed)
 			want(t, "released", p.released.Load(), true)
-			want(t, "probes on record", len(w.Probes()), 0)
+			want(t, "probes on record", len(w.probes.Probes()), 0)
 		})
 	}
 }

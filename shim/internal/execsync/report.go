@@ -1,104 +1,109 @@
 package execsync
 
 import (
-	"strings"
 	"time"
 
 	"go.uber.org/zap"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
-	"github.com/criguard/criguard/runtime/index"
-	"github.com/criguard/criguard/runtime/process"
-	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/internal/breaker"
-	"github.com/criguard/criguard/shim/internal/probestats"
+	"github.com/criguard/criguard/shim/internal/describe"
+	"github.com/criguard/criguard/shim/internal/leftovers"
 	"github.com/criguard/criguard/timeouts"
 )
 
-// This file makes the typed error, whose detail is a protobuf message.
-
-// A status travels in a header, and many gRPC clients take no more than 8 KiB.
-const (
-	maxProcesses    = 16
-	maxArgsBytes    = 128
-	maxCommandBytes = 256
-)
+// maxProcesses keeps the typed error small: many gRPC clients take no more than 8 KiB of status.
+const maxProcesses = 16
 
 // finding is what was seen of an exec that criguard fails, or would.
 type finding struct {
-	reason  timeouts.Reason
-	started time.Time // zero if not seen
-	processSnapshot
-	kill killState
+	reason timeouts.Reason
+	// started is zero if the start was not seen.
+	started   time.Time
+	diagnosis diagnosis
+	fate      leftovers.Fate
 	// These go with CannotRun.
 	runtimeError   string
 	programMissing bool
 }
 
-// killState is what has become of an exec's processes.
-type killState int
+// diagnosis is an exec's processes at one moment: how many there are, and the oldest of them.
+type diagnosis struct {
+	count     int
+	processes []*criguardv1.Process
+}
 
-const (
-	nothingToKill killState = iota
-	killComplete
-	killPending
-	killLeftToRuntime
-)
+// processFinder returns an exec's processes, oldest first. With an error it may return some of them.
+type processFinder interface {
+	Processes() ([]proc.Process, error)
+}
 
-// report logs a timeout and adds it to the history.
-func (c *call) report(f finding) *timeouts.Error {
+// diagnose returns nothing if reading the processes takes longer than wait. Reading their arguments can block for good.
+func (h *Handler) diagnose(c *call, finder processFinder, wait time.Duration) diagnosis {
+	read := make(chan diagnosis, 1)
+	rescue.Go(func() {
+		all, err := finder.Processes()
+		if err != nil {
+			h.logger(c).Warn("cannot tell all of the exec's processes", zap.Error(err))
+		}
+		d := diagnosis{count: len(all)}
+		for _, p := range all[:min(len(all), maxProcesses)] {
+			d.processes = append(d.processes, describe.Process(p, h.opts.ShowArgs))
+		}
+		read <- d
+	})
+	select {
+	case d := <-read:
+		return d
+	case <-time.After(wait):
+		return diagnosis{}
+	}
+}
+
+// timeoutError makes the typed error, and tells the short circuit of it.
+func (h *Handler) timeoutError(c *call, f finding) *timeouts.Error {
+	command := c.record.Command
 	detail := &criguardv1.ExecTimeout{
 		Reason:         criguardv1.Reason(criguardv1.Reason_value["REASON_"+string(f.reason)]),
-		Container:      DescribeContainer(c.container),
-		Pod:            DescribePod(c.container.Pod),
-		Name:           c.name,
-		ProgramMissing: f.programMissing,
-		Program:        program(c.request.GetCmd()),
-		Command:        c.command(),
-		Timeout:        durationpb.New(c.timeout),
-		Elapsed:        durationpb.New(time.Since(c.arrived)),
+		Container:      describe.Container(c.Container),
+		Pod:            describe.Pod(c.Container.Pod),
+		Name:           command.Name,
+		Program:        command.Program,
+		Command:        command.Args,
+		Timeout:        durationpb.New(c.Timeout),
+		Elapsed:        durationpb.New(time.Since(c.Arrived)),
+		Processes:      f.diagnosis.processes,
+		ProcessCount:   uint32(f.diagnosis.count),
 		RuntimeError:   f.runtimeError,
-		Hold:           describeHold(c.circuit.timeOut(c, f.reason)),
+		ProgramMissing: f.programMissing,
+		Hold:           describeHold(h.hold(c, f.reason)),
 	}
-	detail.Pod.Workload = c.workload
-	for _, kind := range c.kinds {
-		detail.ProbeKinds = append(detail.ProbeKinds, DescribeProbeKind(kind))
+	detail.Pod.Workload = command.Workload
+	for _, kind := range c.record.Kinds {
+		detail.ProbeKinds = append(detail.ProbeKinds, describe.ProbeKind(kind))
 	}
-	f.describeKill(detail)
-	if f.reason == timeouts.NeverStarted {
-		c.registry.noteStart(c, process.Starting)
-	}
+	describeFate(detail, f.fate)
 	if !f.started.IsZero() {
 		detail.Ran = durationpb.New(time.Since(f.started))
 	}
 	if before, now := c.throttledBefore, c.throttledSoFar(); before != nil && now != nil && *now >= *before {
 		detail.Throttled = durationpb.New(*now - *before)
 	}
-	if c.delay.length > 0 {
-		detail.Delay = &criguardv1.Delay{Cause: DescribeDelayCause(c.delay.cause), Length: durationpb.New(c.delay.length)}
+	if c.delayedBy != notDelayed {
+		detail.Delay = &criguardv1.Delay{Cause: c.delayedBy, Length: durationpb.New(c.waited)}
 	}
-	err := &timeouts.Error{Detail: detail}
-	message := "exec timed out"
-	if c.settings.Mode == config.Audit {
-		message = "exec would have timed out"
-	}
-	c.logger().Warn(message, zap.String("reason", string(f.reason)), zap.String("diagnosis", err.Error()))
-	c.timeoutEvent(err)
-	c.registry.timeout(c, err)
-	c.history.add(c, err)
-	return err
+	return &timeouts.Error{Detail: detail}
 }
 
-func (f finding) describeKill(detail *criguardv1.ExecTimeout) {
-	detail.Kill = map[killState]criguardv1.Kill{
-		killComplete:      criguardv1.Kill_KILL_COMPLETE,
-		killPending:       criguardv1.Kill_KILL_PENDING,
-		killLeftToRuntime: criguardv1.Kill_KILL_LEFT_TO_RUNTIME,
-	}[f.kill]
-	detail.ProcessCount, detail.Processes = uint32(len(f.all)), nil
-	for _, p := range f.processes {
-		detail.Processes = append(detail.Processes, DescribeProcess(p))
+func describeFate(detail *criguardv1.ExecTimeout, fate leftovers.Fate) {
+	detail.Kill = fate.Kill
+	detail.Spared = uint32(fate.Spared)
+	detail.ChildGrace = nil
+	if fate.Grace > 0 {
+		detail.ChildGrace = durationpb.New(fate.Grace)
 	}
 }
 
@@ -112,37 +117,4 @@ func describeHold(hold breaker.Hold, state breaker.State) *criguardv1.Hold {
 	case breaker.ShortCircuit:
 	}
 	return &criguardv1.Hold{Cause: cause, TimingOut: uint32(state.TimingOut), Probed: uint32(state.Probed)}
-}
-
-// DescribeContainer names c as the typed error does.
-func DescribeContainer(c *index.Container) *criguardv1.Container {
-	return &criguardv1.Container{Id: c.ID, Name: c.Name}
-}
-
-// DescribePod names p as the typed error does.
-func DescribePod(p index.Pod) *criguardv1.Pod {
-	return &criguardv1.Pod{Namespace: p.Namespace, Name: p.Name, Uid: p.UID}
-}
-
-// DescribeProbeKind names k as the typed error does.
-func DescribeProbeKind(k probestats.Kind) criguardv1.ProbeKind {
-	return criguardv1.ProbeKind(criguardv1.ProbeKind_value["PROBE_KIND_"+strings.ToUpper(string(k))])
-}
-
-// DescribeDelayCause names c as the typed error does.
-func DescribeDelayCause(c DelayCause) criguardv1.DelayCause {
-	return criguardv1.DelayCause(criguardv1.DelayCause_value["DELAY_CAUSE_"+strings.ToUpper(string(c))])
-}
-
-// DescribeProcess describes p as the typed error does.
-func DescribeProcess(p WaitingProcess) *criguardv1.Process {
-	return &criguardv1.Process{
-		Pid:         int32(p.PID),
-		ParentPid:   int32(p.Parent),
-		Program:     truncate(p.Name, maxNameBytes),
-		Args:        p.Args,
-		State:       p.State,
-		WaitingOn:   p.On,
-		WaitChannel: p.Channel,
-	}
 }

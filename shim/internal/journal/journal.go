@@ -78,7 +78,7 @@ func (j *Journal) Entry(kind Kind) *Entry {
 
 // Set makes or changes the record. Content that no name can hold removes it.
 func (e *Entry) Set(c Content) {
-	e.change(Record{Content: c, kind: e.kind, author: e.journal.self, number: e.number}.name())
+	e.change(Record{Content: c, Kind: e.kind, author: e.journal.self, number: e.number}.name())
 }
 
 // Remove removes the record.

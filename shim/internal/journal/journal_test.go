@@ -56,7 +56,7 @@ func TestTheNextReadsWhatWasLastSet(t *testing.T) {
 func TestFormat(t *testing.T) {
 	got, ok := parse("exec,_0a1b2c3d,700,5000,3,6100,_c0ffee,6000,_e1,812,6005,true")
 	want := Record{
-		kind: Exec, author: author{"0a1b2c3d", proc.ID{PID: 700, Start: 5000}}, number: 3,
+		Kind: Exec, author: author{"0a1b2c3d", proc.ID{PID: 700, Start: 5000}}, number: 3,
 		Content: Content{Time: 6100, Container: "c0ffee", Checkpoint: process.Checkpoint{NotBefore: 6000, Key: "e1", Leader: 812, Started: 6005, Exited: true}},
 	}
 	if !ok || got != want {
@@ -70,11 +70,11 @@ func TestCrashesAreCountedWithinTheWindowAndTheBoot(t *testing.T) {
 	gone := func(start proc.Ticks) author { return author{j.self.boot, proc.ID{PID: os.Getpid(), Start: start}} }
 	alive, _ := proc.Read(os.Getpid())
 	for _, r := range []Record{
-		{kind: Run, author: gone(1)},
-		{kind: Crash, author: gone(2), Content: Content{Time: proc.Now()}},
-		{kind: Crash, author: gone(3), Content: Content{Time: proc.Now() - 600}},
-		{kind: Run, author: gone(alive.Start)},
-		{kind: Run, author: author{boot: "earlier"}},
+		{Kind: Run, author: gone(1)},
+		{Kind: Crash, author: gone(2), Content: Content{Time: proc.Now()}},
+		{Kind: Crash, author: gone(3), Content: Content{Time: proc.Now() - 600}},
+		{Kind: Run, author: gone(alive.Start)},
+		{Kind: Run, author: author{boot: "earlier"}},
 	} {
 		if err := os.WriteFile(filepath.Join(dir, r.name()), nil, 0o600); err != nil {
 			t.Fatal(err)
@@ -90,7 +90,7 @@ func TestCrashesAreCountedWithinTheWindowAndTheBoot(t *testing.T) {
 }
 
 func FuzzParse(f *testing.F) {
-	f.Add(Record{kind: Exec, Content: longest}.name())
+	f.Add(Record{Kind: Exec, Content: longest}.name())
 	f.Add("run,_,0,0,0,0,_,0,_,0,0,false")
 	f.Add("stop,_a,1,2,3,4,_../x")
 	f.Fuzz(func(t *testing.T, name string) {

@@ -6,6 +6,7 @@ import (
 	"io/fs"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 
 	"go.uber.org/zap"
@@ -26,9 +27,13 @@ const (
 	Stop Kind = "stop"
 	// Exec is an enforced probe that was forwarded to the runtime. Its time is the earliest that its deadline can be.
 	Exec Kind = "exec"
+	// Overdue is a run whose children have yet to end. Its time is when they are to be killed.
+	Overdue Kind = "overdue"
+	// Spared is a run whose detached processes live. Its checkpoint's leader is the oldest of them.
+	Spared Kind = "spared"
 )
 
-// Content is what a record says. Only Exec has a checkpoint.
+// Content is what a record says. Only Exec, Overdue and Spared have a checkpoint.
 type Content struct {
 	Time       proc.Ticks
 	Container  string
@@ -38,7 +43,7 @@ type Content struct {
 // Record is one that is in the directory.
 type Record struct {
 	Content
-	kind   Kind
+	Kind   Kind
 	author author
 	number uint64
 }
@@ -63,12 +68,12 @@ func (r Record) name() string {
 	if !plain.MatchString(r.author.boot) || !plain.MatchString(r.Container) || !plain.MatchString(r.Checkpoint.Key) {
 		return ""
 	}
-	return strings.ReplaceAll(fmt.Sprintf(layout, r.kind, r.author.boot, r.author.process.PID, r.author.process.Start, r.number,
+	return strings.ReplaceAll(fmt.Sprintf(layout, r.Kind, r.author.boot, r.author.process.PID, r.author.process.Start, r.number,
 		r.Time, r.Container, r.Checkpoint.NotBefore, r.Checkpoint.Key, r.Checkpoint.Leader, r.Checkpoint.Started, r.Checkpoint.Exited), " ", ",")
 }
 
 func parse(name string) (r Record, ok bool) {
-	_, err := fmt.Sscan(strings.ReplaceAll(name, ",", " "), &r.kind, &r.author.boot, &r.author.process.PID, &r.author.process.Start, &r.number,
+	_, err := fmt.Sscan(strings.ReplaceAll(name, ",", " "), &r.Kind, &r.author.boot, &r.author.process.PID, &r.author.process.Start, &r.number,
 		&r.Time, &r.Container, &r.Checkpoint.NotBefore, &r.Checkpoint.Key, &r.Checkpoint.Leader, &r.Checkpoint.Started, &r.Checkpoint.Exited)
 	for _, text := range []*string{&r.author.boot, &r.Container, &r.Checkpoint.Key} {
 		*text = strings.TrimPrefix(*text, "_")
@@ -76,9 +81,9 @@ func parse(name string) (r Record, ok bool) {
 	return r, err == nil && r.name() == name
 }
 
-// Others returns the records of a kind that other processes have written since
+// Others returns the records of some kinds that other processes have written since
 // the machine booted. It removes those of earlier boots, and damaged ones.
-func (j *Journal) Others(kind Kind) []Record {
+func (j *Journal) Others(kinds ...Kind) []Record {
 	files, err := os.ReadDir(j.opts.Dir)
 	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		j.opts.Log.Error("cannot read what an earlier criguard had in flight", zap.Error(err))
@@ -90,7 +95,7 @@ func (j *Journal) Others(kind Kind) []Record {
 			j.opts.Log.Error("dropping a damaged record", zap.String("file", j.path(file.Name())), zap.Error(os.Remove(j.path(file.Name()))))
 		case r.author.boot != j.self.boot:
 			j.Drop(r)
-		case r.kind == kind && r.author != j.self:
+		case slices.Contains(kinds, r.Kind) && r.author != j.self:
 			records = append(records, r)
 		}
 	}
@@ -100,4 +105,21 @@ func (j *Journal) Others(kind Kind) []Record {
 // Drop removes another process's record, and reports whether it was this call that did.
 func (j *Journal) Drop(r Record) bool {
 	return os.Remove(j.path(r.name())) == nil
+}
+
+// FromPredecessor reports whether a record's author has gone, or is older than this process.
+func (j *Journal) FromPredecessor(r Record) bool {
+	return r.author.process.Start < j.self.process.Start || r.Orphaned()
+}
+
+// Adopt makes another process's record this one's, so that it is taken up once, and
+// again after another crash. It returns nil if some other process was first.
+func (j *Journal) Adopt(r Record) *Entry {
+	entry := j.Entry(r.Kind)
+	entry.Set(r.Content)
+	if !j.Drop(r) {
+		entry.Remove()
+		return nil
+	}
+	return entry
 }

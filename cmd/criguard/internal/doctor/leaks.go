@@ -51,7 +51,7 @@ func readContainerProcesses(c *index.Container, processes map[int]proc.Process) 
 				return nil, err
 			}
 		}
-		if h.pipes[pid], err = proc.PipeEnds(pid); err != nil && !errors.Is(err, proc.ErrGone) {
+		if h.pipes[pid], err = proc.PipeEnds(pid, 0); err != nil && !errors.Is(err, proc.ErrGone) {
 			return nil, err
 		}
 	}

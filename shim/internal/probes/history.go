@@ -1,4 +1,4 @@
-package execsync
+package probes
 
 import (
 	"slices"
@@ -7,6 +7,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/timeouts"
 )
@@ -38,9 +39,9 @@ func newHistory() *History {
 	return &History{grown: make(chan struct{})}
 }
 
-// History returns the handler's timeouts.
-func (h *Handler) History() *History {
-	return h.history
+// History returns the latest timeouts.
+func (r *Recorder) History() *History {
+	return r.history
 }
 
 // After returns the timeouts with a higher sequence number, oldest first, and
@@ -51,36 +52,37 @@ func (h *History) After(sequence uint64) ([]Timeout, <-chan struct{}) {
 	return slices.DeleteFunc(slices.Clone(h.timeouts), func(t Timeout) bool { return t.Sequence <= sequence }), h.grown
 }
 
-func (h *History) add(c *call, err *timeouts.Error) {
+func (h *History) add(e *Exec, err *timeouts.Error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if len(h.timeouts) == remembered {
 		h.timeouts = slices.Delete(h.timeouts, 0, 1)
 	}
 	h.sequence++
-	c.sequence = h.sequence
-	h.timeouts = append(h.timeouts, Timeout{Sequence: h.sequence, Time: time.Now(), Mode: c.settings.Mode, Kind: c.kind, Err: err})
+	e.sequence = h.sequence
+	h.timeouts = append(h.timeouts, Timeout{Sequence: h.sequence, Time: time.Now(), Mode: e.Mode, Kind: e.Kind, Err: err})
 	close(h.grown)
 	h.grown = make(chan struct{})
 }
 
-// amend records how the kill of a timeout that was answered earlier has ended.
-func (h *History) amend(c *call, f finding) {
+// Amend lets change say, on a copy of an exec's timeout, what has become of its processes since the answer.
+func (h *History) Amend(e *Exec, change func(*criguardv1.ExecTimeout)) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	i := slices.IndexFunc(h.timeouts, func(t Timeout) bool { return t.Sequence == c.sequence })
+	i := slices.IndexFunc(h.timeouts, func(t Timeout) bool { return t.Sequence == e.sequence })
 	if i < 0 {
 		return
 	}
 	detail := proto.CloneOf(h.timeouts[i].Err.Detail)
-	f.describeKill(detail)
+	change(detail)
 	h.timeouts[i].Err = &timeouts.Error{Detail: detail}
 }
 
 func (h *History) restore(timeouts []Timeout) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.timeouts = timeouts; len(timeouts) > 0 {
+	h.timeouts = timeouts
+	if len(timeouts) > 0 {
 		h.sequence = timeouts[len(timeouts)-1].Sequence
 	}
 }

@@ -1,4 +1,4 @@
-package execsync
+package probes
 
 import (
 	"path"
@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	"mvdan.cc/sh/v3/syntax"
+
+	"github.com/criguard/criguard/shim/internal/describe"
 )
 
 const (
@@ -26,12 +28,12 @@ var (
 )
 
 // commandName returns the name of the script or program that a command is for,
-// where program may name only the shell around it. It never returns an argument.
+// where its program may name only the shell around it. It never returns an argument.
 func commandName(command []string) string {
 	if name := innerName(command, maxShells); name != "" {
 		return name
 	}
-	return program(command)
+	return describe.Program(command)
 }
 
 // innerName returns nothing if it cannot tell.
@@ -45,7 +47,7 @@ func innerName(words []string, depth int) string {
 		}
 	}
 	if len(words) == 0 || !slices.Contains(shellNames, path.Base(words[0])) {
-		return program(words)
+		return describe.Program(words)
 	}
 	inline := false
 	for i := 1; i < len(words); i++ {
@@ -59,7 +61,7 @@ func innerName(words []string, depth int) string {
 				i++
 			}
 		case !inline:
-			return program(words[i:])
+			return describe.Program(words[i:])
 		case depth > 0 && len(word) <= maxScriptBytes:
 			return scriptName(word, depth-1)
 		default:

@@ -1,4 +1,4 @@
-package execsync
+package probes
 
 import (
 	"strings"
@@ -39,7 +39,7 @@ func FuzzCommandName(f *testing.F) {
 	f.Add("-c", "A=1 timeout 5 sh -c 'check | cat'")
 	f.Add("-o", "")
 	f.Fuzz(func(t *testing.T, option, script string) {
-		if name := commandName([]string{"sh", option, script}); name == "" || len(name) > maxNameBytes || !utf8.ValidString(name) {
+		if name := commandName([]string{"sh", option, script}); name == "" || len(name) > 64 || !utf8.ValidString(name) {
 			t.Errorf("got %q", name)
 		}
 	})

@@ -1,11 +1,18 @@
-package execsync
+package probes
 
 import (
 	"strings"
 
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/probestats"
+	"github.com/criguard/criguard/timeouts"
 )
+
+// Cause is a kind of timeout.
+type Cause struct {
+	Mode   config.Mode
+	Reason timeouts.Reason
+}
 
 // ContainerName is the containers of one name in one namespace.
 type ContainerName struct {
@@ -34,26 +41,26 @@ type ResultsKey struct {
 // Results counts runs by what came of them, or in audit would have.
 type Results [probestats.Abandoned + 1]uint64
 
-func (c *call) countsKey() CountsKey {
-	return CountsKey{ContainerName{c.container.Pod.Namespace, c.container.Name}, c.settings.Mode}
+func (e *Exec) countsKey() CountsKey {
+	return CountsKey{ContainerName{e.Container.Pod.Namespace, e.Container.Name}, e.Mode}
 }
 
 // count needs the lock.
-func (r *registry) count(c *call, more Counts) {
-	counts := r.counts[c.countsKey()]
-	r.counts[c.countsKey()] = Counts{counts.Execs + more.Execs, counts.Timeouts + more.Timeouts}
+func (r *Recorder) count(e *Exec, more Counts) {
+	counts := r.counts[e.countsKey()]
+	r.counts[e.countsKey()] = Counts{counts.Execs + more.Execs, counts.Timeouts + more.Timeouts}
 }
 
 // countResult needs the lock. It counts only the probes of a pod's spec.
-func (r *registry) countResult(c *call, result probestats.Result) {
-	if len(c.kinds) == 0 {
+func (r *Recorder) countResult(e *Exec, result probestats.Result) {
+	if len(e.Kinds) == 0 {
 		return
 	}
-	kinds := make([]string, len(c.kinds))
-	for i, kind := range c.kinds {
+	kinds := make([]string, len(e.Kinds))
+	for i, kind := range e.Kinds {
 		kinds[i] = string(kind)
 	}
-	key := ResultsKey{c.countsKey(), c.workload, strings.Join(kinds, "+")}
+	key := ResultsKey{e.countsKey(), e.Command.Workload, strings.Join(kinds, "+")}
 	results := r.results[key]
 	results[result]++
 	r.results[key] = results

@@ -68,7 +68,7 @@ func TestEndings(t *testing.T) {
 			want(t, "killed after", time.Duration(p.killed.Load()), test.killed)
 			want(t, "released", p.released.Load(), test.script.done != never || test.killed > 0)
 			want(t, "calls to CRI", len(w.forwarded), 0)
-			want(t, "in flight", w.Totals().InFlight, 0)
+			want(t, "in flight", w.probes.Totals().InFlight, 0)
 		})
 	}
 }
@@ -94,17 +94,29 @@ func TestAfterTheCall(t *testing.T) {
 		settle(1300 * ms)
 		want(t, "killed", p.killed.Load() > 0, true)
 	})
-	inBubble(t, "a caller that leaves does not end the command early", func(w *world) {
-		t := w.t
-		w.script = hangs
-		w.await(time.Hour, func(ctx context.Context) proxy.Reply {
-			ctx, cancel := context.WithCancel(ctx)
-			time.AfterFunc(600*ms, cancel)
-			return w.Handle(ctx, w.encode("c1", 1, "check"), w.forward)
-		}).wantCode(codes.Canceled).after(600 * ms)
-		settle(time.Minute)
-		want(t, "killed after", time.Duration(w.started()[0].killed.Load()), 1550*ms)
-	})
+	for name, test := range map[string]struct {
+		backstop       bool
+		leaves, killed time.Duration
+	}{
+		"a caller that leaves ends the command, as on containerd": {false, 600 * ms, 600 * ms},
+		"and one that starts only afterwards":                     {false, 490 * ms, 515 * ms},
+		"but not where the runtime would let it run":              {true, 600 * ms, 300550 * ms},
+	} {
+		inBubble(t, name, func(w *world) {
+			t := w.t
+			w.script = hangs
+			w.script.backstop = test.backstop
+			w.await(time.Hour, func(ctx context.Context) proxy.Reply {
+				ctx, cancel := context.WithCancel(ctx)
+				time.AfterFunc(test.leaves, cancel)
+				return w.Handle(ctx, w.encode("c1", 300, "check"), w.forward)
+			}).wantCode(codes.Canceled).after(test.leaves)
+			settle(time.Hour)
+			want(t, "killed after", time.Duration(w.started()[0].killed.Load()), test.killed)
+			want(t, "counted as a timeout", w.probes.Probes()[0].Timeouts == 1, test.backstop)
+			want(t, "in flight", w.probes.Totals().InFlight, 0)
+		})
+	}
 	for exits, killed := range map[time.Duration]time.Duration{never: 1550 * ms, time.Second: 0} {
 		inBubble(t, "the runtime restarts", func(w *world) {
 			t := w.t
@@ -119,13 +131,14 @@ func TestAfterTheCall(t *testing.T) {
 		t := w.t
 		w.script = script{starts: 4 * time.Second, exits: never, done: never, backstop: true}
 		w.send(3*time.Second, w.encode("c1", 100, "check")).wantTimeout(timeouts.NeverStarted)
-		w.HandOver()
+		w.Leave()
 		w.Shutdown(t.Context())
 		want(t, "killed", w.started()[0].killed.Load(), 0)
 	})
 	inBubble(t, "a shutdown leaves the command to the next criguard", func(w *world) {
 		t := w.t
 		w.script = script{exits: never, done: never}
+		time.AfterFunc(500*ms, w.Leave)
 		w.send(time.Second, w.encode("c1", 100, "check")).wantCode(codes.DeadlineExceeded)
 		w.shutDown()
 		want(t, "killed", w.started()[0].killed.Load(), 0)
@@ -211,7 +224,7 @@ func TestPanicIsAnsweredAndLeavesNoCommand(t *testing.T) {
 		t := w.t
 		w.run = func(process.Request) (process.Process, error) { panic("a bug") }
 		w.probe().wantCode(codes.Unknown)
-		want(t, "in flight", w.Totals().InFlight, 0)
+		want(t, "in flight", w.probes.Totals().InFlight, 0)
 	})
 	inBubble(t, "at the deadline", func(w *world) {
 		t := w.t
@@ -249,8 +262,8 @@ func TestSettings(t *testing.T) {
 		t := w.t
 		w.script = hangs
 		for _, show := range []bool{false, true} {
-			w.opts.ShowArgs = show
-			told := fmt.Sprint(w.probe().detail(), w.logs.All(), w.Probes())
+			w.boot(show)
+			told := fmt.Sprint(w.probe().detail(), w.logs.All(), w.probes.Probes())
 			want(t, "the argument shows", strings.Contains(told, "secret"), show)
 		}
 	})

@@ -1,9 +1,8 @@
-package execsync
+package probes
 
 import (
 	"encoding/json"
 	"fmt"
-	"maps"
 	"slices"
 	"time"
 
@@ -56,9 +55,9 @@ type storedTimeout struct {
 
 // Store returns the record, for a later criguard's Restore. If that would be too
 // large, the probes that ran longest ago are left out.
-func (h *Handler) Store() ([]byte, error) {
-	s := stored{Probes: h.registry.store()}
-	history, _ := h.history.After(0)
+func (r *Recorder) Store() ([]byte, error) {
+	s := stored{Probes: r.storeProbes(), Circuit: r.opts.Circuit.Store()}
+	history, _ := r.history.After(0)
 	for _, t := range history {
 		detail := proto.CloneOf(t.Err.Detail)
 		detail.Command = nil
@@ -71,9 +70,6 @@ func (h *Handler) Store() ([]byte, error) {
 		}
 		s.Timeouts = append(s.Timeouts, storedTimeout{t.Sequence, t.Time, t.Mode, t.Kind, wire})
 	}
-	h.circuit.mu.Lock()
-	s.Circuit = h.circuit.breaker.Store()
-	h.circuit.mu.Unlock()
 
 	slices.SortFunc(s.Probes, func(a, b storedProbe) int { return b.Arrived.Compare(a.Arrived) })
 	for ; ; s.Probes = s.Probes[:len(s.Probes)*3/4] {
@@ -86,24 +82,21 @@ func (h *Handler) Store() ([]byte, error) {
 	}
 }
 
-func (r *registry) store() (probes []storedProbe) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	for c := range maps.Values(r.containers) {
-		for _, p := range c.probes {
-			probes = append(probes, storedProbe{
-				ContainerID: c.ID, Container: c.Name, Namespace: c.Pod.Namespace, Pod: c.Pod.Name, PodUID: c.Pod.UID, Workload: p.command.Workload,
-				Key: p.key, Program: p.command.Program, Name: p.command.Name, Mode: p.command.Mode, Arrived: p.arrived,
-				HungIn: p.hungIn, Missing: p.missing, Record: p.record.Store(time.Now()),
-			})
-		}
-	}
+func (r *Recorder) storeProbes() (probes []storedProbe) {
+	r.eachProbe(func(p *probe) {
+		c := p.command.Container
+		probes = append(probes, storedProbe{
+			ContainerID: c.ID, Container: c.Name, Namespace: c.Pod.Namespace, Pod: c.Pod.Name, PodUID: c.Pod.UID, Workload: p.command.Workload,
+			Key: p.key, Program: p.command.Program, Name: p.command.Name, Mode: p.command.Mode, Arrived: p.arrived,
+			HungIn: p.hungIn, Missing: p.missing, Record: p.record.Store(time.Now()),
+		})
+	})
 	return probes
 }
 
 // Restore takes up a stored record, before the first call. The short circuit's
 // state, and the runs in flight, hold only if no call was missed, which seamless says.
-func (h *Handler) Restore(data []byte, seamless bool) error {
+func (r *Recorder) Restore(data []byte, seamless bool) error {
 	var s stored
 	if err := json.Unmarshal(data, &s); err != nil {
 		return err
@@ -116,13 +109,13 @@ func (h *Handler) Restore(data []byte, seamless bool) error {
 		}
 		history = append(history, Timeout{Sequence: t.Sequence, Time: t.Time, Mode: t.Mode, Kind: t.Kind, Err: &timeouts.Error{Detail: detail}})
 	}
-	h.history.restore(history)
+	r.history.restore(history)
 
-	h.registry.mu.Lock()
-	defer h.registry.mu.Unlock()
+	r.mu.Lock()
+	defer r.mu.Unlock()
 	for _, p := range s.Probes {
-		h.opts.Containers.Remember(p.ContainerID)
-		c := h.registry.probed(&index.Container{ID: p.ContainerID, Name: p.Container, Pod: index.Pod{Namespace: p.Namespace, Name: p.Pod, UID: p.PodUID}})
+		r.opts.Containers.Remember(p.ContainerID)
+		c := r.container(&index.Container{ID: p.ContainerID, Name: p.Container, Pod: index.Pod{Namespace: p.Namespace, Name: p.Pod, UID: p.PodUID}})
 		if len(c.probes) < maxProbes {
 			c.probes = append(c.probes, &probe{
 				key: p.Key, arrived: p.Arrived, hungIn: p.HungIn, missing: p.Missing, record: p.Record.Load(seamless),
@@ -131,10 +124,7 @@ func (h *Handler) Restore(data []byte, seamless bool) error {
 		}
 	}
 	if seamless {
-		h.circuit.mu.Lock()
-		defer h.circuit.mu.Unlock()
-		h.circuit.breaker = s.Circuit.Load()
-		h.circuit.logged.Opened = s.Circuit.Opened
+		r.opts.Circuit.Restore(s.Circuit)
 	}
 	return nil
 }

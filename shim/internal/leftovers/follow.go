@@ -1,0 +1,324 @@
+package leftovers
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/kill"
+	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/proctree"
+	"github.com/criguard/criguard/runtime/rescue"
+	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/journal"
+)
+
+// A finishing run is looked at after a tenth of the time that it has had, within these bounds.
+const minPoll, maxPoll = 20 * time.Millisecond, 250 * time.Millisecond
+
+// Overdue is an exec that has processes at its deadline.
+type Overdue struct {
+	Exec proctree.Exec
+	// ForkTags is nil unless eBPF is to find the exec's daemons.
+	ForkTags proctree.ForkTags
+	// Exited is true if the command did so in time, and only its output is still open.
+	Exited bool
+	// Inherited is true if an earlier criguard started it.
+	Inherited bool
+	Settings  config.Settings
+	// Copies is how many of the pod's probes have its command.
+	Copies int
+	// OverBudget is from its call's [Admission].
+	OverBudget bool
+	// CallerDeadline is zero if the caller has none.
+	CallerDeadline time.Time
+	Log            *zap.Logger
+}
+
+// Fate is what has become of a run's processes so far.
+type Fate struct {
+	Kill criguardv1.Kill
+	// Grace is how long its children may run on.
+	Grace time.Duration
+	// Spared is how many detached processes are left running.
+	Spared int
+}
+
+// Follower takes one overdue run through the rules.
+type Follower struct {
+	keeper  *Keeper
+	overdue Overdue
+	search  *search
+	// decided is closed once the children are finishing, or there are none left. done is closed last.
+	decided, done chan struct{}
+	decide        func()
+
+	// These are set by Follow, and then belong to the follower's goroutine.
+	run *Run
+	// began is when the children's grace did.
+	began time.Time
+	// leader is the main process as it was at the deadline, or zero if it had gone.
+	leader proc.Process
+	// held is nil unless that is stopped, and waits to reap its children.
+	held  *kill.Held
+	entry *journal.Entry
+
+	mu   sync.Mutex
+	fate Fate
+}
+
+// NewFollower does nothing to the exec until Follow is called.
+func (k *Keeper) NewFollower(p Probe, o Overdue) *Follower {
+	f := &Follower{keeper: k, overdue: o, search: k.newSearch(p, o), decided: make(chan struct{}), done: make(chan struct{})}
+	f.decide = sync.OnceFunc(func() { close(f.decided) })
+	return f
+}
+
+// Processes returns the exec's, oldest first. With an error it may return some of them.
+func (f *Follower) Processes() ([]proc.Process, error) {
+	all, _, err := f.search.read()
+	return all, err
+}
+
+// Follow returns once the main process can run no further statement, and goes on
+// in the background. When ctx ends, the children are left to the next criguard.
+// stopped is false if the main process could not be signalled.
+func (f *Follower) Follow(ctx context.Context, run *Run) (stopped bool) {
+	f.run = run
+	f.began = time.Now()
+	f.grant()
+	f.entry = f.keeper.journal.Entry(journal.Overdue)
+	f.entry.Set(overdueContent(run.probe, f.overdue, f.Fate().Grace))
+	err := f.stopLeader()
+	f.warn("cannot kill the exec's main process", err)
+	rescue.Go(func() { f.follow(ctx) })
+	return err == nil
+}
+
+// Decided is closed once the children have begun to finish, or the kill is over.
+func (f *Follower) Decided() <-chan struct{} {
+	return f.decided
+}
+
+// Done is closed once criguard is done with the run's processes.
+func (f *Follower) Done() <-chan struct{} {
+	return f.done
+}
+
+// Fate says what has become of the processes so far.
+func (f *Follower) Fate() Fate {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.fate
+}
+
+func (f *Follower) setFate(fate criguardv1.Kill) {
+	spared := f.search.sparedCount()
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.fate.Kill = fate
+	f.fate.Spared = spared
+}
+
+// grant applies rule 2. It does so under the keeper's lock, so that two runs cannot take one place.
+func (f *Follower) grant() {
+	o := f.overdue
+	run := terms{
+		copies: o.Copies, hook: f.run.probe.Key == 0, overBudget: o.OverBudget,
+		runtimeKillsGroup: o.Exec.HasOwnMonitor(), childGrace: o.Settings.ChildGrace,
+	}
+	if !o.CallerDeadline.IsZero() {
+		run.callerLeft = new(time.Until(o.CallerDeadline))
+	}
+	f.keeper.mu.Lock()
+	defer f.keeper.mu.Unlock()
+	f.begin(grace(count(f.keeper.record(f.run.probe).runs), run))
+}
+
+// begin gives the children their grace, which may be none.
+func (f *Follower) begin(grace time.Duration) {
+	next := dying
+	f.fate = Fate{Kill: criguardv1.Kill_KILL_PENDING}
+	if grace > 0 {
+		next = finishing
+		f.fate = Fate{Kill: criguardv1.Kill_KILL_CHILDREN_FINISHING, Grace: grace}
+	}
+	f.run.update(func(s *runState) {
+		s.stage = next
+		s.search = f.search
+		s.started = f.overdue.Exec.NotAfter.Time()
+		s.until = time.Now().Add(grace)
+	})
+}
+
+// stopLeader is rule 1. The main process is held if it can be, so that it outlives its children and reaps them.
+func (f *Follower) stopLeader() error {
+	leader, err := f.overdue.Exec.ReadLeader()
+	if errors.Is(err, proc.ErrGone) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	f.leader = leader
+	// The resident runner reaps the orphans.
+	if f.tracing() && !f.overdue.Exec.Resident {
+		f.held, err = kill.Hold(leader)
+		if err == nil || errors.Is(err, proc.ErrGone) {
+			return nil
+		}
+		f.warn(fellBack, err)
+	}
+	return kill.Signal(leader, unix.SIGKILL)
+}
+
+// follow is the life of the run's processes from the deadline on.
+func (f *Follower) follow(ctx context.Context) {
+	defer close(f.done)
+	defer f.decide()
+	defer f.settle()
+	children, known := f.children()
+	switch {
+	case len(children) == 0 && known:
+		f.withdrawGrace()
+		f.killAll(ctx, false)
+	case f.run.state().stage == dying:
+		f.killAll(ctx, true)
+	default:
+		f.setFate(criguardv1.Kill_KILL_CHILDREN_FINISHING)
+		f.decide()
+		f.closeLeadersFiles(ctx)
+		f.letFinish(ctx, children)
+	}
+}
+
+// letFinish waits for the children, and kills what is left when their time is up.
+func (f *Follower) letFinish(ctx context.Context, children []proc.Process) {
+	graceOver := time.NewTimer(time.Until(f.run.state().until))
+	defer graceOver.Stop()
+	for {
+		select {
+		case <-graceOver.C:
+			f.killAll(ctx, true)
+			return
+		case <-f.run.evicted:
+			f.killAll(ctx, true)
+			return
+		case <-f.keeper.leaving:
+			f.leave(ctx)
+			return
+		case <-ctx.Done():
+			f.leave(ctx)
+			return
+		case unheld := <-f.run.unhold:
+			f.endLeader(ctx)
+			close(unheld)
+		case <-time.After(min(max(time.Since(f.began)/10, minPoll), maxPoll)):
+		}
+		if f.keeper.control.Bypassed() {
+			f.giveUp(ctx)
+			return
+		}
+		// The container's processes are read again only once all that are known have gone.
+		if slices.ContainsFunc(children, proc.Process.Runs) {
+			continue
+		}
+		var known bool
+		if children, known = f.children(); len(children) == 0 && known {
+			f.endLeader(ctx)
+			f.setFate(criguardv1.Kill_KILL_CHILDREN_FINISHED)
+			f.run.update(func(s *runState) { s.search = nil })
+			return
+		}
+	}
+}
+
+// children returns what remains of the run, but for its main process. known is false if there may be more.
+func (f *Follower) children() (children []proc.Process, known bool) {
+	remains, err := f.search.remains()
+	return slices.DeleteFunc(remains, f.isLeader), err == nil
+}
+
+func (f *Follower) isLeader(p proc.Process) bool {
+	return f.overdue.Exec.IsLeader(p)
+}
+
+// withdrawGrace is for a run with no child to wait for.
+func (f *Follower) withdrawGrace() {
+	f.mu.Lock()
+	f.fate = Fate{Kill: criguardv1.Kill_KILL_PENDING}
+	f.mu.Unlock()
+}
+
+// leave keeps the run's record, from which the next criguard goes on.
+func (f *Follower) leave(ctx context.Context) {
+	f.endLeader(ctx)
+	f.entry = nil
+}
+
+// giveUp is for the bypass, under which no later call can ask for the run to make way.
+func (f *Follower) giveUp(ctx context.Context) {
+	if f.run.isInTheWay() {
+		f.killAll(ctx, true)
+		return
+	}
+	f.endLeader(ctx)
+	f.setFate(criguardv1.Kill_KILL_LEFT_TO_RUNTIME)
+}
+
+// maxUnreaped is how many of a run's processes are watched for becoming zombies.
+const maxUnreaped = 16
+
+// settle puts on record what the run has left in the end.
+func (f *Follower) settle() {
+	if f.held != nil {
+		f.held.Kill()
+	}
+	if f.entry != nil {
+		f.entry.Remove()
+	}
+	var unreaped []proc.ID
+	for id, p := range f.search.firstSeen() {
+		if len(unreaped) < maxUnreaped && !f.isLeader(p) && id.Exists() {
+			unreaped = append(unreaped, id)
+		}
+	}
+	f.keeper.mu.Lock()
+	defer f.keeper.mu.Unlock()
+	f.keeper.record(f.run.probe).unreaped = unreaped
+	f.run.update(func(s *runState) {
+		s.stage = lingering
+		s.exempt = f.overdue.Exited && s.search == nil
+	})
+}
+
+func (f *Follower) warn(message string, err error) {
+	if err != nil {
+		f.overdue.Log.Warn(message, zap.Error(err))
+	}
+}
+
+// Unhold ends the held main processes of some containers, and waits for that until
+// ctx ends. A checkpoint must trace every process, and cannot while criguard does.
+func (k *Keeper) Unhold(ctx context.Context, which func(*index.Container) bool) {
+	for _, r := range k.runs() {
+		if !which(r.probe.Container) || r.state().stage != finishing {
+			continue
+		}
+		unheld := make(chan struct{})
+		select {
+		case r.unhold <- unheld:
+		case <-ctx.Done():
+		}
+		select {
+		case <-unheld:
+		case <-ctx.Done():
+		}
+	}
+}

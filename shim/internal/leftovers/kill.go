@@ -1,0 +1,175 @@
+package leftovers
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"go.uber.org/zap"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/kill"
+	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/shim/config"
+)
+
+const (
+	// killTimeout bounds a kill from when it has its turn.
+	killTimeout = 30 * time.Second
+
+	fellBack = "the clean kill fell back to SIGKILL"
+)
+
+// OrphanCause is why a killed process was left for the container's PID 1 to reap.
+type OrphanCause string
+
+const (
+	// OrphanAdopted means that its parent had exited before the kill.
+	OrphanAdopted OrphanCause = "adopted"
+	// OrphanFallback means that its parent could not be made to reap it.
+	OrphanFallback OrphanCause = "fallback"
+	// OrphanAtOnce means that the settings ask for SIGKILL only.
+	OrphanAtOnce OrphanCause = "at_once"
+)
+
+// tracing reports whether the run is to be killed cleanly, and can be.
+func (f *Follower) tracing() bool {
+	return f.overdue.Settings.Kill == config.Clean && f.keeper.control.CanTrace()
+}
+
+// killAll kills what remains of the run, as the settings say. A kill of more than the main process waits for its turn.
+func (f *Follower) killAll(ctx context.Context, queue bool) {
+	hadTime := time.Since(f.began) >= sigtermAfter
+	f.run.update(func(s *runState) { s.stage = dying })
+	if queue {
+		endTurn := f.keeper.kills.Take(ctx)
+		defer endTurn()
+	}
+	if ctx.Err() != nil {
+		f.leave(ctx)
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, killTimeout)
+	defer cancel()
+	f.search.beginKill()
+
+	var result kill.Result
+	var err error
+	// An inherited run may have outlived its runner.
+	runnerReaps := f.overdue.Exec.Resident && !f.overdue.Inherited
+	switch {
+	case f.tracing():
+		result, err = kill.Cleanly(ctx, kill.Target{Find: f.search.remains, RuntimeKills: f.search.runtimeKills, Held: f.held, Terminate: hadTime})
+		f.held = nil
+	case f.overdue.Settings.Kill == config.AtOnce || runnerReaps:
+		result, err = kill.AtOnce(ctx, f.search.remains)
+	default:
+		// PID 1 would hear of a SIGKILL to any other, and may take that for a crash of its own.
+		result, err = kill.Only(ctx, f.search.remains, f.search.runtimeKills)
+	}
+	f.warn("cannot kill all of the exec's processes", err)
+	f.warn(fellBack, result.Fallback)
+	f.account(result, err)
+}
+
+// account puts a kill on record, with what it has left behind.
+func (f *Follower) account(result kill.Result, err error) {
+	switch {
+	case len(result.Survivors) > 0 || err != nil:
+		f.setFate(criguardv1.Kill_KILL_PENDING)
+	case len(result.Left) > 0:
+		f.setFate(criguardv1.Kill_KILL_LEFT_TO_RUNTIME)
+	default:
+		f.setFate(criguardv1.Kill_KILL_COMPLETE)
+	}
+	complete := f.Fate().Kill == criguardv1.Kill_KILL_COMPLETE
+	f.run.update(func(s *runState) {
+		if complete {
+			s.search = nil
+		}
+		for _, p := range result.Survivors {
+			s.survivors = append(s.survivors, p.ID)
+			s.cause = criguardv1.DelayCause_DELAY_CAUSE_UNKILLABLE
+		}
+	})
+	f.keeper.addSurvivors(f.run.probe.Container, result.Survivors, f.overdue.Log)
+	if !f.overdue.Exec.Resident {
+		f.countOrphans(result)
+	}
+
+	programs := zap.Strings("programs", names(result.Ended))
+	switch {
+	case len(result.Ended) == 0:
+	case f.overdue.Exited:
+		f.overdue.Log.Info("killed processes that the probe keeps leaving, which held its output open", programs)
+	case f.overdue.Inherited:
+		f.overdue.Log.Warn("killed an overdue exec whose call broke", programs)
+	case f.Fate().Grace > 0:
+		f.overdue.Log.Info("killed the children of an overdue exec, which had not finished", programs, zap.Duration("after", time.Since(f.began).Round(time.Millisecond)))
+	}
+}
+
+func (f *Follower) countOrphans(result kill.Result) {
+	first := f.search.firstSeen()
+	var ended []proc.Process
+	if f.leader.PID != 0 {
+		// It may have had SIGKILL before the rest.
+		ended = append(ended, f.leader)
+	}
+	for _, p := range result.Ended {
+		if earlier, seen := first[p.ID]; seen {
+			p = earlier
+		}
+		ended = append(ended, p)
+	}
+	result.Ended = ended
+	adopted, reparented := result.Orphans(f.overdue.Exec.Monitor)
+	cause := OrphanFallback
+	if f.overdue.Settings.Kill == config.AtOnce {
+		cause = OrphanAtOnce
+	}
+	f.keeper.mu.Lock()
+	defer f.keeper.mu.Unlock()
+	f.keeper.orphans[OrphanAdopted] += uint64(len(adopted))
+	f.keeper.orphans[cause] += uint64(len(reparented))
+}
+
+// closeLeadersFiles shows the children what the death of the main process would have.
+func (f *Follower) closeLeadersFiles(ctx context.Context) {
+	if f.held == nil {
+		return
+	}
+	endTurn := f.keeper.kills.Take(ctx)
+	defer endTurn()
+	if err := f.held.CloseFiles(ctx); err != nil {
+		f.warn(fellBack, err)
+		f.held = nil
+	}
+}
+
+// endLeader has a held main process reap the children that have exited, and exit too. Any others run on.
+func (f *Follower) endLeader(ctx context.Context) {
+	if f.held == nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), killTimeout)
+	defer cancel()
+	result, err := kill.Cleanly(ctx, kill.Target{
+		Find:         func() ([]proc.Process, error) { return []proc.Process{f.leader}, nil },
+		RuntimeKills: f.isLeader,
+		Held:         f.held,
+	})
+	f.held = nil
+	f.warn("cannot kill the exec's main process", err)
+	f.warn(fellBack, result.Fallback)
+}
+
+// names returns the distinct names of processes.
+func names(processes []proc.Process) []string {
+	all := make([]string, len(processes))
+	for i, p := range processes {
+		all[i] = p.Name
+	}
+	slices.Sort(all)
+	return slices.Compact(all)
+}

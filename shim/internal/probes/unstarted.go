@@ -1,0 +1,51 @@
+package probes
+
+import (
+	"slices"
+	"time"
+)
+
+// unstartedMemory is how long a container counts as stuck with no further exec to show it.
+const unstartedMemory = 5 * time.Minute
+
+// stall is a time in which a container's execs were seen not to start. Its zero value is none.
+type stall struct {
+	since, until time.Time
+}
+
+// NoteStart notes whether a call's command has been seen to start, or not to.
+func (r *Recorder) NoteStart(e *Exec, started bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch c := r.container(e.Container); {
+	case started:
+		c.stall = stall{}
+	case time.Since(c.stall.until) > unstartedMemory:
+		c.stall = stall{since: e.Arrived, until: time.Now()}
+	default:
+		c.stall.until = time.Now()
+	}
+}
+
+// Unstarted names the running containers in which no exec has started for at least d.
+func (r *Recorder) Unstarted(d time.Duration) []string {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	var names []string
+	for _, c := range r.containers {
+		if time.Since(c.stall.until) <= unstartedMemory && c.stall.until.Sub(c.stall.since) >= d && r.opts.Containers.Runs(c.ID) {
+			names = append(names, c.Pod.Namespace+"/"+c.Pod.Name+"/"+c.Name)
+		}
+	}
+	slices.Sort(names)
+	return names
+}
+
+// Stalled reports whether the container's latest exec was seen not to start,
+// however long ago: kubelet sends no more probes once it has chosen to restart it.
+func (r *Recorder) Stalled(containerID string) bool {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	c := r.containers[containerID]
+	return c != nil && !c.stall.until.IsZero()
+}
