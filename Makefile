@@ -90,8 +90,8 @@ test-arm64: ## Run the exec, kill and resident suites in an emulated arm64 guest
 soak: tools ## Run probed pods for SOAK=20m, and keep killing criguard and the runtime
 	CRIGUARD_TEST_SOAK=$(or $(SOAK),20m) $(LONG) -run TestSoak ./test/e2e/kubelet | $(SUMMARY)
 
-soak-loaded: tools ## Count the restarts of starved pods, for SOAK=2m directly and with each runner
-	CRIGUARD_TEST_SOAK=$(or $(SOAK),2m) $(LONG) -run TestStarvedPods ./test/e2e/kubelet | $(SUMMARY)
+soak-loaded: tools ## Count the restarts of starved pods, in ROUNDS=5 of SOAK=2m directly and with each runner
+	CRIGUARD_TEST_ROUNDS=$(or $(ROUNDS),5) CRIGUARD_TEST_SOAK=$(or $(SOAK),2m) $(LONG) -run TestStarvedPods ./test/e2e/kubelet | $(SUMMARY)
 
 endurance: tools ## Send EXECS=1000000 mixed execs through RUNNER=resident, and check each verdict
 	CRIGUARD_TEST_EXECS=$(or $(EXECS),1000000) CRIGUARD_TEST_RUNNER=$(or $(RUNNER),resident) $(LONG) -run TestEndurance ./test/e2e/exec | $(SUMMARY)

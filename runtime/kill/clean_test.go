@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -140,5 +141,21 @@ func TestOrphans(t *testing.T) {
 	}
 	if adopted, reparented := r.Orphans(monitor); len(adopted) != 1 || len(reparented) != 2 {
 		t.Errorf("got %v adopted, %v reparented", adopted, reparented)
+	}
+}
+
+func TestSIGTERMComesOnlyOnRequest(t *testing.T) {
+	for _, terminate := range []bool{false, true} {
+		cleaned := filepath.Join(t.TempDir(), "cleaned")
+		cmd, processes := tree(t, fmt.Sprintf(`trap ": >%s; exit 143" TERM; sleep 300`, cleaned), 2)
+		result, err := Cleanly(t.Context(), Target{
+			Find: func() ([]proc.Process, error) { return alive(processes), nil }, RuntimeKills: func(proc.Process) bool { return false }, Terminate: terminate,
+		})
+		_ = cmd.Wait()
+		_, statErr := os.Stat(cleaned)
+		// PostgreSQL would take the trap's own status for a crash.
+		if err != nil || result.Fallback != nil || (statErr == nil) != terminate || cmd.ProcessState.ExitCode() != exitStatus {
+			t.Errorf("terminate %t: got %+v, %v, %v, %s", terminate, result, err, statErr, cmd.ProcessState)
+		}
 	}
 }

@@ -137,9 +137,13 @@ func (h *Held) CloseFiles(ctx context.Context) error {
 }
 
 func (h *Held) closeFiles(ctx context.Context) error {
+	began := time.Now()
 	for pause := (backoff{}); h.process.running(); pause.sleep() {
 		if err := errors.Join(h.settle(), ctx.Err()); err != nil {
 			return err
+		}
+		if time.Since(began) > stopping && h.process.blocked() {
+			return errors.New("it does not stop")
 		}
 	}
 	tid := h.process.stoppedThread()

@@ -35,7 +35,8 @@ func (b *bench) burstOf(ctx context.Context, size burstSize) error {
 	pods, count := slices.Repeat(b.pods, size.probes/len(b.pods)+1)[:size.probes], b.repeats(size.bursts)
 	title := fmt.Sprintf("burst of %d: ", size.probes)
 	b.progress(fmt.Sprintf("Hanging %d probes at once, %d times", len(pods), count))
-	g, err := b.startGuard(ctx)
+	// Runs finish as they do by default, but do not outlast their burst by much.
+	g, err := b.startConfigured(ctx, "criguard", "exec: {childGrace: 2s}")
 	if err != nil {
 		return err
 	}

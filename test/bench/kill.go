@@ -28,7 +28,7 @@ type killCosts struct {
 // the crowded node's, so that a drift of the machine cancels out.
 func (b *bench) kill(ctx context.Context) error {
 	b.progress("Timing kills on the plain node")
-	g, err := b.startGuard(ctx)
+	g, err := b.startConfigured(ctx, "criguard", "exec: {childGrace: 0}")
 	if err != nil {
 		return err
 	}

@@ -72,6 +72,11 @@ func demo(ctx context.Context, n *node.Node) error {
 		}
 		fmt.Fprintf(table, "%s\t%s\t| %s\n", shape.Name, direct, guarded)
 	}
+	fmt.Println("==> Probing with a script that is slow once, and holds a lock")
+	released, err := releasesLock(ctx, n, guard.Client)
+	if err != nil {
+		return err
+	}
 	fmt.Println("==> Freezing an app")
 	var (
 		direct, guarded string
@@ -88,13 +93,16 @@ An app freezes. The demo plays kubelet, with a %d s timeout, a %.0f s period and
   directly:          %s
   through criguard:  %s
 
-`, timeoutSeconds, period.Seconds(), failureThreshold, direct, guarded)
+A script takes a lock, and runs past its timeout.
+  through criguard:  %s
+
+`, timeoutSeconds, period.Seconds(), failureThreshold, direct, guarded, released)
 	if err := table.Flush(); err != nil {
 		return err
 	}
 	fmt.Printf(`
-LEFT counts the probe's processes that still run. A daemon, or the child of a probe that exited,
-is spared on purpose: it may be the app.
+LEFT counts the probe's processes that still run once the caller's time is up. Until then criguard lets
+them finish. A daemon, or the child of a probe that exited, is spared on purpose: it may be the app.
 ZOMBIES wait for a PID 1 that never reaps. Only it can reap a child that it has adopted.
 "no answer" means that the demo gave up after %s; kubelet waits 2 minutes.
 
@@ -121,23 +129,25 @@ func probe(ctx context.Context, n *node.Node, via *node.Client, shape hang.Shape
 	if err != nil {
 		return o, err
 	}
-	time.Sleep(aftermath)
+	// A child may finish for as long as the caller would have waited.
+	time.Sleep(time.Until(start.Add(callTimeout + aftermath)))
 	o.left, o.zombies = len(c.Others()), len(c.Zombies())
 	return o, c.Remove(ctx)
 }
 
 // send runs a script as a probe, and gives up on the answer after wait.
 func send(ctx context.Context, via *node.Client, c *node.Container, script string, wait time.Duration) (answer string, err error) {
-	ctx, cancel := context.WithCancel(ctx)
+	ctx, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()
-	defer time.AfterFunc(wait, cancel).Stop()
+	sent := time.Now()
 	reply, err := via.ExecSync(ctx, &runtimeapi.ExecSyncRequest{ContainerId: c.ID, Cmd: []string{"sh", "-c", script}, Timeout: timeoutSeconds})
 	switch status.Code(err) {
 	case codes.OK:
 		return fmt.Sprint("exit ", reply.GetExitCode()), nil
-	case codes.Canceled:
-		return unanswered, nil
-	case codes.DeadlineExceeded:
+	case codes.DeadlineExceeded, codes.Canceled:
+		if time.Since(sent) > wait-aftermath/3 {
+			return unanswered, nil
+		}
 		return "timeout", nil
 	default:
 		return "", err
@@ -153,4 +163,17 @@ func diagnose(ctx context.Context, n *node.Node, guard *node.Guard) (string, err
 		ContainerId: c.ID, Cmd: []string{"sh", "-c", hang.ChildHoldsStdout.Script}, Timeout: timeoutSeconds,
 	})
 	return fmt.Sprint(answer), c.Remove(ctx)
+}
+
+// releasesLock says what becomes of a script that would have finished under the runtime alone.
+func releasesLock(ctx context.Context, n *node.Node, via *node.Client) (string, error) {
+	const script = "(mkdir /tmp/lock || exit 1; [ -e /tmp/warm ] || /bin/sleep 1.5; touch /tmp/warm; rmdir /tmp/lock); exit $?"
+	c, err := n.RunPod(ctx, node.PodOptions{})
+	if err != nil {
+		return "", err
+	}
+	first, firstErr := send(ctx, via, c, script, callTimeout)
+	time.Sleep(time.Second)
+	second, secondErr := send(ctx, via, c, script, callTimeout)
+	return fmt.Sprintf("its first run is a %s, and the next gives %s", first, second), errors.Join(firstErr, secondErr, c.Remove(ctx))
 }

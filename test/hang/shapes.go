@@ -50,7 +50,7 @@ func Shapes() []Shape {
 func SingleTies() []Shape {
 	return []Shape{
 		{Name: "parent chain only", Script: "setsid /bin/sleep 300 >/dev/null 2>&1 & wait", Daemons: 1},
-		{Name: "session only", Script: "(/bin/sleep 300 >/dev/null 2>&1 &); exec sleep 300", Adopted: 1},
+		{Name: "session only", Script: "(sh -c 'kill -9 $PPID; exec /bin/sleep 300'; true) >/dev/null 2>&1; exec sleep 300", Adopted: 1},
 		{Name: "pipes only", Script: "(setsid /bin/sleep 300 &); exec sleep 300", Adopted: 1},
 	}
 }

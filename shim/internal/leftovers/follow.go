@@ -184,6 +184,9 @@ func (f *Follower) follow(ctx context.Context) {
 	defer f.decide()
 	defer f.settle()
 	children, known := f.children()
+	if slices.ContainsFunc(children, func(p proc.Process) bool { return p.State == "D" }) {
+		f.run.update(func(s *runState) { s.cause = criguardv1.DelayCause_DELAY_CAUSE_UNKILLABLE })
+	}
 	switch {
 	case len(children) == 0 && known:
 		f.withdrawGrace()

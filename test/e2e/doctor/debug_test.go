@@ -81,7 +81,7 @@ func TestWhatOnlyTheDaemonKnows(t *testing.T) {
 	if suite.Node.Runtime() != node.Plugin {
 		t.Parallel()
 	}
-	guard := suite.Operate(t, "")
+	guard := suite.Brief(t)
 	killed, passing, missing := suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})
 	ctx := suite.Context(t, waitTimeout)
 	if r := (suite.Probe{Script: "/bin/sleep 0.1 >/dev/null 2>&1 &"}).Repeat(ctx, guard.Client, passing); !r.Passed() {

@@ -27,7 +27,7 @@ func pids(processes []node.Proc) []int {
 }
 
 func TestTwinInTheApp(t *testing.T) {
-	guard := suite.Guard(t)
+	guard := suite.Brief(t)
 	for name, mode := range map[string]node.PIDMode{"own PIDs": node.OwnPIDs, "host PIDs": node.HostPIDs} {
 		t.Run(name, func(t *testing.T) {
 			// One twin is older than the probe, and one younger, in a session of its own.
@@ -55,7 +55,7 @@ func TestTwinInTheApp(t *testing.T) {
 }
 
 func TestProbeWritesToTheAppsLog(t *testing.T) {
-	guard := suite.Guard(t)
+	guard := suite.Brief(t)
 	// The app's workers hold the same pipe, and nothing else ties them to the app.
 	c := suite.Pod(t, node.PodOptions{Script: "while :; do (setsid /bin/sleep 301 &); echo >>/shared/forks; /bin/sleep 0.1; done"})
 	// The second probe leaves a process that only descriptors can tell from a worker.
@@ -97,7 +97,7 @@ func TestSecondProbeWithTheSameCommand(t *testing.T) {
 }
 
 func TestKubectlExecsAlongside(t *testing.T) {
-	guard, tests := suite.Guard(t), map[string]func(*testing.T){}
+	guard, tests := suite.Brief(t), map[string]func(*testing.T){}
 	for _, shape := range append(hang.SingleTies(), hang.ChildHoldsStdout) {
 		c := suite.Pod(t, node.PodOptions{})
 		tests[shape.Name] = func(t *testing.T) {

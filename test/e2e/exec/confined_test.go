@@ -57,7 +57,7 @@ func TestConfinedProbes(t *testing.T) {
 	}
 	const script = "cat /proc/self/attr/current /proc/self/uid_map; id -u; cat /etc/group >/dev/null; true"
 	for _, runner := range []string{"runtime", "resident"} {
-		guard := suite.Operate(t, "exec: {runner: "+runner+"}")
+		guard := suite.Operate(t, "exec: {runner: "+runner+", "+suite.BriefGrace+"}")
 		for name, test := range map[string]struct {
 			pod  node.PodOptions
 			want string

@@ -80,6 +80,8 @@ func TestEndurance(t *testing.T) {
 	memory := e.disrupt(count)
 	stop()
 	callers.Wait()
+	// The runs that are finishing have until their callers would have given up.
+	time.Sleep(lostAfter + 2*time.Second)
 
 	t.Logf("%d execs in %s: %d passed, %d failed as they should, %d hung; %d more broke with criguard or the runtime",
 		e.verdicts(), time.Since(began).Round(time.Second), e.passed.Load(), e.failed.Load(), e.hung.Load(), e.broke.Load())
@@ -107,15 +109,15 @@ func TestEndurance(t *testing.T) {
 // wantOnlyApps fails the test if an app has been killed, or a hung probe has left a process.
 func (e *endurance) wantOnlyApps(c *node.Container, resident bool) {
 	t := e.t
-	suite.AwaitRunning(t, c, hungChild, 0)
 	if resident {
-		// Without criguard a runner kills only the probe's process group, as the rest may be the app.
-		// It then stays for that child's output. One more stays for the app's, beside the one in use.
-		left, runners := len(suite.Running(c, detachedChild)), len(suite.Running(c, wire.Path))
-		if t.Logf("%s has %d runners, and %d children in sessions of their own", c.PodName, runners, left); left > e.crashes || runners > left+2 {
+		// Without criguard a runner kills only the probe's main process, as the runtime would. It
+		// then stays for the child's output. One more stays for the app's, beside the one in use.
+		left, runners := len(suite.Running(c, detachedChild))+len(suite.Running(c, hungChild)), len(suite.Running(c, wire.Path))
+		if t.Logf("%s has %d runners, and %d children of hung probes", c.PodName, runners, left); left > e.crashes || runners > left+2 {
 			t.Errorf("that is too many for %d crashes", e.crashes)
 		}
 	} else {
+		suite.AwaitRunning(t, c, hungChild, 0)
 		suite.AwaitRunning(t, c, detachedChild, 0)
 	}
 	for _, app := range []string{appChild, heldApp, daemonApp} {

@@ -74,7 +74,7 @@ func TestShowArgs(t *testing.T) {
 }
 
 func TestProcessNamesCannotBreakTheError(t *testing.T) {
-	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
+	guard, c := suite.Brief(t), suite.Pod(t, node.PodOptions{})
 	r := suite.Probe{Script: `printf 'a\n\033[2J\377) Z 1' >/proc/$$/comm; /bin/sleep 300; true`}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	r.WantTimeout(t, timeouts.RanTooLong)
 	if !strings.Contains(r.Err.Error(), `a\n\x1b[2J?) Z 1`) || strings.ContainsAny(status.Convert(r.Err).Message(), "\n\x1b") {
@@ -162,7 +162,7 @@ func TestOddRequestsGetTheRuntimesAnswer(t *testing.T) {
 }
 
 func TestAbbreviatedIDIsGuarded(t *testing.T) {
-	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
+	guard, c := suite.Brief(t), suite.Pod(t, node.PodOptions{})
 	r := suite.Exec(suite.Context(t, waitTimeout), guard.Client, c.ID[:13], 1, "sh", "-c", "/bin/sleep 300; true")
 	if id := r.WantTimeout(t, timeouts.RanTooLong).GetContainer().GetId(); id != c.ID {
 		t.Errorf("want the full id, got %s", id)

@@ -38,7 +38,7 @@ func runShapes(t *testing.T, shapes []hang.Shape, pod node.PodOptions, shell str
 		containers[i] = suite.Pod(t, pod)
 	}
 	// criguard starts last: it has seen none of these containers created.
-	guard := suite.Guard(t)
+	guard := suite.Brief(t)
 	results := make([]suite.Result, len(shapes))
 	var probes sync.WaitGroup
 	for i, shape := range shapes {
@@ -136,23 +136,12 @@ func TestChildHoldsTheReply(t *testing.T) {
 		c, probe := suite.Pod(t, node.PodOptions{}), suite.Probe{Script: script}
 		return func(t *testing.T) {
 			t.Helper()
-			var first []node.Proc
 			for runs := 1; runs <= 2; runs++ {
 				r := probe.Repeat(suite.Context(t, waitTimeout), guard.Client, c)
 				if !r.Passed() || string(r.Reply.GetStdout()) != "ok\n" || r.Answered.Sub(r.Sent) > 2*suite.Timeout() {
 					t.Fatalf("want exit 0 and ok by the deadline, got %s", r)
 				}
-				if !suite.OnContainerd() {
-					// conmon does not wait for the pipes, so the reply was in time.
-					suite.WantLeft(t, c, runs*(others+1))
-					continue
-				}
-				suite.WantLeft(t, c, runs*others+1)
-				if holders := suite.Running(c, "/bin/sleep 300"); runs == 1 {
-					first = holders
-				} else if !slices.Equal(pids(holders), pids(first)) {
-					t.Errorf("want the earliest child alive, %v, got %v", first, holders)
-				}
+				suite.WantLeft(t, c, runs*(others+1))
 			}
 		}
 	}
@@ -171,7 +160,7 @@ func TestDrainTimeoutChangesNothing(t *testing.T) {
 	}
 	suite.Must(t, suite.Node.ConfigureCRI(suite.Context(t, waitTimeout), `drain_exec_sync_io_timeout = "300ms"`))
 	t.Cleanup(func() { suite.Must(t, suite.Node.ConfigureCRI(context.Background(), "")) })
-	guard, c, held := suite.Guard(t), suite.Pod(t, node.PodOptions{}), suite.Probe{Script: hang.HeldReply.Script}
+	guard, c, held := suite.Brief(t), suite.Pod(t, node.PodOptions{}), suite.Probe{Script: hang.HeldReply.Script}
 	control, direct := suite.Pod(t, node.PodOptions{}), make(chan suite.Result, 1)
 	go func() { direct <- held.Repeat(suite.Context(t, 5*time.Second), suite.Node.Direct, control) }()
 	for range 2 {
@@ -182,7 +171,7 @@ func TestDrainTimeoutChangesNothing(t *testing.T) {
 	r := suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	r.WantTimeout(t, timeouts.RanTooLong)
 	r.WantOnTime(t)
-	suite.WantLeft(t, c, 1)
+	suite.WantLeft(t, c, 2)
 	// The child's end ends containerd's wait to delete the exec.
 	suite.Must(t, syscall.Kill(control.Others()[0].PID, syscall.SIGKILL))
 	if r := <-direct; r.Err == nil || !strings.Contains(r.Err.Error(), "drain") {
@@ -191,7 +180,7 @@ func TestDrainTimeoutChangesNothing(t *testing.T) {
 }
 
 func TestReplyInTimePassesUnchanged(t *testing.T) {
-	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
+	guard, c := suite.Brief(t), suite.Pod(t, node.PodOptions{})
 	probe := suite.Probe{Script: "/bin/sleep 300 >/dev/null 2>&1 & echo out; echo err >&2; exit 3"}
 	direct := probe.Run(suite.Context(t, waitTimeout), suite.Node.Direct, c)
 	guarded := probe.Run(suite.Context(t, waitTimeout), guard.Client, c)
@@ -204,7 +193,7 @@ func TestReplyInTimePassesUnchanged(t *testing.T) {
 }
 
 func TestScriptDoesNotGoOn(t *testing.T) {
-	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
+	guard, c := suite.Brief(t), suite.Pod(t, node.PodOptions{})
 	script := "(/bin/sleep 300 || : >/shared/inner) || : >/shared/outer; : >/shared/next"
 	suite.Probe{Script: script}.Run(suite.Context(t, waitTimeout), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
 	suite.WantLeft(t, c, 0)
@@ -217,7 +206,7 @@ func TestScriptDoesNotGoOn(t *testing.T) {
 }
 
 func TestCallerGoesAway(t *testing.T) {
-	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
+	guard, c := suite.Brief(t), suite.Pod(t, node.PodOptions{})
 	ctx, cancel := context.WithCancel(t.Context())
 	answered := make(chan suite.Result, 1)
 	go func() { answered <- suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(ctx, guard.Client, c) }()

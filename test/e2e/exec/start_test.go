@@ -98,7 +98,7 @@ func monitor(t *testing.T, c *node.Container) int {
 
 func TestStuckShim(t *testing.T) {
 	allowance := node.Scale(2 * time.Second)
-	guard, c := suite.Guard(t, "--start-allowance", allowance.String()), suite.Pod(t, node.PodOptions{})
+	guard, c := suite.Brief(t, "--start-allowance", allowance.String()), suite.Pod(t, node.PodOptions{})
 	resume := stop(t, monitor(t, c))
 	r := suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	if suite.OnContainerd() {
@@ -133,7 +133,7 @@ func startHung(t *testing.T, guard *node.Guard, c *node.Container, script string
 
 func TestShimAndRuntimeStopAfterTheStart(t *testing.T) {
 	suite.NeedDaemon(t)
-	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
+	guard, c := suite.Brief(t).Guard, suite.Pod(t, node.PodOptions{})
 	_, answered := startHung(t, guard, c, hang.ChildHoldsStdout.Script)
 	stop(t, monitor(t, c))
 	suite.Node.SignalRuntime(syscall.SIGSTOP)
@@ -156,7 +156,7 @@ func TestResultIsWithheld(t *testing.T) {
 }
 
 func TestRuntimeRestartsUnderAProbe(t *testing.T) {
-	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
+	guard, c := suite.Brief(t).Guard, suite.Pod(t, node.PodOptions{})
 	_, answered := startHung(t, guard, c, hang.ChildHoldsStdout.Script)
 	suite.Node.KillRuntime()
 	r := <-answered

@@ -28,6 +28,8 @@ const (
 	stressContainers = 4
 	stressWorkers    = 16
 	stressSeed       = 1
+	// atTheDeadline leaves no doubt about which commands are to reach their end.
+	atTheDeadline = "exec: {childGrace: 0}"
 	// maxStreams keeps a machine that falls behind from being sent ever more at once.
 	maxStreams = 24
 )
@@ -54,13 +56,13 @@ func shortTimeout() time.Duration {
 }
 
 func TestStress(t *testing.T) {
-	s := &stress{t: t, guard: suite.Guard(t)}
+	s := &stress{t: t, guard: suite.Operate(t, atTheDeadline).Guard}
 	// A process that outlives its exec's kill leaves a mark, as does the end of any exec.
 	s.command = []string{"sh", "-c", fmt.Sprintf("(/bin/sleep %.0f && echo >>/shared/finished && echo ok); true", 2*shortTimeout().Seconds())}
 	for range stressContainers {
 		s.containers = append(s.containers, suite.Pod(t, node.PodOptions{}))
 	}
-	idle := suite.Guard(t)
+	idle := suite.Operate(t, atTheDeadline).Guard
 	for _, g := range []*node.Guard{s.guard, idle} {
 		suite.Probe{Script: "/bin/sleep 300; true"}.Run(suite.Context(t, waitTimeout), g.Client, s.containers[0]).WantTimeout(t, timeouts.RanTooLong)
 	}

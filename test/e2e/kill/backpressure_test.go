@@ -82,7 +82,7 @@ func TestBackPressure(t *testing.T) {
 		return func(t *testing.T) {
 			t.Helper()
 			if cause == criguardv1.DelayCause_DELAY_CAUSE_ZOMBIES && !suite.OnContainerd() {
-				t.Skip("CRI-O answers this probe at once, and criguard kills nothing")
+				t.Skip("CRI-O leaves a zombie at each run too, and is not waited for")
 			}
 			results := probeLikeKubelet(t, guard.Client, c.Container, script)
 			probeLikeKubelet(t, suite.Node.Direct, control.Container, script)
@@ -96,9 +96,16 @@ func TestBackPressure(t *testing.T) {
 			})
 			time.Sleep(time.Duration(suite.Count(2, 30)) * suite.Timeout())
 			t.Logf("%d piled up, and %d directly", c.count(), control.count())
+			if len(results) != piled {
+				t.Fatalf("%d runs were answered, want the delay after %d", len(results), piled)
+			}
 			// containerd 1.6 starts one exec of a pod at a time, and the others queue.
-			if n := c.count(); n < 1 || n > piled || len(results) != piled || control.count() < 1 || control.count() > 1 && suite.OnContainerd() {
-				t.Fatalf("want %d runs that each left something, got %d", piled, len(results))
+			queues := cause == criguardv1.DelayCause_DELAY_CAUSE_STUCK_RUNTIME && suite.Node.Runtime() == node.SystemContainerd
+			if n := c.count(); n != piled && (!queues || n != 1) {
+				t.Errorf("%d runs have left %d", piled, n)
+			}
+			if n := control.count(); n != 1 && suite.OnContainerd() {
+				t.Errorf("directly, %d have piled up", n)
 			}
 			suite.WantText(t, guard.Run(t, "status"), "Back-pressure:", c.PodName)
 			guard.WantMetrics(t, map[string]float64{fmt.Sprintf("criguard_probe_delays_total{cause=%q}", strings.ToLower(strings.TrimPrefix(cause.String(), "DELAY_CAUSE_"))): 1})
@@ -118,7 +125,7 @@ func TestBackPressure(t *testing.T) {
 	}
 	suite.Together(t, map[string]func(*testing.T){
 		"a dead mount":             run(deadMount, intoTheTrap, criguardv1.DelayCause_DELAY_CAUSE_UNKILLABLE, 3),
-		"a PID 1 that never reaps": run(neverReaps, daemon+" & exit 0", criguardv1.DelayCause_DELAY_CAUSE_ZOMBIES, 4),
+		"a PID 1 that never reaps": run(neverReaps, "("+daemon+" &); exec sleep 300", criguardv1.DelayCause_DELAY_CAUSE_ZOMBIES, 5),
 		"a start that never ends":  run(stuckStarts, "true", criguardv1.DelayCause_DELAY_CAUSE_STUCK_RUNTIME, 3),
 	})
 }

@@ -9,6 +9,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -22,7 +23,10 @@ import (
 
 const (
 	waitTimeout = 20 * time.Second
-	atOnce      = "exec: {kill: at-once}"
+	atOnce      = "exec: {kill: at-once, " + suite.BriefGrace + "}"
+	clean       = "exec: {" + suite.BriefGrace + "}"
+	// atTheDeadline is for a test in which no child may go on.
+	atTheDeadline = "exec: {childGrace: 0}"
 	// next is a statement that must never run.
 	next = ": >/shared/next"
 )
@@ -71,7 +75,7 @@ func timeOut(t *testing.T, guard *suite.Operated, c *node.Container, script stri
 
 func TestCleanAgainstAtOnce(t *testing.T) {
 	script := "(/bin/sleep 300 || " + next + ") | cat || kill 1; " + next
-	for config, want := range map[string]map[string]uint64{"": {}, atOnce: {"at_once": 3}} {
+	for config, want := range map[string]map[string]uint64{clean: {}, atOnce: {"at_once": 3}} {
 		guard := suite.Operate(t, config)
 		// This PID 1 would take note of the kill.
 		c := suite.Pod(t, node.PodOptions{Script: "trap '" + next + "' TERM; mkfifo /shared/never; while :; do read line </shared/never; done"})
@@ -85,8 +89,8 @@ func TestCleanAgainstAtOnce(t *testing.T) {
 		if zombies := c.Zombies(); (len(zombies) > 0) != (config == atOnce) {
 			t.Errorf("%q left the zombies %v", config, zombies)
 		}
-		if clean := guard.Status(t).GetKills().GetClean(); clean != (config == "") {
-			t.Errorf("%q: status says that clean kills are in use: %t", config, clean)
+		if inUse := guard.Status(t).GetKills().GetClean(); inUse != (config == clean) {
+			t.Errorf("%q: status says that clean kills are in use: %t", config, inUse)
 		}
 	}
 }
@@ -111,20 +115,24 @@ func wantExitOne(t *testing.T, c *node.Container, zombies int) {
 }
 
 func TestAdoptedProcessesExitWithOne(t *testing.T) {
-	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
+	guard, c := suite.Brief(t), suite.Pod(t, node.PodOptions{})
 	// The adopted shell has a child of its own, which it is made to reap.
 	timeOut(t, guard, c, "( (/bin/sleep 300; "+next+") & ); exec sleep 300")
 	wantExitOne(t, c, 1)
 	wantCounted(t, guard, map[string]uint64{"adopted": 1})
 
 	if suite.OnContainerd() {
-		// The first run's child is spared.
-		for range 2 {
-			if r := (suite.Probe{Script: hang.HeldReply.Script}).Repeat(suite.Context(t, waitTimeout), guard.Client, c); !r.Passed() {
-				t.Error(r)
-			}
+		const spared = 8
+		var runs sync.WaitGroup
+		for range spared + 1 {
+			runs.Go(func() {
+				if r := (suite.Probe{Script: hang.HeldReply.Script}).Repeat(suite.Context(t, waitTimeout), guard.Client, c); !r.Passed() {
+					t.Error(r)
+				}
+			})
 		}
-		suite.WantLeft(t, c, 1)
+		runs.Wait()
+		suite.WantLeft(t, c, spared)
 		wantExitOne(t, c, 2)
 		wantCounted(t, guard, map[string]uint64{"adopted": 2})
 	}
@@ -149,16 +157,16 @@ func TestPidLimit(t *testing.T) {
 	}
 	// A ceiling can be shorter than a probe's timeout, which counts in seconds.
 	ceiling := node.Scale(100 * time.Millisecond)
-	if probes := suite.Count(15, 500); run(t, fmt.Sprintf("exec: {hookTimeout: %s}", ceiling), probes) != probes {
+	if probes := suite.Count(15, 500); run(t, fmt.Sprintf("exec: {hookTimeout: %s, childGrace: 0}", ceiling), probes) != probes {
 		t.Error("the container ran out of pids")
 	}
-	if n := run(t, fmt.Sprintf("exec: {hookTimeout: %s, kill: at-once}", ceiling), limit); n == 0 || n == limit {
+	if n := run(t, fmt.Sprintf("exec: {hookTimeout: %s, childGrace: 0, kill: at-once}", ceiling), limit); n == 0 || n == limit {
 		t.Error("the control did not run out of pids")
 	}
 }
 
 func TestThrottledContainer(t *testing.T) {
-	guard := suite.Operate(t, "")
+	guard := suite.Brief(t)
 	c := suite.Pod(t, node.PodOptions{
 		Script: "while :; do :; done", Resources: &runtimeapi.LinuxContainerResources{CpuPeriod: 100_000, CpuQuota: 20_000},
 	})

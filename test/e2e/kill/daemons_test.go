@@ -18,7 +18,7 @@ import (
 )
 
 const (
-	killDaemons = "exec: {daemons: kill}"
+	killDaemons = "exec: {daemons: kill, " + suite.BriefGrace + "}"
 	daemon      = "/bin/sleep 300"
 	detach      = "(setsid env -i " + daemon + " </dev/null >/dev/null 2>&1 &)"
 )

@@ -37,7 +37,7 @@ func installHelper(t *testing.T, c *node.Container, name string) {
 }
 
 func TestProbeWithVeryManyDescriptors(t *testing.T) {
-	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
+	guard, c := suite.Brief(t), suite.Pod(t, node.PodOptions{})
 	installHelper(t, c, "tracee-helper")
 	// An emulated guest makes and reads descriptors more slowly than its time limits allow for.
 	descriptors := 400_000
@@ -82,7 +82,7 @@ func TestHardCases(t *testing.T) {
 					suite.Missing(t, "32-bit", "this machine runs no 32-bit program")
 				}
 			}
-			guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
+			guard, c := suite.Brief(t), suite.Pod(t, node.PodOptions{})
 			installHelper(t, c, test.program)
 
 			timeOut(t, guard, c, test.script)

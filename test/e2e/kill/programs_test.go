@@ -40,7 +40,7 @@ for target in run, churn, threading.Event().wait:
 
 func TestThreadedPython(t *testing.T) {
 	python, mounts := suite.Borrow(t, "python", "python3")
-	guard := suite.Operate(t, "")
+	guard := suite.Brief(t)
 	adopted := 0
 	var probes sync.WaitGroup
 	for _, shape := range slices.Concat(hang.Shapes(), hang.SingleTies()) {
@@ -122,11 +122,11 @@ func TestPostgres(t *testing.T) {
 		t.Logf("%q: %d timeouts, %d recoveries", config, probes, recoveries)
 		return recoveries
 	}
-	if run("", suite.Count(6, 100)) > 0 {
+	if run(clean, suite.Count(6, 100)) > 0 {
 		t.Error("clean kills sent PostgreSQL into recovery")
 	}
 	// CRI-O's own kill is of the process group, and sends it into recovery too.
-	if suite.OnContainerd() && suite.Node.Runtime() != node.Plugin && run("", suite.Count(3, 100), traceeHelper(t, "tracee-helper"), "deny", "ptrace") > 0 {
+	if suite.OnContainerd() && suite.Node.Runtime() != node.Plugin && run(clean, suite.Count(3, 100), traceeHelper(t, "tracee-helper"), "deny", "ptrace") > 0 {
 		t.Error("kills without ptrace sent PostgreSQL into recovery")
 	}
 	if run(atOnce, suite.Count(3, 100)) == 0 {

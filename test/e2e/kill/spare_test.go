@@ -3,11 +3,10 @@
 package kill_test
 
 import (
-	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"path/filepath"
+	"sync"
 	"testing"
 	"time"
 
@@ -16,33 +15,36 @@ import (
 	"github.com/criguard/criguard/timeouts"
 )
 
-// wantEarliestLives runs a probe three times. Each run must leave only the first one's process.
-func wantEarliestLives(t *testing.T, guard *suite.Operated, c *node.Container, script string) {
+// wantEightLive runs a probe nine times at once. Only eight runs may leave their process.
+func wantEightLive(t *testing.T, guard *suite.Operated, c *node.Container, script string) {
 	t.Helper()
-	var first node.Proc
-	for run := range 3 {
-		suite.Probe{Script: script}.Repeat(suite.Context(t, waitTimeout), guard.Client, c).WantTimeout(t, timeouts.RanTooLong)
-		suite.WantLeft(t, c, 1)
-		if left := suite.AwaitRunning(t, c, daemon, 1)[0]; run == 0 {
-			first = left
-		} else if left.PID != first.PID {
-			t.Errorf("want %v alive, got %v", first, left)
-		}
+	const spared = 8
+	var runs sync.WaitGroup
+	for range spared + 1 {
+		runs.Go(func() {
+			r := suite.Probe{Script: script}.Repeat(suite.Context(t, waitTimeout), guard.Client, c)
+			if _, timedOut := timeouts.FromError(r.Err); !timedOut {
+				t.Error(r)
+			}
+		})
 	}
+	runs.Wait()
+	suite.WantLeft(t, c, spared)
+	suite.AwaitRunning(t, c, daemon, spared)
 }
 
 func TestWhatMayBeTheAppLives(t *testing.T) {
-	guard := suite.Operate(t, "exec: {hookTimeout: "+suite.Timeout().String()+"}")
+	guard := suite.Operate(t, "exec: {hookTimeout: "+suite.Timeout().String()+", "+suite.BriefGrace+"}")
 	pod := func() *node.Container { return suite.Pod(t, node.PodOptions{}) }
 	overran, su, writing, hooked := pod(), pod(), pod(), pod()
 	suite.Together(t, map[string]func(*testing.T){
 		"the daemon of a run that overran": func(t *testing.T) {
 			t.Helper()
-			wantEarliestLives(t, guard, overran, "setsid "+daemon+" >/dev/null 2>&1 & sleep 301")
+			wantEightLive(t, guard, overran, "setsid "+daemon+" >/dev/null 2>&1 & sleep 301")
 		},
 		"a check in a session of its own does not pile up": func(t *testing.T) {
 			t.Helper()
-			wantEarliestLives(t, guard, su, "setsid su -s /bin/sh nobody -c 'exec "+daemon+"' >/dev/null 2>&1; true")
+			wantEightLive(t, guard, su, "setsid su -s /bin/sh nobody -c 'exec "+daemon+"' >/dev/null 2>&1; true")
 			suite.WantZombies(t, su, 0)
 		},
 		"an app that writes to the probe's output": func(t *testing.T) {
@@ -78,49 +80,5 @@ func TestWhatMayBeTheAppLives(t *testing.T) {
 			time.Sleep(node.Scale(suite.Promptly))
 			suite.WantLeft(t, hooked, 2)
 		},
-	})
-}
-
-func TestScriptsGetToUnlock(t *testing.T) {
-	if !suite.OnContainerd() {
-		t.Skip("CRI-O itself kills the whole process group")
-	}
-	guard := suite.Operate(t, "")
-	locking := func(trap string) string {
-		return fmt.Sprintf(`mkdir /shared/lock; trap "%s; /bin/sleep %.0f; `, trap, 2*suite.Timeout().Seconds())
-	}
-	term, exit := locking(`rmdir /shared/lock; exit 143" TERM`), locking(`rmdir /shared/lock" EXIT`)
-	// In an emulated guest the probes start in turn. Seven at once saturate it, and a prompt answer needs an unloaded node.
-	var turn time.Duration
-	run := func(via *node.Client, script string, adopted int) func(*testing.T) {
-		c, wait := suite.Pod(t, node.PodOptions{}), turn
-		if node.Emulated() {
-			turn += node.Scale(suite.Promptly)
-		}
-		return func(t *testing.T) {
-			t.Helper()
-			time.Sleep(wait)
-			if r := (suite.Probe{Script: script}).Run(suite.Context(t, waitTimeout), via, c); via == guard.Client {
-				r.WantTimeout(t, timeouts.RanTooLong)
-				r.WantOnTime(t)
-			}
-			awaitEnd(t, c)
-			if _, err := os.Stat(filepath.Join(c.Shared, "lock")); !errors.Is(err, fs.ErrNotExist) {
-				t.Errorf("the lock is still there (%v)", err)
-			}
-			if via == guard.Client {
-				wantNoNextStatement(t, c)
-				wantExitOne(t, c, adopted)
-			}
-		}
-	}
-	suite.Together(t, map[string]func(*testing.T){
-		"directly":                    run(suite.Node.Direct, "bash -c '"+exit+next+"'; true", 0),
-		"a TERM trap":                 run(guard.Client, "sh -c '"+term+next+"'; "+next, 0),
-		"bash's EXIT trap":            run(guard.Client, "bash -c '"+exit+next+"'; "+next, 0),
-		"between plain shells":        run(guard.Client, "(dash -c '"+term+"("+next+")'; "+next+"); "+next, 0),
-		"a trap that raises it again": run(guard.Client, "sh -c '"+locking(`rmdir /shared/lock; trap - TERM; kill $$" TERM`)+next+"'; "+next, 0),
-		"adopted by PID 1":            run(guard.Client, "(sh -c '"+term+next+"' &); exec sleep 300", 1),
-		"bash, adopted":               run(guard.Client, "(bash -c '"+exit+next+"' &); exec sleep 300", 1),
 	})
 }

@@ -61,7 +61,7 @@ func setTrap(t *testing.T, c *node.Container) (free func()) {
 }
 
 func TestProcessThatCannotDie(t *testing.T) {
-	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
+	guard, c := suite.Operate(t, atTheDeadline), suite.Pod(t, node.PodOptions{})
 	free := setTrap(t, c)
 	r := suite.Probe{Script: intoTheTrap}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	if d := r.WantTimeout(t, timeouts.RanTooLong); d.GetKill() != criguardv1.Kill_KILL_PENDING || d.GetProcesses()[1].GetState() != "D" {
@@ -103,7 +103,7 @@ func TestCriguardDiesInMidKill(t *testing.T) {
 		"while the parent is to stop": {"/bin/sleep 300 & : </shared/trap; wait $! || " + next, 0},
 	} {
 		t.Run(name, func(t *testing.T) {
-			guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{})
+			guard, c := suite.Operate(t, atTheDeadline), suite.Pod(t, node.PodOptions{})
 			free := setTrap(t, c)
 			answered, ctx := make(chan suite.Result, 1), suite.Context(t, waitTimeout)
 			go func() { answered <- suite.Probe{Script: test.script}.Run(ctx, guard.Client, c) }()

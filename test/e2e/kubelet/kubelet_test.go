@@ -41,10 +41,11 @@ func TestKubelet(t *testing.T) {
 		guard := suite.Operate(t, "")
 		c := startKubelet(t, control, guard.Client)
 		suite.Together(t, map[string]func(*testing.T){
-			"liveness, plain": c.hungLiveness("sleep 300", "sleep", "300"),
-			"liveness, shell": c.hungLiveness(hungChild, "sh", "-c", hungScript),
+			"liveness, plain": c.hungLiveness(0, "sleep 300", "sleep", "300"),
+			"liveness, shell": c.hungLiveness(1, hungChild, "sh", "-c", hungScript),
 			"readiness":       c.hungReadiness,
 			"start-up":        c.hungStartup,
+			"slow once":       c.slowOnce,
 			"a stuck shim":    c.deletedPastAStuckShim(guard),
 		})
 		c.everydayUse(t)
@@ -61,7 +62,7 @@ func TestKubelet(t *testing.T) {
 	})
 	t.Run("directly", func(t *testing.T) {
 		c := startKubelet(t, control, suite.Node.Direct)
-		t.Run("liveness, shell", c.unguardedLiveness)
+		suite.Together(t, map[string]func(*testing.T){"liveness, shell": c.unguardedLiveness, "slow once": c.slowOnce})
 		c.everydayUse(t)
 	})
 }

@@ -3,8 +3,12 @@
 package kubelet_test
 
 import (
+	"cmp"
+	"errors"
 	"fmt"
 	"os"
+	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -85,16 +89,24 @@ func lives(t *testing.T, id, command string, done func(all []node.Proc) bool) (s
 
 func containerEnded(all []node.Proc) bool { return len(all) == 0 }
 
-func (c *cluster) hungLiveness(hung string, command ...string) func(*testing.T) {
+// hungLiveness watches a probe until its container restarts. finishing is 1 if the command has a child, and else 0.
+func (c *cluster) hungLiveness(finishing int, hung string, command ...string) func(*testing.T) {
 	return func(t *testing.T) {
 		t.Helper()
+		if !suite.OnContainerd() {
+			finishing = 0
+		}
 		p := c.run(t, corev1.Container{LivenessProbe: lateProbe(command...)}, 1)
 		spans, most := lives(t, containerID(p.await(t, "running", running)), hung, containerEnded)
 		t.Logf("the probes lived %v", spans)
-		if len(spans) != 3 || most != 1 {
-			t.Errorf("want three probes one after another before the restart, got %d, and %d at once", len(spans), most)
+		if len(spans) != 3 || most != 1+finishing {
+			t.Fatalf("want three probes before the restart, got %d, and %d at once", len(spans), most)
 		}
-		for _, span := range spans {
+		slices.SortFunc(spans, func(a, b life) int { return cmp.Compare(b.most, a.most) })
+		if finishing > 0 && spans[0].most < 3*suite.Timeout() {
+			t.Errorf("the first run's child lived only %s", spans[0])
+		}
+		for _, span := range spans[finishing:] {
 			if slack := node.Scale(suite.Promptly); span.least > suite.Timeout()+slack || span.most < suite.Timeout()-slack {
 				t.Errorf("a probe lived %s", span)
 			}
@@ -127,7 +139,12 @@ func (p *pod) wantNoLeak(t *testing.T, id string) {
 	const periods = 20
 	from := len(p.read("hangs"))
 	spans, most := lives(t, id, hungChild, func([]node.Proc) bool { return len(p.read("hangs")) > from+periods })
-	if len(spans) < periods || most != 1 {
+	// On containerd the first run's child is finishing all the while.
+	finishing := 0
+	if suite.OnContainerd() {
+		finishing = 1
+	}
+	if len(spans) < periods || most != 1+finishing {
 		t.Errorf("saw %d hung probes, %d at once", len(spans), most)
 	}
 	if status := p.await(t, "running", running); status.Ready || p.failures(t, "timed out") == 0 {
@@ -139,7 +156,7 @@ func (p *pod) wantNoLeak(t *testing.T, id string) {
 		t.Error("the container was restarted")
 	}
 	suite.Eventually(t, waitTimeout, func() error {
-		if all := node.Processes(id); len(all) != 1 {
+		if all := node.Processes(id); len(all) != 1+2*finishing {
 			return fmt.Errorf("processes left: %v", all)
 		}
 		return nil
@@ -160,4 +177,47 @@ func (c *cluster) hungStartup(t *testing.T) {
 	t.Helper()
 	p := c.run(t, corev1.Container{StartupProbe: probe(100, "sh", "-c", passUnlessHung)}, 1)
 	p.wantNoLeak(t, containerID(p.await(t, "running", running)))
+}
+
+// slowOnce is Ready only if the child of its first run gets to finish.
+func (c *cluster) slowOnce(t *testing.T) {
+	if !suite.OnContainerd() {
+		t.Skip("CRI-O kills that child by itself")
+	}
+	script := fmt.Sprintf("[ -e /shared/cache ] || (sleep %d; touch /shared/cache); true", seconds(2))
+	c.run(t, corev1.Container{ReadinessProbe: probe(1, "sh", "-c", script)}, 1).await(t, "ready", ready)
+}
+
+func TestAHungRunGoesWhenKubeletWouldHaveGivenUp(t *testing.T) {
+	if !suite.Long() || !suite.OnContainerd() {
+		t.Skip("make test-long runs it, on containerd")
+	}
+	c := startKubelet(t, startCluster(t), suite.Operate(t, "").Client)
+	p := c.run(t, corev1.Container{ReadinessProbe: lateProbe("sh", "-c", hungScript)}, 1)
+	id := containerID(p.await(t, "running", running))
+	var first node.Proc
+	var began time.Time
+	suite.Eventually(t, 3*waitTimeout, func() error {
+		time.Sleep(poll)
+		children := slices.DeleteFunc(node.Processes(id), func(p node.Proc) bool { return p.Command != hungChild })
+		if len(children) > 2 {
+			t.Errorf("more than two runs have processes: %v", children)
+		}
+		if began.IsZero() && len(children) > 0 {
+			first, began = children[0], time.Now()
+		}
+		if began.IsZero() || slices.ContainsFunc(children, func(p node.Proc) bool { return p.PID == first.PID }) {
+			return errors.New("the first run's child has not gone")
+		}
+		return nil
+	})
+	lived := time.Since(began)
+	if t.Logf("the first run's child lived %s", lived); (lived - suite.Timeout() - 2*time.Minute).Abs() > node.Scale(time.Second) {
+		t.Error("want the timeout and two minutes")
+	}
+	for _, process := range node.Processes(id) {
+		if container := (&node.Container{Init: process.PID}); strings.HasPrefix(process.Command, "sleep 2147") {
+			suite.WantZombies(t, container, 0)
+		}
+	}
 }

@@ -78,7 +78,9 @@ func TestSoak(t *testing.T) {
 			t.Errorf("%s was restarted", p.name)
 		}
 	}
-	suite.Eventually(t, waitTimeout, func() error {
+	// The last runs that were finishing have up to two minutes left.
+	suite.Eventually(t, 3*waitTimeout, func() error {
+		time.Sleep(time.Second)
 		for p, id := range pods {
 			if all := node.Processes(id); len(all) != 1 {
 				return fmt.Errorf("%s has %v", p.name, all)

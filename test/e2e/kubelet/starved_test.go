@@ -3,9 +3,9 @@
 package kubelet_test
 
 import (
-	"math"
 	"os"
 	"runtime"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -19,27 +19,33 @@ import (
 )
 
 // The soak's healthy pods are BestEffort. Beside pods that spin they get so little CPU time that their probes time out.
+// Single runs differ widely, so the routes take turns for several rounds, and their sums are compared.
 func TestStarvedPods(t *testing.T) {
 	length, err := time.ParseDuration(os.Getenv("CRIGUARD_TEST_SOAK"))
 	if err != nil {
 		t.Skip("make soak-loaded runs it")
 	}
-	control := startCluster(t)
-	var direct int
-	if t.Run("directly", func(t *testing.T) { direct = restartsUnderLoad(t, control, suite.Node.Direct, length) }); direct == 0 {
+	rounds, err := strconv.Atoi(os.Getenv("CRIGUARD_TEST_ROUNDS"))
+	suite.Must(t, err)
+	control, restarts := startCluster(t), map[string]int{}
+	for range rounds {
+		t.Run("directly", func(t *testing.T) { restarts["directly"] += restartsUnderLoad(t, control, suite.Node.Direct, length) })
+		for _, runner := range []string{"runtime", "resident"} {
+			t.Run(runner, func(t *testing.T) {
+				guard := suite.Operate(t, "exec: {runner: "+runner+"}")
+				restarts[runner] += restartsUnderLoad(t, control, guard.Client, length)
+				if ran := guard.Status(t).GetResidentRunner().GetRan(); (ran > 0) != (runner == "resident") {
+					t.Errorf("the resident runner ran %d probes", ran)
+				}
+			})
+		}
+	}
+	t.Logf("restarts in %d rounds: %v", rounds, restarts)
+	if restarts["directly"] == 0 {
 		t.Fatal("no pod was restarted directly, so there is nothing to compare with")
 	}
-	for _, runner := range []string{"runtime", "resident"} {
-		t.Run(runner, func(t *testing.T) {
-			guard := suite.Operate(t, "exec: {runner: "+runner+"}")
-			// Two runs of one route differ by chance, so this allows two standard deviations of a count.
-			if guarded := restartsUnderLoad(t, control, guard.Client, length); float64(guarded-direct) > 2*math.Sqrt(float64(direct)) {
-				t.Errorf("%d restarts, and %d directly", guarded, direct)
-			}
-			if ran := guard.Status(t).GetResidentRunner().GetRan(); (ran > 0) != (runner == "resident") {
-				t.Errorf("the resident runner ran %d probes", ran)
-			}
-		})
+	if max(restarts["runtime"], restarts["resident"]) > restarts["directly"] {
+		t.Error("criguard has caused more restarts than the runtime alone")
 	}
 }
 

@@ -141,7 +141,7 @@ func sendStalling(t *testing.T, guard *suite.Operated, c *node.Container, timeou
 
 func TestShortCircuit(t *testing.T) {
 	const settings = "exec: {report: exit-code, hookTimeout: 200ms}\nshortCircuit: {maxUnhealthy: 2"
-	guard := suite.Operate(t, settings+"}")
+	guard := suite.Operate(t, settings+"}\nexec: {"+suite.BriefGrace+"}")
 	pods := []*node.Container{suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})}
 	want := func(c *node.Container, timeout time.Duration, wantHeld bool, exit int32, runs int) {
 		t.Helper()

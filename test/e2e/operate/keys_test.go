@@ -156,7 +156,7 @@ rules:
 }
 
 func TestReportAsExitCode(t *testing.T) {
-	guard, c := suite.Operate(t, "exec: {report: exit-code}"), suite.Pod(t, node.PodOptions{})
+	guard, c := suite.Operate(t, "exec: {report: exit-code, "+suite.BriefGrace+"}"), suite.Pod(t, node.PodOptions{})
 	r := hung.Run(suite.Context(t, waitTimeout), guard.Client, c)
 	if r.Err != nil || r.Reply.GetExitCode() != 124 {
 		t.Fatalf("want exit 124, got %s", r)

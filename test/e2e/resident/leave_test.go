@@ -56,8 +56,15 @@ func TestCriguardCrashes(t *testing.T) {
 
 	pods["idle"].wantNoRunner(t)
 	suite.AwaitRunning(t, pods["idle"].Container, "/bin/sleep 301", 1)
+	// The runner kills what the runtime would, and stays for the child's output.
+	suite.Eventually(t, waitTimeout, func() error {
+		if left := pods["hung"].Others(); len(left) != 2 {
+			return fmt.Errorf("want the runner and the child, got %v", left)
+		}
+		return nil
+	})
+	suite.Must(t, syscall.Kill(suite.Running(pods["hung"].Container, "/bin/sleep 300")[0].PID, syscall.SIGKILL))
 	pods["hung"].wantNoRunner(t)
-	suite.WantLeft(t, pods["hung"].Container, 0)
 	wantBeats(t, pods["writing"])
 	wantBeats(t, pods["writing"])
 	pods["writing"].wantPromptStop(t, suite.Node.Direct)

@@ -21,8 +21,8 @@ import (
 
 const (
 	waitTimeout = 15 * time.Second
-	resident    = "exec: {runner: resident}"
-	runnerPath  = "/dev/criguard-runner"
+	resident    = "exec: {runner: resident, " + suite.BriefGrace + "}"
+	runnerPath  = suite.Runner
 )
 
 // pod was created through a criguard.
@@ -111,7 +111,7 @@ func TestPassingProbesLeaveNoZombies(t *testing.T) {
 }
 
 func TestHungProbes(t *testing.T) {
-	for name, config := range map[string]string{"clean": resident, "at once": "exec: {runner: resident, kill: at-once}", "ptrace is denied": resident} {
+	for name, config := range map[string]string{"clean": resident, "at once": "exec: {runner: resident, kill: at-once, " + suite.BriefGrace + "}", "ptrace is denied": resident} {
 		t.Run(name, func(t *testing.T) {
 			guard := operate(t, config)
 			if name == "ptrace is denied" {
@@ -122,21 +122,19 @@ func TestHungProbes(t *testing.T) {
 				suite.Must(t, guard.Crash(t.Context()))
 			}
 			suite.Together(t, map[string]func(*testing.T){
-				"own PIDs": func(t *testing.T) { t.Helper(); hungProbe(t, newPod(t, guard, node.PodOptions{}), name != "at once") },
+				"own PIDs": func(t *testing.T) { t.Helper(); hungProbe(t, newPod(t, guard, node.PodOptions{})) },
 				"host PIDs": func(t *testing.T) {
 					t.Helper()
-					hungProbe(t, newPod(t, guard, node.PodOptions{PIDs: node.HostPIDs}), name != "at once")
+					hungProbe(t, newPod(t, guard, node.PodOptions{PIDs: node.HostPIDs}))
 				},
 			})
-			if name != "at once" {
-				wantNoNextStatement(t, newPod(t, guard, node.PodOptions{}))
-			}
+			wantNoNextStatement(t, newPod(t, guard, node.PodOptions{}))
 			guard.WantMetrics(t, map[string]float64{`criguard_zombies_total{cause="adopted"}`: 0, `criguard_zombies_total{cause="fallback"}`: 0})
 		})
 	}
 }
 
-func hungProbe(t *testing.T, p pod, cleansUp bool) {
+func hungProbe(t *testing.T, p pod) {
 	t.Helper()
 	runner := p.runner(t)
 	p.want(t, true, "/bin/sleep 302 >/dev/null 2>&1 &")
@@ -151,7 +149,7 @@ mkfifo /tmp/never; sh -c 'trap ": >/shared/cleaned; exit" TERM; read line <>/tmp
 	suite.WantLeft(t, p.Container, 3)
 	suite.AwaitRunning(t, p.Container, "/bin/sleep 301", 1)
 	suite.AwaitRunning(t, p.Container, "/bin/sleep 302", 1)
-	if left, _ := filepath.Glob(p.Shared + "/[cn][le][ex]*"); (len(left) == 1) != cleansUp || len(left) == 1 && filepath.Base(left[0]) != "cleaned" {
+	if left, _ := filepath.Glob(p.Shared + "/[cn][le][ex]*"); len(left) > 0 {
 		t.Errorf("the probe has made %q", left)
 	}
 	suite.WantZombies(t, p.Container, 0)
@@ -168,22 +166,6 @@ func wantNoNextStatement(t *testing.T, p pod) {
 		WantTimeout(t, timeouts.RanTooLong)
 	time.Sleep(node.Scale(500 * time.Millisecond))
 	suite.AwaitRunning(t, p.Container, "/bin/sleep 302", 1)
-}
-
-func TestAnAppStartsOnceAndALeakRepeats(t *testing.T) {
-	p := newPod(t, operate(t, resident), node.PodOptions{})
-	first := 0
-	for range 2 {
-		if r := (suite.Probe{Script: "/bin/sleep 300 & echo up"}).Repeat(suite.Context(t, waitTimeout), p.guard.Client, p.Container); !r.Passed() || string(r.Reply.GetStdout()) != "up\n" {
-			t.Fatal(r)
-		}
-		if pid := suite.AwaitRunning(t, p.Container, "/bin/sleep 300", 1)[0].PID; first != 0 && pid != first {
-			t.Error("the earlier one was killed")
-		} else {
-			first = pid
-		}
-	}
-	p.runner(t)
 }
 
 // The runner renews itself several times in this, with a daemon's output open.

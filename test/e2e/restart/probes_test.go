@@ -46,7 +46,7 @@ func restartRuntime(t *testing.T, _ *suite.Operated) {
 func TestOnlyHungProbesEndAfterACrash(t *testing.T) {
 	for name, interrupt := range map[string]func(*testing.T, *suite.Operated){"of criguard": crash, "of the runtime": restartRuntime} {
 		t.Run(name, func(t *testing.T) {
-			guard := suite.Operate(t, "")
+			guard := suite.Brief(t)
 			ctx := suite.Context(t, waitTimeout)
 			scripts := []string{child + "; true", child + " >/dev/null 2>&1; true", "setsid " + child + " & wait"}
 			// Each probe has a twin in the app.
@@ -90,7 +90,7 @@ func TestOnlyHungProbesEndAfterACrash(t *testing.T) {
 
 // The call breaks while the runtime starts the command.
 func TestProbeThatWasStarting(t *testing.T) {
-	guard, c := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{Slow: true})
+	guard, c := suite.Brief(t), suite.Pod(t, node.PodOptions{Slow: true})
 	suite.Must(t, c.DelayExecs(suite.Timeout()/2))
 	interrupts := []func(*testing.T, *suite.Operated){crash}
 	if suite.OnContainerd() {

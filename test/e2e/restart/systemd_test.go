@@ -64,7 +64,7 @@ func startSystemd(t *testing.T) systemd {
 		suite.Must(t, err)
 		units[name] = moved.Replace(string(unit))
 	}
-	units["config.yaml"] = ""
+	units["config.yaml"] = "exec: {" + suite.BriefGrace + "}"
 	suite.Must(t, os.Symlink(suite.Node.Criguard(), s.program()))
 	for name, content := range units {
 		suite.Must(t, os.WriteFile(filepath.Join(s.home, name), []byte(content), 0o644))

@@ -78,7 +78,7 @@ func awaitExit(t *testing.T, p *node.Process) {
 }
 
 func TestUpgradeDropsNoCall(t *testing.T) {
-	guard, stopping, hooked := suite.Operate(t, ""), suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})
+	guard, stopping, hooked := suite.Brief(t), suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})
 	ctx := suite.Context(t, 2*waitTimeout)
 	// Both outlast the time that a shutdown gives.
 	long := 6 * suite.Timeout()

@@ -56,7 +56,7 @@ func TestHugeIDBreaksNoOtherCall(t *testing.T) {
 
 func TestTimeoutsAreAnsweredWhileNobodyReadsTheLog(t *testing.T) {
 	suite.NeedDaemon(t)
-	guard, c, fifo := suite.Guard(t), suite.Pod(t, node.PodOptions{}), filepath.Join(t.TempDir(), "log")
+	guard, c, fifo := suite.Brief(t), suite.Pod(t, node.PodOptions{}), filepath.Join(t.TempDir(), "log")
 	suite.Must(t, unix.Mkfifo(fifo, 0o600))
 	log, err := os.OpenFile(fifo, os.O_RDWR, 0)
 	suite.Must(t, err)

@@ -43,7 +43,7 @@ func TestStartsBeforeTheRuntimeAndFollowsIt(t *testing.T) {
 		suite.Eventually(t, time.Second, func() error { return version(t.Context(), client) })
 		t.Logf("back %s after the runtime", time.Since(back).Round(time.Millisecond))
 
-		suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, waitTimeout), client, c).WantTimeout(t, timeouts.RanTooLong)
+		suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(suite.Context(t, 1500*time.Millisecond), client, c).WantTimeout(t, timeouts.RanTooLong)
 		suite.WantLeft(t, c, 0)
 		suite.Node.KillRuntime()
 	}
@@ -127,7 +127,7 @@ func TestRepliesAreTheRuntimes(t *testing.T) {
 }
 
 func TestShutdownFinishesAProbeInFlight(t *testing.T) {
-	guard, c := suite.Guard(t), suite.Pod(t, node.PodOptions{})
+	guard, c := suite.Brief(t), suite.Pod(t, node.PodOptions{})
 	answered := make(chan suite.Result, 1)
 	go func() {
 		answered <- suite.Probe{Script: hang.ChildHoldsStdout.Script}.Run(context.WithoutCancel(t.Context()), guard.Client, c)
@@ -135,7 +135,7 @@ func TestShutdownFinishesAProbeInFlight(t *testing.T) {
 	suite.AwaitRunning(t, c, "/bin/sleep 300", 1)
 	guard.Process.Stop(syscall.SIGTERM)
 	(<-answered).WantTimeout(t, timeouts.RanTooLong)
-	suite.WantLeft(t, c, 0)
-	// A plugin has taken the runtime with it.
+	// Its child is left to the next criguard.
 	suite.Must(t, guard.Start(suite.Context(t, waitTimeout)))
+	suite.WantLeft(t, c, 0)
 }

@@ -14,7 +14,7 @@ import (
 // settleTime is how long a process must have stayed, to count as left behind.
 const settleTime = time.Second
 
-const fixLeaks = "Restart the pod to be rid of them. criguard in mode enforce kills every process of an exec that times out, but not what one that passes leaves running."
+const fixLeaks = "Restart the pod to be rid of them. criguard in mode enforce kills what an exec that times out leaves, once that has had time to finish, but not what one that passes leaves running."
 
 func checkLeaks(_ context.Context, w *workloads) []Finding {
 	leaks, unread := byPod{}, byPod{}

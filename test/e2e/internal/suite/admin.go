@@ -42,6 +42,16 @@ func Operate(t *testing.T, config string, flags ...string) *Operated {
 	return o
 }
 
+// BriefGrace is the setting for a test of what is killed, or how. The children of an
+// overdue exec go the default way, but are gone within the second that [WantLeft] waits.
+const BriefGrace = "childGrace: 200ms"
+
+// Brief starts a criguard with [BriefGrace], and otherwise the default settings.
+func Brief(t *testing.T, flags ...string) *Operated {
+	t.Helper()
+	return Operate(t, "exec: {"+BriefGrace+"}", flags...)
+}
+
 // FreeAddress returns a port on the node's loopback.
 func FreeAddress(t *testing.T) string {
 	t.Helper()

@@ -1,0 +1,143 @@
+//go:build e2e
+
+package late_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/criguard/criguard/test/e2e/internal/suite"
+	"github.com/criguard/criguard/test/node"
+)
+
+const (
+	// batch scripts run at a time in one container, each a little after the one before.
+	batch       = 12
+	batchOffset = 100 * time.Millisecond
+	childGrace  = 2500 * time.Millisecond
+	app         = "/bin/sleep 500"
+)
+
+// TestSameEndAsDirectly runs random scripts once past their deadline, and compares what they
+// have done once they have ended. The rules allow one difference:
+//
+//   - A process that has the exec's own output, and does not end within childGrace, is killed.
+func TestSameEndAsDirectly(t *testing.T) {
+	routes := withControl(t, fmt.Sprintf("exec: {childGrace: %s}", node.Scale(childGrace)))
+	scripts, allowed := suite.Count(36, 2000), 0
+	for first := 0; first < scripts && !t.Failed(); first += batch {
+		ends := make([][batch]end, len(routes))
+		t.Run(fmt.Sprint("from seed ", first), func(t *testing.T) {
+			var runs sync.WaitGroup
+			for i, p := range pods(t, routes) {
+				for j := range batch {
+					runs.Go(func() {
+						time.Sleep(time.Duration(j) * node.Scale(batchOffset))
+						ends[i][j] = p.runOverdue(uint64(first + j))
+					})
+				}
+			}
+			runs.Wait()
+		})
+		for j, direct := range ends[len(routes)-1] {
+			for i, r := range routes[:len(routes)-1] {
+				got := ends[i][j]
+				allowed += direct.attached - got.attached
+				if got.state != direct.state || got.attached > direct.attached {
+					s := newScript(uint64(first + j))
+					t.Errorf("seed %d, %s:\n%s\n%q\ngot      %+v\ndirectly %+v", first+j, r.name, s.main, s.files, got, direct)
+				}
+			}
+		}
+	}
+	if t.Logf("%d scripts; %d processes with the exec's output were killed, under both runners together", scripts, allowed); allowed == 0 {
+		t.Error("no script tried the difference that is allowed")
+	}
+}
+
+// end is what a script has done.
+type end struct {
+	// state is its files, its detached apps and the state of the app.
+	state string
+	// attached counts the processes left that have the exec's output.
+	attached int
+}
+
+// runOverdue runs a script in a directory of its own, and lets its slow steps end once it is overdue.
+func (p *pod) runOverdue(seed uint64) (e end) {
+	s, name := newScript(seed), fmt.Sprint(seed)
+	dir := filepath.Join(p.Shared, name)
+	err := errors.Join(os.Mkdir(dir, 0o755), syscall.Mkfifo(dir+"/gate", 0o644))
+	for file, text := range s.files {
+		err = errors.Join(err, os.WriteFile(filepath.Join(dir, file), []byte(text), 0o644))
+	}
+	gate, openErr := os.OpenFile(dir+"/gate", os.O_RDWR, 0)
+	enter := "cd /shared/" + name + "; "
+	started := suite.Exec(p.t.Context(), suite.Node.Direct, p.ID, 0, "sh", "-c", enter+app+" >/dev/null 2>&1 & echo $! >app")
+	if err := errors.Join(err, openErr, started.Err); err != nil {
+		p.t.Error(err)
+		return e
+	}
+
+	go p.probe(kubeletWaits, enter+": >began; "+s.main)
+	var began os.FileInfo
+	err = p.await(func() (err error) {
+		began, err = os.Stat(dir + "/began")
+		return err
+	})
+	if err != nil {
+		p.t.Error(err)
+		return e
+	}
+	deadline := began.ModTime().Add(suite.Timeout())
+	time.Sleep(time.Until(deadline.Add(node.Scale(2 * suite.Promptly))))
+	// A step that comes to the gate later finds an empty file.
+	err = errors.Join(os.WriteFile(dir+"/open", nil, 0o644), os.Rename(dir+"/open", dir+"/gate"), gate.Close())
+	time.Sleep(time.Until(deadline.Add(node.Scale(childGrace + suite.Promptly))))
+
+	var apps []string
+	err = errors.Join(err, p.await(func() error {
+		apps, e.attached = nil, 0
+		for _, process := range p.Others() {
+			switch cwd, _ := os.Readlink(fmt.Sprintf("/proc/%d/cwd", process.PID)); {
+			case cwd != "/shared/"+name:
+			case process.Command == app || strings.HasPrefix(process.Command, detachedApp):
+				apps = append(apps, process.Command+" "+process.State)
+			case strings.HasPrefix(process.Command, attachedApp):
+				e.attached++
+			default:
+				return fmt.Errorf("seed %d has not ended, %s: %v", seed, p.name, process)
+			}
+		}
+		return nil
+	}))
+	slices.Sort(apps)
+	files, readErr := os.ReadDir(dir)
+	for _, file := range files {
+		content, _ := os.ReadFile(filepath.Join(dir, file.Name()))
+		if _, given := s.files[file.Name()]; !given && file.Name() != "app" {
+			e.state += fmt.Sprintf("%s=%q ", file.Name(), content)
+		}
+	}
+	e.state += fmt.Sprint(apps)
+	if err := errors.Join(err, readErr); err != nil {
+		p.t.Error(err)
+	}
+	return e
+}
+
+// await is [suite.Eventually] for a goroutine that must not end the test.
+func (p *pod) await(check func() error) error {
+	ctx, cancel := context.WithTimeout(p.t.Context(), node.Scale(waitTimeout))
+	defer cancel()
+	return node.Await(ctx, check)
+}
