@@ -125,8 +125,9 @@ func (h *PodHost) Converge(ctx context.Context, want Desired) error {
 		return err
 	}
 	// systemd-run returns when a unit of this type has ended. systemd itself cannot run a program from /proc.
+	// An uninstall may leave criguard-drain behind.
 	cmd := exec.CommandContext(ctx, "/bin/sh", "-c", `exec systemd-run "$@"`, "sh",
-		"--quiet", "--collect", "--service-type=oneshot", "--unit="+JobUnit, "--description=a change by criguard's Helm chart",
+		"--quiet", "--collect", "--service-type=oneshot", "--property=KillMode=process", "--unit="+JobUnit, "--description=a change by criguard's Helm chart",
 		"/bin/sh", "-c", fmt.Sprintf("exec %s/criguard converge <%s 2>%s", h.source(), input, failure))
 	cmd.Dir, cmd.Env, cmd.SysProcAttr = "/", []string{hostPath, "SYSTEMD_IGNORE_CHROOT=1"}, &syscall.SysProcAttr{Chroot: HostRoot}
 	out, err := cmd.CombinedOutput()

@@ -141,7 +141,7 @@ func (e *exec) create(ctx context.Context, r process.Request) error {
 func (e *exec) start(ctx context.Context, maxQueueing time.Duration) (pid int, err error) {
 	queueing, cancel := context.WithTimeout(ctx, maxQueueing)
 	defer cancel()
-	endTurn := e.runner.turns.Take(queueing)
+	endTurn := e.runner.turns.Take(queueing, e.containerID)
 	defer endTurn()
 	if ctx.Err() != nil {
 		return 0, notStarted(ctx.Err())

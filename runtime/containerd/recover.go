@@ -19,8 +19,11 @@ import (
 	"github.com/criguard/criguard/runtime/rescue"
 )
 
-// abandonTimeout is how long the output of a killed command gets to end.
-const abandonTimeout = 2 * time.Second
+const (
+	// abandonTimeout is how long the output of a killed command gets to end.
+	abandonTimeout = 2 * time.Second
+	abandonTries   = 5
+)
 
 var errOrphaned = errors.New("the criguard that started the exec has gone")
 
@@ -144,7 +147,13 @@ func (i interrupted) Result() process.Result {
 // leader. It is for when no criguard will come back. Output that stays open is left to the drainer.
 func (r *Runner) Abandon(ctx context.Context) error {
 	var all errgroup.Group
-	for _, e := range r.takeOrphans() {
+	var orphans []*exec
+	// A drainer has each exec's lock for a moment now and then.
+	for range abandonTries {
+		orphans = append(orphans, r.takeOrphans()...)
+		time.Sleep(3 * drainWait)
+	}
+	for _, e := range orphans {
 		all.Go(func() error {
 			e.phase = process.Exited
 			e.workers.Go(e.fifos.awaitEnd)

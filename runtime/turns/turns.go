@@ -18,19 +18,34 @@ const (
 	idleInterval = 2 * time.Millisecond
 )
 
-// Queue hands out turns. Work that is blocked must not hold up the rest, so a turn
-// is taken back after a while, and nobody waits for one while a core is idle.
+// Queue hands out turns. Work that is blocked must not hold up the rest. So a turn is
+// taken back after a while, nobody waits for one while a core is idle, and an owner
+// whose work has outlasted its turn takes no more of them until that work has ended.
 type Queue struct {
 	length time.Duration
 	taken  chan struct{}
 	// first is held by the first in line.
 	first chan struct{}
 	idle  func() bool
+
+	mu sync.Mutex
+	// blocked counts, by owner, the work that has outlasted its turn.
+	blocked map[string]int
 }
 
 // NewQueue returns a queue whose turns last for length at most.
 func NewQueue(length time.Duration) *Queue {
-	return &Queue{length: length, taken: make(chan struct{}, perCore*runtime.NumCPU()), first: make(chan struct{}, 1), idle: hasIdleCore}
+	return newQueue(length, perCore*runtime.NumCPU(), hasIdleCore)
+}
+
+func newQueue(length time.Duration, turns int, idle func() bool) *Queue {
+	return &Queue{
+		length:  length,
+		taken:   make(chan struct{}, turns),
+		first:   make(chan struct{}, 1),
+		idle:    idle,
+		blocked: map[string]int{},
+	}
 }
 
 func hasIdleCore() bool {
@@ -40,27 +55,48 @@ func hasIdleCore() bool {
 }
 
 // Take returns when the work may begin, or when ctx ends. Call end once the work is done.
-func (q *Queue) Take(ctx context.Context) (end func()) {
-	if !q.await(ctx) {
+// Work that would be blocked by the same cause has the same owner, such as a container's id.
+func (q *Queue) Take(ctx context.Context, owner string) (end func()) {
+	if !q.await(ctx, owner) {
 		return func() {}
 	}
-	giveBack := sync.OnceFunc(func() { <-q.taken })
-	timer := time.AfterFunc(q.length, giveBack)
-	return func() {
-		timer.Stop()
-		giveBack()
+	timer := time.AfterFunc(q.length, func() {
+		q.countBlocked(owner, 1)
+		<-q.taken
+	})
+	return sync.OnceFunc(func() {
+		if timer.Stop() {
+			<-q.taken
+			return
+		}
+		q.countBlocked(owner, -1)
+	})
+}
+
+func (q *Queue) countBlocked(owner string, change int) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.blocked[owner] += change
+	if q.blocked[owner] == 0 {
+		delete(q.blocked, owner)
 	}
 }
 
+func (q *Queue) isBlocked(owner string) bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.blocked[owner] > 0
+}
+
 // await reports whether it has taken a turn.
-func (q *Queue) await(ctx context.Context) bool {
+func (q *Queue) await(ctx context.Context, owner string) bool {
 	select {
 	case q.first <- struct{}{}:
 	case <-ctx.Done():
 		return false
 	}
 	defer func() { <-q.first }()
-	for {
+	for !q.isBlocked(owner) {
 		select {
 		case q.taken <- struct{}{}:
 			return true
@@ -72,4 +108,5 @@ func (q *Queue) await(ctx context.Context) bool {
 			}
 		}
 	}
+	return false
 }

@@ -12,8 +12,8 @@ import (
 
 const (
 	// Version begins the name of the runner's file on the node. A container keeps
-	// the runner that it was created with, so change it with any change that an older runner cannot pass over.
-	Version = "v1"
+	// the runner that it was created with, so change it with any change to this package.
+	Version = "v2"
 	// Path is where a container has the runner. /dev is writable while a
 	// container is set up, whatever its image and its root are like.
 	Path = "/dev/criguard-runner"

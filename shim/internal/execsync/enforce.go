@@ -211,7 +211,10 @@ func (e *exec) endOverrun(ctx context.Context, status process.Status) bool {
 	e.handler.opts.Load.Raise()
 	f := finding{reason: timeouts.RanTooLong, started: status.Started}
 	if status.Exec == nil {
-		e.leaveKillToRuntime(ctx, f)
+		e.outlive(leakedProcesses)
+		f.fate = leftovers.Fate{Kill: criguardv1.Kill_KILL_LEFT_TO_RUNTIME}
+		e.timeOut(f)
+		e.askRuntimeToKill(ctx)
 		return true
 	}
 
@@ -221,27 +224,24 @@ func (e *exec) endOverrun(ctx context.Context, status process.Status) bool {
 	if e.process.Status().Phase != process.Running {
 		return false
 	}
-	if stopped := follower.Follow(ctx, e.outlive(leakedProcesses)); stopped {
-		clock.Await(follower.Decided(), limits.within(time.Now(), fateWait))
-		f.fate = follower.Fate()
-		e.timeOut(f)
-	} else {
-		e.leaveKillToRuntime(ctx, f)
-	}
+	follower.Follow(ctx, e.outlive(leakedProcesses))
+	clock.Await(follower.Decided(), limits.within(time.Now(), fateWait))
+	f.fate = follower.Fate()
+	e.timeOut(f)
 	e.process.Result() // the output is of no more use
 	<-follower.Done()
+	if follower.Fate().Kill == criguardv1.Kill_KILL_LEFT_TO_RUNTIME && status.Exec.LeaderRuns() {
+		e.askRuntimeToKill(ctx)
+	}
 	if e.call.record != nil {
 		e.handler.opts.Probes.History().Amend(e.call.record, func(detail *criguardv1.ExecTimeout) { describeFate(detail, follower.Fate()) })
 	}
 	return true
 }
 
-// leaveKillToRuntime is for a main process that cannot be proved or signalled.
-func (e *exec) leaveKillToRuntime(ctx context.Context, f finding) {
+// askRuntimeToKill is for a main process that cannot be proved or signalled.
+func (e *exec) askRuntimeToKill(ctx context.Context) {
 	e.handler.logger(e.call).Warn("the exec's main process could not be signalled: the kill is left to the runtime")
-	e.outlive(leakedProcesses)
-	f.fate = leftovers.Fate{Kill: criguardv1.Kill_KILL_LEFT_TO_RUNTIME}
-	e.timeOut(f)
 	ctx, cancel := context.WithTimeout(ctx, killTimeout)
 	defer cancel()
 	_ = e.process.Kill(ctx) // a runtime that cannot be asked has a timer

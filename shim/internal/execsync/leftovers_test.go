@@ -59,12 +59,13 @@ func newShells(t *testing.T) *shells {
 	if err := errors.Join(unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0), unix.CloseRange(3, math.MaxInt32, unix.CLOSE_RANGE_CLOEXEC)); err != nil {
 		t.Fatal(err)
 	}
-	s := &shells{world: newWorld(t), dir: t.TempDir()}
-	s.realTime = true
-	s.host = &index.Host{Cgroup: cgroup.Group(s.dir), Monitor: os.Getpid()}
+	// This runs after the handler has shut down. While that kills too, children change their parent and would be missed.
 	t.Cleanup(func() {
 		_, _ = kill.AtOnce(context.Background(), func() ([]proc.Process, error) { return descendants(), nil })
 	})
+	s := &shells{world: newWorld(t), dir: t.TempDir()}
+	s.realTime = true
+	s.host = &index.Host{Cgroup: cgroup.Group(s.dir), Monitor: os.Getpid()}
 	return s
 }
 

@@ -20,8 +20,12 @@ import (
 	"github.com/criguard/criguard/shim/internal/journal"
 )
 
-// A finishing run is looked at after a tenth of the time that it has had, within these bounds.
-const minPoll, maxPoll = 20 * time.Millisecond, 250 * time.Millisecond
+const (
+	// A finishing run's known children are looked at after a tenth of the time that it has had, within these bounds.
+	minPoll, maxPoll = 20 * time.Millisecond, 250 * time.Millisecond
+	// rereadInterval is how soon a child that detaches is noticed. That takes a reading of the whole container.
+	rereadInterval = 2 * time.Second
+)
 
 // Overdue is an exec that has processes at its deadline.
 type Overdue struct {
@@ -87,19 +91,15 @@ func (f *Follower) Processes() ([]proc.Process, error) {
 	return all, err
 }
 
-// Follow returns once the main process can run no further statement, and goes on
-// in the background. When ctx ends, the children are left to the next criguard.
-// stopped is false if the main process could not be signalled.
-func (f *Follower) Follow(ctx context.Context, run *Run) (stopped bool) {
+// Follow applies the rules in the background, beginning with the stop of the main
+// process. When ctx ends, the children are left to the next criguard.
+func (f *Follower) Follow(ctx context.Context, run *Run) {
 	f.run = run
 	f.began = time.Now()
 	f.grant()
 	f.entry = f.keeper.journal.Entry(journal.Overdue)
 	f.entry.Set(overdueContent(run.probe, f.overdue, f.Fate().Grace))
-	err := f.stopLeader()
-	f.warn("cannot kill the exec's main process", err)
 	rescue.Go(func() { f.follow(ctx) })
-	return err == nil
 }
 
 // Decided is closed once the children have begun to finish, or the kill is over.
@@ -183,6 +183,12 @@ func (f *Follower) follow(ctx context.Context) {
 	defer close(f.done)
 	defer f.decide()
 	defer f.settle()
+	if err := f.stopLeader(); err != nil {
+		f.warn("cannot kill the exec's main process", err)
+		f.withdrawGrace()
+		f.setFate(criguardv1.Kill_KILL_LEFT_TO_RUNTIME)
+		return
+	}
 	children, known := f.children()
 	if slices.ContainsFunc(children, func(p proc.Process) bool { return p.State == "D" }) {
 		f.run.update(func(s *runState) { s.cause = criguardv1.DelayCause_DELAY_CAUSE_UNKILLABLE })
@@ -205,6 +211,7 @@ func (f *Follower) follow(ctx context.Context) {
 func (f *Follower) letFinish(ctx context.Context, children []proc.Process) {
 	graceOver := time.NewTimer(time.Until(f.run.state().until))
 	defer graceOver.Stop()
+	read := time.Now()
 	for {
 		select {
 		case <-graceOver.C:
@@ -228,10 +235,10 @@ func (f *Follower) letFinish(ctx context.Context, children []proc.Process) {
 			f.giveUp(ctx)
 			return
 		}
-		// The container's processes are read again only once all that are known have gone.
-		if slices.ContainsFunc(children, proc.Process.Runs) {
+		if time.Since(read) < rereadInterval && slices.ContainsFunc(children, proc.Process.Runs) {
 			continue
 		}
+		read = time.Now()
 		var known bool
 		if children, known = f.children(); len(children) == 0 && known {
 			f.endLeader(ctx)
@@ -275,7 +282,7 @@ func (f *Follower) giveUp(ctx context.Context) {
 	f.setFate(criguardv1.Kill_KILL_LEFT_TO_RUNTIME)
 }
 
-// maxUnreaped is how many of a run's processes are watched for becoming zombies.
+// maxUnreaped is how many of a probe's processes are watched for becoming zombies.
 const maxUnreaped = 16
 
 // settle puts on record what the run has left in the end.
@@ -286,12 +293,16 @@ func (f *Follower) settle() {
 	if f.entry != nil {
 		f.entry.Remove()
 	}
-	var unreaped []proc.ID
+	// A process of an earlier run may exit only after this one.
+	unreaped := slices.Clone(f.keeper.copyOf(f.run.probe).unreaped)
 	for id, p := range f.search.firstSeen() {
-		if len(unreaped) < maxUnreaped && !f.isLeader(p) && id.Exists() {
+		if !f.isLeader(p) {
 			unreaped = append(unreaped, id)
 		}
 	}
+	unreaped = zombiesFirst(unreaped)
+	unreaped = unreaped[:min(len(unreaped), maxUnreaped)]
+	defer close(f.run.settled)
 	f.keeper.mu.Lock()
 	defer f.keeper.mu.Unlock()
 	f.keeper.record(f.run.probe).unreaped = unreaped
@@ -299,6 +310,19 @@ func (f *Follower) settle() {
 		s.stage = lingering
 		s.exempt = f.overdue.Exited && s.search == nil
 	})
+}
+
+// zombiesFirst also drops the processes that have been reaped.
+func zombiesFirst(ids []proc.ID) []proc.ID {
+	var zombies, running []proc.ID
+	for _, id := range ids {
+		if p, err := id.Read(); err == nil && p.Exited {
+			zombies = append(zombies, id)
+		} else if err == nil {
+			running = append(running, id)
+		}
+	}
+	return append(zombies, running...)
 }
 
 func (f *Follower) warn(message string, err error) {
@@ -317,10 +341,12 @@ func (k *Keeper) Unhold(ctx context.Context, which func(*index.Container) bool) 
 		unheld := make(chan struct{})
 		select {
 		case r.unhold <- unheld:
+		case <-r.settled:
 		case <-ctx.Done():
 		}
 		select {
 		case <-unheld:
+		case <-r.settled:
 		case <-ctx.Done():
 		}
 	}

@@ -57,7 +57,7 @@ type probeRecord struct {
 	runs []*Run
 	// previous is the run of the latest call, or nil if that left nothing.
 	previous *Run
-	// unreaped are processes of the latest run that criguard is done with. They may be zombies, or become so.
+	// unreaped are what the runs since the last pass have left, once criguard was done with them. They may be zombies, or become so.
 	unreaped []proc.ID
 	spared   []*sparedRun
 }

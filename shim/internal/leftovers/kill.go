@@ -42,7 +42,7 @@ func (f *Follower) killAll(ctx context.Context, queue bool) {
 	hadTime := time.Since(f.began) >= sigtermAfter
 	f.run.update(func(s *runState) { s.stage = dying })
 	if queue {
-		endTurn := f.keeper.kills.Take(ctx)
+		endTurn := f.keeper.kills.Take(ctx, f.run.probe.Container.ID)
 		defer endTurn()
 	}
 	if ctx.Err() != nil {
@@ -139,7 +139,7 @@ func (f *Follower) closeLeadersFiles(ctx context.Context) {
 	if f.held == nil {
 		return
 	}
-	endTurn := f.keeper.kills.Take(ctx)
+	endTurn := f.keeper.kills.Take(ctx, f.run.probe.Container.ID)
 	defer endTurn()
 	if err := f.held.CloseFiles(ctx); err != nil {
 		f.warn(fellBack, err)

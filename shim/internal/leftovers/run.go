@@ -30,6 +30,8 @@ type Run struct {
 	evict   func()
 	// unhold gets a channel, to close once the main process is no longer held.
 	unhold chan chan struct{}
+	// settled is closed once its follower is done, if it has one.
+	settled chan struct{}
 
 	mu      sync.Mutex
 	current runState
@@ -51,7 +53,7 @@ type runState struct {
 }
 
 func newRun(k *Keeper, p Probe, cause criguardv1.DelayCause) *Run {
-	r := &Run{keeper: k, probe: p, evicted: make(chan struct{}), unhold: make(chan chan struct{}), current: runState{cause: cause}}
+	r := &Run{keeper: k, probe: p, evicted: make(chan struct{}), unhold: make(chan chan struct{}), settled: make(chan struct{}), current: runState{cause: cause}}
 	r.evict = sync.OnceFunc(func() { close(r.evicted) })
 	return r
 }

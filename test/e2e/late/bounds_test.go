@@ -73,26 +73,42 @@ func TestLeaksAreBounded(t *testing.T) {
 	})
 }
 
-func TestZombiesDoNotKeepAProbeThatIsWellFromPassing(t *testing.T) {
+func TestZombies(t *testing.T) {
 	const limit, orphans = 100, 4
-	script := fmt.Sprintf("[ -e /shared/well ] && exit; for i in $(seq %d); do (%s &); done; exec %s", orphans, sleepFor(2), hung)
 	routes := withControl(t, "")
-	// Under the resident runner there are no zombies.
-	onEach(t, []route{routes[0], routes[2]}, node.PodOptions{}, func(p *pod) {
-		suite.Must(p.t, p.LimitPIDs(limit))
-		for len(p.Zombies()) < limit/10+orphans {
-			p.probe(kubeletWaits, script)
-		}
-		p.write("well", "")
-		if r := p.probe(kubeletWaits, script); !r.Passed() || r.Answered.Sub(r.Sent) > 2*suite.Timeout() {
-			p.t.Errorf("want a pass once the last orphans have ended, got %s", r)
-		}
+	// Under the resident runner there are none.
+	routes = []route{routes[0], routes[2]}
+	//nolint:thelper // they are tests
+	suite.Together(t, map[string]func(*testing.T){
+		"do not keep a probe that is well from passing": func(t *testing.T) {
+			script := fmt.Sprintf("[ -e /shared/well ] && exit; for i in $(seq %d); do (%s &); done; exec %s", orphans, sleepFor(2), hung)
+			onEach(t, routes, node.PodOptions{}, func(p *pod) {
+				suite.Must(p.t, p.LimitPIDs(limit))
+				for len(p.Zombies()) < limit/10+orphans {
+					p.probe(kubeletWaits, script)
+				}
+				p.write("well", "")
+				if r := p.probe(kubeletWaits, script); !r.Passed() || r.Answered.Sub(r.Sent) > 2*suite.Timeout() {
+					p.t.Errorf("want a pass once the last orphans have ended, got %s", r)
+				}
+			})
+		},
+		"of orphans that outlive the next run do not pile up": func(t *testing.T) {
+			onEach(t, routes, node.PodOptions{}, func(p *pod) {
+				suite.Must(p.t, p.LimitPIDs(limit/4))
+				p.probeFor(10*suite.Timeout(), fmt.Sprintf("(%s >/dev/null 2>&1 &); %s; true", sleepFor(2.5), hung), func() {})
+				// Those of three runs are on their way when the second is seen.
+				if zombies := p.Zombies(); len(zombies) == 0 || len(zombies) > limit/4/10+3 {
+					p.t.Errorf("got the zombies %v", zombies)
+				}
+			})
+		},
 	})
 }
 
 func TestOutputThatNobodyWantsIsReadSlowly(t *testing.T) {
-	onEach(t, guarded(t, ""), node.PodOptions{}, func(p *pod) {
-		p.probe(kubeletWaits, "/bin/yes & true")
+	onEach(t, withControl(t, ""), node.PodOptions{}, func(p *pod) {
+		p.probe(time.Second/2, "/bin/yes & true")
 		writer, err := procfs.NewProc(p.left("/bin/yes")[0].PID)
 		suite.Must(p.t, err)
 		written := func() float64 {
@@ -100,18 +116,23 @@ func TestOutputThatNobodyWantsIsReadSlowly(t *testing.T) {
 			suite.Must(p.t, err)
 			return float64(io.WChar)
 		}
-		// The first of it is read at full speed.
+		// The first of it is read at full speed. containerd reads on at full speed for some seconds.
 		time.Sleep(suite.Timeout())
 		before, began := written(), time.Now()
 		time.Sleep(suite.Timeout())
-		if rate := (written() - before) / time.Since(began).Seconds(); rate == 0 || rate > 1.5*process.DiscardRate {
+		if rate := (written() - before) / time.Since(began).Seconds(); rate == 0 || (rate > 1.5*process.DiscardRate) != (p.guard == nil) {
 			p.t.Errorf("it writes %.1f MiB a second", rate/(1<<20))
 		}
 	})
 }
 
 func TestStuckStartsHoldUpNoOtherPod(t *testing.T) {
-	r := guarded(t, "")[0]
+	routes := withControl(t, "")
+	t.Run("through criguard", routes[0].stuckStarts)
+	t.Run("directly", routes[2].stuckStarts)
+}
+
+func (r route) stuckStarts(t *testing.T) {
 	healthy := r.pod(t, node.PodOptions{})
 	for name, stick := range map[string]func(*pod){
 		"a stopped shim": func(p *pod) {

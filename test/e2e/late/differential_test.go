@@ -31,6 +31,8 @@ const (
 // have done once they have ended. The rules allow one difference:
 //
 //   - A process that has the exec's own output, and does not end within childGrace, is killed.
+//
+// No part waits for the main process to die, which under criguard outlives its children.
 func TestSameEndAsDirectly(t *testing.T) {
 	routes := withControl(t, fmt.Sprintf("exec: {childGrace: %s}", node.Scale(childGrace)))
 	scripts, allowed := suite.Count(36, 2000), 0

@@ -203,3 +203,12 @@ func TestOnlyALongGraceEndsWithSIGTERM(t *testing.T) {
 	}
 	suite.Together(t, tests)
 }
+
+func TestAChildThatDetachesLateEndsItsRun(t *testing.T) {
+	onEach(t, withControl(t, ""), node.PodOptions{}, func(p *pod) {
+		p.write("check", sleepFor(1.3)+"; exec setsid /bin/sleep 301 >/dev/null 2>&1")
+		p.probe(kubeletWaits, check)
+		p.awaitLeft("/bin/sleep 301", 1)
+		p.awaitLeft("", 1)
+	})
+}

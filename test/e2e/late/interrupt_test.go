@@ -202,9 +202,12 @@ func TestAStopOrACheckpointDoesNotWaitForAHeldProcess(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			p := r.pod(t, node.PodOptions{})
 			p.probe(kubeletWaits, hung+"; true").WantTimeout(t, timeouts.RanTooLong)
-			if held := p.left("sh "); len(held) != 1 || held[0].State != "t" {
-				t.Fatalf("want the main process held, got %v", p.Others())
-			}
+			suite.Eventually(t, time.Second, func() error {
+				if held := p.left("sh "); len(held) != 1 || held[0].State != "t" {
+					return fmt.Errorf("want the main process held, got %v", p.Others())
+				}
+				return nil
+			})
 			act(suite.Context(t, 2*time.Second), p)
 		})
 	}
