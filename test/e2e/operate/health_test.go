@@ -140,8 +140,8 @@ func sendStalling(t *testing.T, guard *suite.Operated, c *node.Container, timeou
 }
 
 func TestShortCircuit(t *testing.T) {
-	const settings = "exec: {report: exit-code, hookTimeout: 200ms}\nshortCircuit: {maxUnhealthy: 2"
-	guard := suite.Operate(t, settings+"}\nexec: {"+suite.BriefGrace+"}")
+	const settings = "exec: {report: exit-code, hookTimeout: 200ms, " + suite.BriefGrace + "}\nshortCircuit: {maxUnhealthy: 2"
+	guard := suite.Operate(t, settings+"}")
 	pods := []*node.Container{suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})}
 	want := func(c *node.Container, timeout time.Duration, wantHeld bool, exit int32, runs int) {
 		t.Helper()

@@ -26,6 +26,7 @@ import (
 const (
 	waitTimeout   = 30 * time.Second
 	defaultSocket = "/run/criguard/cri.sock"
+	briefGrace    = "exec = {childGrace = '200ms'}"
 )
 
 func TestMain(m *testing.M) {
@@ -122,7 +123,9 @@ func TestOneBlankImport(t *testing.T) {
 			t.Errorf("got %s", got)
 		}
 		shop := suite.Pod(t, node.PodOptions{Namespace: "shop"})
-		hung.Run(suite.Context(t, waitTimeout), h.via, shop).WantTimeout(t, timeouts.RanTooLong)
+		// The children get as long as the caller would have waited.
+		hung.Run(suite.Context(t, 2*time.Second), h.via, shop).WantTimeout(t, timeouts.RanTooLong)
+		suite.AwaitRunning(t, shop, "/bin/sleep 300", 0)
 		suite.WantLeft(t, shop, 0)
 		suite.WantZombies(t, shop, 0)
 	})
@@ -135,7 +138,7 @@ func TestOneBlankImport(t *testing.T) {
 		suite.WantText(t, criguard(t, "status"), "BAD CONFIGURATION", "HOST:PORT")
 	})
 	t.Run("containerd crashes under two probes", func(t *testing.T) {
-		h, passing := start(t, program, ""), suite.Pod(t, node.PodOptions{})
+		h, passing := start(t, program, briefGrace), suite.Pod(t, node.PodOptions{})
 		h.awaitServing(t)
 		ctx, timeout := suite.Context(t, waitTimeout), int64(2*suite.Timeout().Seconds())
 		go suite.Exec(ctx, h.via, c.ID, timeout, "sh", "-c", hung.Script)
@@ -146,7 +149,7 @@ func TestOneBlankImport(t *testing.T) {
 		suite.Node.KillRuntime()
 		suite.Must(t, os.WriteFile(filepath.Join(passing.Shared, "go"), nil, 0o644))
 		suite.WantLeft(t, passing, 1)
-		start(t, program, "").awaitServing(t)
+		start(t, program, briefGrace).awaitServing(t)
 		suite.AwaitRunning(t, c, "/bin/sleep 300", 0)
 		time.Sleep(suite.Timeout() / 2)
 		// What a probe that passed has started is spared.
@@ -168,11 +171,10 @@ func TestOneBlankImport(t *testing.T) {
 	})
 	t.Run("a panic in a call", func(t *testing.T) {
 		t.Setenv("PANIC_AT", "exec timed out")
-		h := start(t, program, "")
+		h := start(t, program, briefGrace)
 		h.awaitServing(t)
-		if r := hung.Run(suite.Context(t, waitTimeout), h.via, c); r.Err == nil || !regexp.MustCompile("internal error: asked for").MatchString(r.Err.Error()) {
-			t.Errorf("got %s", r)
-		}
+		// That line is logged once the answer has been sent. The kill goes on without it.
+		hung.Run(suite.Context(t, waitTimeout), h.via, c).WantTimeout(t, timeouts.RanTooLong)
 		suite.WantLeft(t, c, 0)
 		if r := (suite.Probe{Script: "true"}).Run(suite.Context(t, waitTimeout), h.via, c); !r.Passed() {
 			t.Errorf("the next call: %s", r)
