@@ -55,10 +55,8 @@ linters:
             - "${base-path}/shim/internal/execsync/**"
             - "${base-path}/shim/internal/health/**"
             - "${base-path}/shim/internal/stats/**"
-            - "${base-path}/shim/internal/eviction/**"
-            - "${base-path}/shim/internal/gracefulstop/**"
             - "${base-path}/shim/internal/relist/**"
-            - "${base-path}/shim/internal/stuckshim/**"
+            - "${base-path}/shim/internal/stops/**"
           allow:
             - github.com/criguard/criguard/shim/config
             - github.com/criguard/criguard/shim/internal/breaker
@@ -69,6 +67,7 @@ linters:
             - github.com/criguard/criguard/shim/internal/pods
             - github.com/criguard/criguard/shim/internal/probestats
             - github.com/criguard/criguard/shim/internal/proxy
+            - github.com/criguard/criguard/shim/internal/stops$
           deny:
             - {pkg: github.com/criguard/criguard/shim, desc: "a handler imports no other handler, nor admin"}
         product:

@@ -19,12 +19,13 @@ QUIET = $(filter-out $(BUSY) ./test/e2e/internal ./test/e2e/critest,$(wildcard .
 # These mostly wait, and their limits are in seconds, so they share the machine.
 PATIENT_eviction := TestEviction
 PATIENT_faults := TestCrash|TestStalledNode
+PATIENT_stops := TestStops
 PATIENT_critest := TestSameResultAsDirectly
-PATIENT := $(PATIENT_eviction)|$(PATIENT_faults)|$(PATIENT_critest)
+PATIENT := $(PATIENT_eviction)|$(PATIENT_faults)|$(PATIENT_stops)|$(PATIENT_critest)
 SUMMARY := grep --line-buffered -vE '^(=== | +--- PASS)'
 SKIPPED := $(TOOLS)/skipped
 
-.PHONY: help build tools tracee-helper demo test suites prebuild test-unit test-eviction test-faults test-critest test-plugin
+.PHONY: help build tools tracee-helper demo test suites prebuild test-unit test-eviction test-faults test-stops test-critest test-plugin
 .PHONY: test-vm test-arm64 test-long soak soak-loaded endurance lint generate check-generated clean
 
 help: ## List the targets
@@ -61,7 +62,7 @@ suites: tools
 	go build -o $(TOOLS)/bin $(PROGRAMS:%=./cmd/%)
 	$(E2E) -p 2 -timeout 15m -v $(QUIET) | $(SUMMARY)
 	$(E2E) -p 1 -timeout 15m -v -skip '$(PATIENT)' $(BUSY) ./test/e2e/critest | $(SUMMARY)
-	$(MAKE) --no-print-directory -j 3 --output-sync test-eviction test-critest test-unit test-faults
+	$(MAKE) --no-print-directory -j 3 --output-sync test-eviction test-critest test-unit test-faults test-stops
 	CRIGUARD_TEST_RACE=1 $(E2E) -run 'Stress|TestTrouble' ./test/e2e/exec ./test/e2e/resident -p 1
 
 test-unit: ## Run the unit tests with the race detector
@@ -72,7 +73,7 @@ prebuild: $(CRITEST)
 	CGO_ENABLED=1 go test -race -run '^$$' $(UNIT) >/dev/null
 
 test-critest: $(CRITEST)
-test-eviction test-faults test-critest: test-%:
+test-eviction test-faults test-stops test-critest: test-%:
 	$(E2E) -timeout 15m -v -run '$(PATIENT_$*)' ./test/e2e/$(if $(filter critest,$*),critest,kubelet) | $(SUMMARY)
 
 test-long: tools $(CRITEST) ## Run the suites with their full counts

@@ -25,8 +25,10 @@ import (
 // control holds what an operator can change while criguard runs: the
 // configuration and the bypass. Reading it never waits for the disk.
 type control struct {
-	file string
-	load func() (config.Config, error)
+	// checkpoints counts the calls in flight that take one.
+	checkpoints atomic.Int32
+	file        string
+	load        func() (config.Config, error)
 	// flags beat the file's defaults, but not its rules.
 	flags []config.Override
 	dir   state.Dir
@@ -268,4 +270,17 @@ func (c *control) Config() *criguardv1.Config {
 		described.ReportsErrors = c.policy().ReportsErrors()
 	}
 	return described
+}
+
+// Mode returns a container's, or off while calls are only forwarded.
+func (c *control) Mode(container *index.Container) config.Mode {
+	if c.State() != criguardv1.State_STATE_ACTIVE {
+		return config.Off
+	}
+	return c.nodeSettings(container).Mode
+}
+
+// Checkpointing reports whether a checkpoint is being taken through criguard.
+func (c *control) Checkpointing() bool {
+	return c.checkpoints.Load() > 0
 }

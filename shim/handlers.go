@@ -2,7 +2,6 @@ package shim
 
 import (
 	"context"
-	"slices"
 	"strings"
 
 	"google.golang.org/protobuf/proto"
@@ -10,15 +9,11 @@ import (
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/containerd"
-	"github.com/criguard/criguard/runtime/evictionsignal"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/kubelet"
-	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/admin"
 	"github.com/criguard/criguard/shim/internal/breaker"
-	"github.com/criguard/criguard/shim/internal/eviction"
 	"github.com/criguard/criguard/shim/internal/execsync"
-	"github.com/criguard/criguard/shim/internal/gracefulstop"
 	"github.com/criguard/criguard/shim/internal/health"
 	"github.com/criguard/criguard/shim/internal/journal"
 	"github.com/criguard/criguard/shim/internal/leftovers"
@@ -26,7 +21,10 @@ import (
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/shim/internal/relist"
 	"github.com/criguard/criguard/shim/internal/stats"
-	"github.com/criguard/criguard/shim/internal/stuckshim"
+	"github.com/criguard/criguard/shim/internal/stops"
+	"github.com/criguard/criguard/shim/internal/stops/finish"
+	"github.com/criguard/criguard/shim/internal/stops/preempt"
+	"github.com/criguard/criguard/shim/internal/stops/resume"
 )
 
 // pingMethod is the one call that criguard answers without the runtime. Its
@@ -42,9 +40,10 @@ type handlers struct {
 	circuit   *breaker.Circuit
 	stats     *stats.Handler
 	signals   *stats.Signals
-	stops     *eviction.Handler
-	shims     *stuckshim.Handler
-	resumer   *gracefulstop.StopResumer
+	stops     *stops.Table
+	resumer   *resume.Resumer
+	finisher  *finish.Finisher
+	preemptor *preempt.Preemptor
 	health    *health.Handler
 	relist    *relist.Guard
 	residents *residents
@@ -57,12 +56,11 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Problem: func(err error) { s.problems.Set("cannot record what is in flight, so a crash would cost more", err) },
 		Log:     opts.Log,
 	})
-	runtimeName := func() string { return s.runtime.identity.Load().GetName() }
 	inspector := containerd.NewInspector(s.runtime.conn)
 	s.index = index.New(client, mounts)
 	s.stats = stats.New(stats.Options{
 		Runtime:     client,
-		RuntimeName: runtimeName,
+		RuntimeName: s.runtime.Name,
 		Index:       s.index,
 		Layers:      inspector,
 		Settings:    s.control.stats,
@@ -76,31 +74,6 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Problem: func(err error) { s.problems.Set("kubelet's eviction thresholds are unknown", err) },
 		Log:     opts.Log,
 	}
-	s.shims = stuckshim.New(stuckshim.Options{
-		Runtime:       client,
-		Index:         s.index,
-		FindShim:      func(podID string, c *index.Container) (stuckshim.Shim, error) { return inspector.Shim(podID, c) },
-		Mode:          s.mode,
-		BlamedForShim: s.blamedForShim,
-		Event:         s.control.pods.Event,
-		Log:           opts.Log,
-	})
-	s.stops = eviction.New(eviction.Options{
-		Runtime:     client,
-		RuntimeName: runtimeName,
-		Socket:      own,
-		Index:       s.index,
-		Pods:        s.control.pods,
-		Settings:    s.control.eviction,
-		Node:        s.signals.Node,
-		Signals:     s.signals.Read,
-		UsedByPod:   s.stats.UsedByPod,
-		Shorten:     s.shims.Shorten,
-		Problem: func(err error) {
-			s.problems.Set("kubelet's eviction passes cannot be seen, so no pod is preempted", err)
-		},
-		Log: opts.Log,
-	})
 	s.circuit = breaker.NewCircuit(s.control, s.control.pods, opts.Log)
 	s.leftovers = leftovers.New(s.control, s.journal)
 	s.probes = probes.New(probes.Options{Containers: s.index, Events: s.control.pods, Circuit: s.circuit, ShowArgs: opts.ShowArgs, Log: opts.Log})
@@ -117,7 +90,7 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		ShowArgs:   opts.ShowArgs,
 		Log:        opts.Log,
 	})
-	s.resumer = gracefulstop.NewStopResumer(gracefulstop.Options{Runtime: client, Journal: s.journal, Seamless: s.sockets.Succeeds(), Log: opts.Log})
+	s.makeStops(client, inspector, own)
 	s.relist = relist.New(client, opts.Log)
 	s.residents = newResidents(s.runtime, s.control, s.problems)
 	s.health = health.New(health.Options{
@@ -127,12 +100,43 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 		Socket:       own,
 		Callers:      s.listener.List,
 		StatsStalled: s.stats.Stalled,
-		Unstarted:    s.probes.Unstarted,
-		StuckStops:   s.shims.Spared,
+		Probes:       s.probes,
+		Stops:        s.finisher,
 		Unkillable:   s.leftovers.Unkillable,
 		Circuit:      s.circuit.Status,
 		Problem:      func(err error) { s.problems.Set("health.renewInterval is refused, and its default is in force", err) },
 		Log:          opts.Log,
+	})
+}
+
+// makeStops makes the table of stops, and its readers.
+func (s *Shim) makeStops(client runtimeapi.RuntimeServiceClient, inspector *containerd.Inspector, own string) {
+	s.stops = stops.NewTable(s.index)
+	s.resumer = resume.New(resume.Options{Runtime: client, Journal: s.journal, Seamless: s.sockets.Succeeds(), Log: s.log})
+	s.finisher = finish.New(finish.Options{
+		Table:   s.stops,
+		Runtime: client,
+		Node:    finish.Host{Runtime: s.runtime, Inspector: inspector, Index: s.index},
+		Control: s.control,
+		Pods:    s.control.pods,
+		Log:     s.log,
+	})
+	s.preemptor = preempt.New(preempt.Options{
+		Table:       s.stops,
+		Journal:     s.journal,
+		Probes:      s.probes,
+		Runtime:     client,
+		RuntimeName: s.runtime.Name,
+		Socket:      own,
+		Pods:        s.control.pods,
+		Settings:    s.control.eviction,
+		Node:        s.signals.Node,
+		Signals:     s.signals.Read,
+		UsedByPod:   s.stats.UsedByPod,
+		Problem: func(err error) {
+			s.problems.Set("kubelet's eviction passes cannot be seen, so no pod is preempted", err)
+		},
+		Log: s.log,
 	})
 }
 
@@ -155,8 +159,8 @@ func (s *Shim) listenAdmin(ctx context.Context, opts Options, own string) *admin
 		Circuit:        s.circuit,
 		Stats:          s.stats,
 		Signals:        s.signals,
-		Stops:          s.stops,
-		Shims:          s.shims,
+		Preemptor:      s.preemptor,
+		Finisher:       s.finisher,
 		Relist:         s.relist,
 		Problems:       s.problems,
 
@@ -172,11 +176,13 @@ func (s *Shim) handler(method string) proxy.Handler {
 	case s.control.State() != criguardv1.State_STATE_ACTIVE:
 		return nil
 	case method == runtimeapi.RuntimeService_ExecSync_FullMethodName:
-		return s.stops.Around(method, s.execs.Handle)
+		return s.preemptor.Around(method, s.execs.Handle)
 	case method == runtimeapi.RuntimeService_StopContainer_FullMethodName:
-		return s.stops.Around(method, s.pastStuckShims(s.resumer.StopContainer, s.shims.StopContainer))
+		return s.stops.Handler(stops.OfContainer, s.preemptor.Read, s.resumer.StopContainer, s.finisher.StopContainer)
 	case method == runtimeapi.RuntimeService_StopPodSandbox_FullMethodName:
-		return s.pastStuckShims(s.resumer.StopPodSandbox, s.shims.StopPodSandbox)
+		return s.stops.Handler(stops.OfSandbox, s.resumer.StopPodSandbox, s.finisher.StopPodSandbox)
+	case method == runtimeapi.RuntimeService_CreateContainer_FullMethodName:
+		return proxy.Chain(s.finisher.CreateContainer, s.residents.handler(method))
 	case method == runtimeapi.RuntimeService_ContainerStatus_FullMethodName:
 		return s.relist.ContainerStatus
 	case method == runtimeapi.RuntimeService_PodSandboxStatus_FullMethodName:
@@ -187,12 +193,14 @@ func (s *Shim) handler(method string) proxy.Handler {
 	if handler := s.residents.handler(method); handler != nil {
 		return handler
 	}
-	return s.stops.Around(method, s.stats.For(method))
+	return s.preemptor.Around(method, s.stats.For(method))
 }
 
 // checkpoint takes criguard out of the way first. A resident runner descends from no
 // process of the container's, and a held process cannot be traced by another.
 func (s *Shim) checkpoint(ctx context.Context, raw []byte, forward proxy.Forward) proxy.Reply {
+	s.control.checkpoints.Add(1)
+	defer s.control.checkpoints.Add(-1)
 	// The request for a pod has the pod's id in the same field.
 	var request runtimeapi.CheckpointContainerRequest
 	if proto.Unmarshal(raw, &request) == nil && request.GetContainerId() != "" {
@@ -207,31 +215,6 @@ func (s *Shim) checkpoint(ctx context.Context, raw []byte, forward proxy.Forward
 	return forward(ctx, raw)
 }
 
-// pastStuckShims puts inner between outer and the runtime, if that is containerd. CRI-O stops a container without conmon's help.
-func (s *Shim) pastStuckShims(outer, inner proxy.Handler) proxy.Handler {
-	if s.runtime.identity.Load().GetName() != containerd.RuntimeName {
-		return outer
-	}
-	return func(ctx context.Context, raw []byte, forward proxy.Forward) proxy.Reply {
-		return outer(ctx, raw, func(ctx context.Context, raw []byte) proxy.Reply { return inner(ctx, raw, forward) })
-	}
-}
-
-// mode returns a container's, or off while calls are only forwarded.
-func (s *Shim) mode(c *index.Container) config.Mode {
-	if s.control.State() != criguardv1.State_STATE_ACTIVE {
-		return config.Off
-	}
-	return s.control.nodeSettings(c).Mode
-}
-
-// blamedForShim needs the pod watch, as a deletion or an eviction sends the same calls.
-func (s *Shim) blamedForShim(c *index.Container) bool {
-	pod := s.control.pods.Pod(c.Pod)
-	return s.control.pods.Status().Watching && pod.HasExecLiveness(c.Name) && !pod.Deleted() && s.probes.Stalled(c.ID) &&
-		!slices.ContainsFunc(s.signals.Read(), func(r evictionsignal.Reading) bool { return r.Soft.Crossed() || r.Hard.Crossed() })
-}
-
 // ping takes the locks that every probe needs, so that a deadlock shows.
 func (s *Shim) ping(context.Context, []byte, proxy.Forward) proxy.Reply {
 	s.index.Cached("")
@@ -243,12 +226,12 @@ func (s *Shim) ping(context.Context, []byte, proxy.Forward) proxy.Reply {
 
 // lasting returns the loops that calls need until the last has drained.
 func (h *handlers) lasting() []func(context.Context) {
-	return []func(context.Context){h.stats.Run, h.relist.Run, h.shims.Run}
+	return []func(context.Context){h.stats.Run, h.relist.Run, h.finisher.Run}
 }
 
 // watchers returns the loops that end when criguard stops taking calls.
 func (h *handlers) watchers() []func(context.Context) {
-	return []func(context.Context){h.signals.Run, h.stops.Run, h.health.Run, h.health.FindSilentPods, h.leftovers.WatchSurvivors}
+	return []func(context.Context){h.signals.Run, h.preemptor.Run, h.health.Run, h.health.FindSilentPods, h.leftovers.WatchSurvivors}
 }
 
 // shutdown waits for the work that has outlived its call, until ctx ends.

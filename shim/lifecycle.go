@@ -68,7 +68,7 @@ func (s *Shim) Run(ctx context.Context) error {
 		}
 	})
 	keep(serving, s.watchers()...)
-	keep(serving, s.admin.Run, s.service.run, s.record.run)
+	keep(serving, s.admin.Run, s.service.run, s.record.run, s.giveWayToStandby)
 	// Nothing waits for it, as a disk that hangs must not keep the process from exiting.
 	rescue.Go(func() { s.equipStandby(serving) })
 	var adopting sync.WaitGroup
@@ -160,6 +160,7 @@ func (s *Shim) begin(ctx context.Context) {
 	s.running = s.journal.Entry(journal.Run)
 	s.running.Set(journal.Content{})
 	s.journal.Flush(flushTimeout)
+	s.journal.FollowStops(ctx)
 	if s.journal.Crashes(crashWindow) >= maxCrashes {
 		s.control.bypassAfterCrashes()
 		s.journal.ForgetCrashes()

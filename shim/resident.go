@@ -87,7 +87,7 @@ func (r *residents) handler(method string) proxy.Handler {
 
 // prepare returns the file to mount, or why there is none.
 func (r *residents) prepare() (file string, err error) {
-	if name := r.runtime.identity.Load().GetName(); name != containerd.RuntimeName {
+	if name := r.runtime.Name(); name != containerd.RuntimeName {
 		return "", errors.New("it needs containerd")
 	}
 	if err = kill.Supported(); err == nil {

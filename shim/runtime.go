@@ -126,6 +126,11 @@ func (r *nodeRuntime) identify(ctx context.Context) (*string, error) {
 	}
 }
 
+// Name returns the runtime's, or nothing while that is unknown.
+func (r *nodeRuntime) Name() string {
+	return r.identity.Load().GetName()
+}
+
 func (r *nodeRuntime) status() *criguardv1.Runtime {
 	id := r.identity.Load()
 	return &criguardv1.Runtime{

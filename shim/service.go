@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/types/known/emptypb"
 
+	"github.com/criguard/criguard/runtime/clock"
 	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/shim/internal/socket"
 )
@@ -20,6 +21,8 @@ import (
 // service is criguard as a process of its own, which systemd may be watching.
 // Its zero value, as in a plugin, tells systemd nothing.
 type service struct {
+	// runtimeFound is closed once the runtime has answered. Until then the standby may keep the callers.
+	runtimeFound <-chan struct{}
 	// program is the path that an upgrade starts.
 	program string
 	socket  string
@@ -59,8 +62,8 @@ func (s *service) run(ctx context.Context) {
 			return
 		case <-time.After(timeout / 5):
 		}
-		if s.socket == DefaultListen {
-			// The standby does this too, unless it has gone. A failure shows in the ping.
+		if s.socket == DefaultListen && clock.IsClosed(s.runtimeFound) {
+			// The standby does this too, unless it has gone.
 			_ = socket.Reclaim(s.socket)
 		}
 		switch err := s.ping(ctx, timeout/2); {
@@ -76,7 +79,7 @@ func (s *service) run(ctx context.Context) {
 func (s *service) ping(ctx context.Context, timeout time.Duration) error {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
-	return Ping(ctx, s.socket)
+	return Ping(ctx, socket.Original(s.socket))
 }
 
 // Ping returns nil if a criguard answers on its CRI socket, whether or not the runtime does.

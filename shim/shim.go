@@ -98,10 +98,11 @@ func (s *Shim) assemble(ctx context.Context, opts Options, own string, runtimes 
 	if s.runtime, err = newNodeRuntime(cri.NewLocator(runtimes, own), own, s.control, opts.Log); err != nil {
 		return err
 	}
+	s.service.runtimeFound = s.runtime.identified
 	opts.Log.Info("listening", zap.String("socket", own), zap.String("version", opts.Version))
 	s.makeHandlers(opts, own)
 	s.control.node = func() (string, *kubelet.Settings) {
-		return s.runtime.identity.Load().GetName(), s.signals.Node().Kubelet
+		return s.runtime.Name(), s.signals.Node().Kubelet
 	}
 	var streams context.Context
 	streams, s.endStreams = context.WithCancel(context.WithoutCancel(ctx))

@@ -13,6 +13,7 @@ import (
 	"google.golang.org/grpc"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criguard/criguard/runtime/clock"
 	"github.com/criguard/criguard/runtime/containerd"
 	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/rescue"
@@ -47,6 +48,7 @@ type standby struct {
 	journal  *journal.Journal
 	problems *admin.Problems
 	log      *zap.Logger
+	bypassed atomic.Bool
 
 	// serving is nil unless the standby takes new callers.
 	serving *standbyServer
@@ -79,8 +81,8 @@ func AbandonExecs(ctx context.Context, opts Options) error {
 	return err
 }
 
-// Standby forwards the calls to opts.Listen for as long as no criguard answers
-// there. It returns once one does, and the standby's own calls have finished, or
+// Standby forwards the calls to opts.Listen for as long as no criguard passes
+// them on. It returns once one does, and the standby's own calls have finished, or
 // when ctx ends. It reads no configuration, as that may be what is wrong.
 func Standby(ctx context.Context, opts Options) error {
 	log, logs := logqueue.Wrap(opts.Log)
@@ -103,15 +105,30 @@ func Standby(ctx context.Context, opts Options) error {
 	defer stop()
 	go rescue.Keep(writing, s.journal.Run)
 	defer s.journal.Flush(flushTimeout)
+	s.journal.FollowStops(writing)
+	go rescue.Keep(writing, s.followBypass)
 
 	defer s.draining.Wait()
 	defer s.relieve(ctx)
 	return s.watch(ctx)
 }
 
+// followBypass reads the switch beside the calls, so that none waits for a disk that hangs.
+func (s *standby) followBypass(ctx context.Context) {
+	for {
+		// A switch that cannot be read is off, as at criguard's start.
+		bypassed, _ := s.dir.Bypassed()
+		s.bypassed.Store(bypassed)
+		if !clock.Sleep(ctx, checkInterval) {
+			return
+		}
+	}
+}
+
 // watch goes on while calls drain: systemd cannot start a second standby if criguard fails again.
 func (s *standby) watch(ctx context.Context) error {
-	answered, failed := time.Now(), time.Now()
+	// These are when criguard last answered, when a call last failed through it, and when the standby could last have done no better.
+	answered, failed, noBetter := time.Now(), time.Now(), time.Now()
 	for ctx.Err() == nil {
 		pingErr, callErr := s.check(ctx)
 		if pingErr == nil {
@@ -120,10 +137,13 @@ func (s *standby) watch(ctx context.Context) error {
 		if callErr != nil {
 			failed = time.Now()
 		}
+		if pingErr != nil || callErr == nil || !s.reachesRuntime(ctx) {
+			noBetter = time.Now()
+		}
 		switch {
 		case ctx.Err() != nil:
-		case pingErr != nil && time.Since(answered) >= downTimeout:
-			if err := s.serve(ctx, pingErr); err != nil {
+		case pingErr != nil && time.Since(answered) >= downTimeout, time.Since(noBetter) >= downTimeout:
+			if err := s.serve(ctx, callErr); err != nil {
 				return fmt.Errorf("stand in for criguard: %w", err)
 			}
 		case time.Since(failed) >= upPeriod:
@@ -159,6 +179,15 @@ func (s *standby) check(ctx context.Context) (pingErr, callErr error) {
 	}
 	_, err = runtimeapi.NewRuntimeServiceClient(conn).Version(ctx, &runtimeapi.VersionRequest{})
 	return nil, err
+}
+
+// reachesRuntime reports whether the runtime answers that criguard last served. If criguard
+// cannot reach its own meanwhile, it has been given a wrong endpoint.
+func (s *standby) reachesRuntime(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
+	defer cancel()
+	_, err := runtimeapi.NewRuntimeServiceClient(s.conn).Version(ctx, &runtimeapi.VersionRequest{})
+	return err == nil
 }
 
 // serve is repeated while criguard is away, as systemd replaces or removes the
@@ -204,6 +233,20 @@ func reclaim(own string, sockets *socket.Set) error {
 		return nil
 	}
 	return socket.Reclaim(own)
+}
+
+// giveWayToStandby sends criguard's callers to the standby, if that takes the socket's
+// path over while criguard has yet to reach the runtime.
+func (s *Shim) giveWayToStandby(ctx context.Context) {
+	diverted := false
+	for s.service.socket != "" && !clock.Await(s.runtime.identified, checkInterval) && ctx.Err() == nil {
+		before := diverted
+		diverted = socket.Diversion(s.service.socket) == s.service.socket+standbySuffix
+		if diverted && !before {
+			s.log.Warn("the runtime has never answered criguard, so the standby serves its callers; check --runtime-endpoint")
+			s.listener.Disconnect()
+		}
+	}
 }
 
 // equipStandby saves this program and the runtime's socket for the standby, once they have worked together.

@@ -3,6 +3,7 @@ package shim
 import (
 	"context"
 	"net"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/grpc"
@@ -11,11 +12,11 @@ import (
 	"github.com/criguard/criguard/runtime/containerd"
 	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/process"
-	"github.com/criguard/criguard/shim/internal/gracefulstop"
 	"github.com/criguard/criguard/shim/internal/journal"
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/shim/internal/socket"
-	"github.com/criguard/criguard/shim/state"
+	"github.com/criguard/criguard/shim/internal/stops"
+	"github.com/criguard/criguard/shim/internal/stops/resume"
 )
 
 // standbyServer is the standby's proxy for one absence of criguard. It only
@@ -24,10 +25,12 @@ type standbyServer struct {
 	listener   net.Listener
 	server     *grpc.Server
 	endStreams context.CancelFunc
-	dir        state.Dir
-	journal    *journal.Journal
-	resumer    *gracefulstop.StopResumer
-	tasks      *containerd.Runner
+	// bypassed follows the switch in the state directory.
+	bypassed *atomic.Bool
+	journal  *journal.Journal
+	stops    *stops.Table
+	resumer  *resume.Resumer
+	tasks    *containerd.Runner
 	// releases each leave one orphan to criguard.
 	releases []func()
 }
@@ -38,8 +41,9 @@ func (s *standby) newServer(ctx context.Context) (*standbyServer, error) {
 		return nil, err
 	}
 	v := &standbyServer{
-		listener: listener, dir: s.dir, journal: s.journal, tasks: containerd.NewRunner(s.conn, s.own+execsSuffix),
-		resumer: gracefulstop.NewStopResumer(gracefulstop.Options{Runtime: runtimeapi.NewRuntimeServiceClient(s.conn), Journal: s.journal, Log: s.log}),
+		listener: listener, bypassed: &s.bypassed, journal: s.journal, tasks: containerd.NewRunner(s.conn, s.own+execsSuffix),
+		stops:   stops.NewTable(nil),
+		resumer: resume.New(resume.Options{Runtime: runtimeapi.NewRuntimeServiceClient(s.conn), Journal: s.journal, Log: s.log}),
 	}
 	var streams context.Context
 	streams, v.endStreams = context.WithCancel(context.WithoutCancel(ctx))
@@ -50,20 +54,16 @@ func (s *standby) newServer(ctx context.Context) (*standbyServer, error) {
 }
 
 func (v *standbyServer) handler(method string) proxy.Handler {
-	var handler proxy.Handler
-	switch method {
-	case runtimeapi.RuntimeService_StopContainer_FullMethodName:
-		handler = v.resumer.StopContainer
-	case runtimeapi.RuntimeService_StopPodSandbox_FullMethodName:
-		handler = v.resumer.StopPodSandbox
+	switch {
+	case v.bypassed.Load():
+		return nil
+	case method == runtimeapi.RuntimeService_StopContainer_FullMethodName:
+		return v.stops.Handler(stops.OfContainer, v.resumer.StopContainer)
+	case method == runtimeapi.RuntimeService_StopPodSandbox_FullMethodName:
+		return v.stops.Handler(stops.OfSandbox, v.resumer.StopPodSandbox)
 	default:
 		return nil
 	}
-	// A switch that cannot be read is off, as at criguard's start.
-	if bypassed, _ := v.dir.Bypassed(); bypassed {
-		return nil
-	}
-	return handler
 }
 
 // holdOrphans reads the output of the execs that criguard had in flight. With

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io"
 	"slices"
 
 	"github.com/spf13/cobra"
@@ -19,6 +20,7 @@ func newDoctor() *cobra.Command {
 		admin    adminFlags
 		opts     doctor.Options
 		endpoint string
+		linger   bool
 	)
 	cmd := &cobra.Command{
 		Use:   "doctor",
@@ -48,6 +50,9 @@ or in the pod of 'kubectl debug node --profile=sysadmin'.`,
 				}
 			}
 
+			if linger {
+				opts.OpenCalls = &doctor.OpenCalls{}
+			}
 			report := doctor.Examine(cmd.Context(), opts)
 			write := report.WriteText
 			if admin.output == "json" {
@@ -55,6 +60,9 @@ or in the pod of 'kubectl debug node --profile=sysadmin'.`,
 			}
 			if err := write(cmd.OutOrStdout()); err != nil {
 				return err
+			}
+			if linger {
+				awaitAnswers(opts.OpenCalls, cmd.InOrStdin())
 			}
 			return report.Err()
 		},
@@ -67,7 +75,24 @@ or in the pod of 'kubectl debug node --profile=sysadmin'.`,
 	flags.BoolVar(&opts.NoTrials, "no-trials", false, "do not try ptrace or eBPF, which a security agent may report")
 	flags.DurationVar(&opts.NodeMonitorGrace, "node-monitor-grace-period", 0,
 		"kube-controller-manager's flag of that name, to check kubelet's heartbeat against")
+	// The chart's agent passes this, as it runs doctor again and again.
+	flags.BoolVar(&linger, "linger", false, "after the report, wait until stuck shims answer or the input ends")
+	flags.Lookup("linger").Hidden = true
 	return cmd
+}
+
+// awaitAnswers also returns when the input ends, as the agent has then gone.
+func awaitAnswers(calls *doctor.OpenCalls, input io.Reader) {
+	over := make(chan struct{}, 2)
+	go func() {
+		calls.Wait()
+		over <- struct{}{}
+	}()
+	go func() {
+		_, _ = io.Copy(io.Discard, input)
+		over <- struct{}{}
+	}()
+	<-over
 }
 
 // statusIfRunning returns neither a reply nor an error if the daemon does not run.

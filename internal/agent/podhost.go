@@ -83,7 +83,7 @@ func (h *PodHost) Admin() criguardv1.AdminServiceClient {
 
 // Examine implements [Host].
 func (h *PodHost) Examine(ctx context.Context) ([]Finding, error) {
-	report, err := ask[struct{ Findings []Finding }](ctx, h, nil, "doctor", "--no-trials", "--output", "json")
+	report, err := ask[struct{ Findings []Finding }](ctx, h, nil, "doctor", "--linger", "--no-trials", "--output", "json")
 	return report.Findings, err
 }
 
@@ -103,18 +103,36 @@ func (h *PodHost) source() string {
 	return fmt.Sprintf("/proc/%d/root%s", os.Getpid(), h.dir)
 }
 
-// ask runs criguard, and decodes its output. doctor has one also when it exits 1.
+// ask runs criguard, and decodes its output. doctor has one also when it exits 1. It may
+// linger after that, for as long as its input is open, and is not waited for.
 func ask[Reply any](ctx context.Context, h *PodHost, input []byte, args ...string) (reply Reply, err error) {
+	var stderr strings.Builder
+	cmd := exec.CommandContext(context.WithoutCancel(ctx), filepath.Join(h.dir, "criguard"), args...)
+	// systemctl would otherwise take the node's root for an image that is being built.
+	cmd.Env = []string{hostPath, "SYSTEMD_IGNORE_CHROOT=1"}
+	cmd.Stderr, cmd.WaitDelay = &stderr, time.Second
+	var inputErr error
+	if input != nil {
+		cmd.Stdin = bytes.NewReader(input)
+	} else {
+		_, inputErr = cmd.StdinPipe()
+	}
+	stdout, outputErr := cmd.StdoutPipe()
+	if err := cmp.Or(inputErr, outputErr, cmd.Start()); err != nil {
+		return reply, fmt.Errorf("criguard %s: %w", args[0], err)
+	}
 	ctx, cancel := context.WithTimeout(ctx, childTimeout)
 	defer cancel()
-	var stderr strings.Builder
-	cmd := exec.CommandContext(ctx, filepath.Join(h.dir, "criguard"), args...)
-	// systemctl would otherwise take the node's root for an image that is being built.
-	cmd.Env, cmd.Stdin, cmd.Stderr, cmd.WaitDelay = []string{hostPath, "SYSTEMD_IGNORE_CHROOT=1"}, bytes.NewReader(input), &stderr, time.Second
-	out, runErr := cmd.Output()
-	if err := json.Unmarshal(out, &reply); err != nil {
+	spare := context.AfterFunc(ctx, func() {
+		_ = cmd.Process.Kill()
+		_ = stdout.Close()
+	})
+	defer spare()
+	if err := json.NewDecoder(stdout).Decode(&reply); err != nil {
+		runErr := cmd.Wait()
 		return reply, fmt.Errorf("criguard %s: %s", args[0], cmp.Or(strings.TrimSpace(stderr.String()), cmp.Or(runErr, err).Error()))
 	}
+	go func() { _ = cmd.Wait() }()
 	return reply, nil
 }
 

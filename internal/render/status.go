@@ -67,6 +67,7 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 		t.row("STATUS CALL HANGS:", fmt.Sprintf("for container or pod %.13s; such calls fail at once, so that other pods go on", id))
 	}
 	stuckShims(t, s.GetStuckShims())
+	stops(t, s.GetStops())
 	t.row("Stats calls:", stats(s.GetStats()))
 	t.row("Kubelet:", kubelet(s.GetKubelet()))
 	t.row("Pod watch:", podView(s.GetPodView()))

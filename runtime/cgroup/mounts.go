@@ -1,6 +1,7 @@
 package cgroup
 
 import (
+	"cmp"
 	"fmt"
 	"iter"
 	"path/filepath"
@@ -75,6 +76,31 @@ func (m Mounts) directory(controller, path string) (Group, bool) {
 		return Group(filepath.Join(mount.Mountpoint, rest)), true
 	}
 	return "", false
+}
+
+// Group returns the one at path, from the top of the hierarchies, in which a container's processes are listed.
+func (m Mounts) Group(path string) Group {
+	return cmp.Or(m.at("pids", path), m.at("memory", path), m.at("", path))
+}
+
+// at returns a controller's group at path, from the top of its hierarchy, or nothing if that is not mounted.
+func (m Mounts) at(controller, path string) Group {
+	// A group may be mounted by itself too, as in a container's root.
+	var top *mountinfo.Info
+	for mount := range m.of(controller) {
+		if top == nil || len(mount.Root) < len(top.Root) {
+			top = mount
+		}
+	}
+	if top == nil {
+		return ""
+	}
+	// Without a cgroup namespace, a mount may still begin part of the way down.
+	below := filepath.Join("/", path)
+	if rest, ok := strings.CutPrefix(below, top.Root+"/"); ok {
+		below = rest
+	}
+	return Group(filepath.Join(top.Mountpoint, below))
 }
 
 // of yields the mounts of a controller. A later one may cover an earlier one, so it comes first.

@@ -7,7 +7,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 )
 
@@ -53,29 +52,11 @@ type Meter struct {
 
 // Meter returns the meter of the group at path, from the top of the hierarchies.
 func (m Mounts) Meter(path string) Meter {
-	directory := func(controller string) Group {
-		// A group may be mounted by itself too, as in a container's root.
-		var top *mountinfo.Info
-		for mount := range m.of(controller) {
-			if top == nil || len(mount.Root) < len(top.Root) {
-				top = mount
-			}
-		}
-		if top == nil {
-			return ""
-		}
-		// Without a cgroup namespace, a mount may still begin part of the way down.
-		below := filepath.Join("/", path)
-		if rest, ok := strings.CutPrefix(below, top.Root+"/"); ok {
-			below = rest
-		}
-		return Group(filepath.Join(top.Mountpoint, below))
-	}
 	// On a hybrid system the controllers are with v1, and v2 counts nothing.
-	if memory := directory("memory"); memory != "" {
-		return Meter{cpu: directory("cpuacct"), memory: memory, pids: directory("pids")}
+	if memory := m.at("memory", path); memory != "" {
+		return Meter{cpu: m.at("cpuacct", path), memory: memory, pids: m.at("pids", path)}
 	}
-	unified := directory("")
+	unified := m.at("", path)
 	return Meter{cpu: unified, memory: unified, pids: unified, v2: true}
 }
 

@@ -38,7 +38,7 @@ type Shim struct {
 	activity proc.Activity
 }
 
-// Shim finds that of a pod, by way of one of its containers unless c is nil. It
+// Shim finds that of a pod, by way of one of its containers if that has a main process. It
 // fails for any other kind of shim, and blocks while a shim's memory map is locked.
 func (i *Inspector) Shim(podID string, c *index.Container) (*Shim, error) {
 	candidates, err := shimCandidates(c)
@@ -61,11 +61,10 @@ func (i *Inspector) Shim(podID string, c *index.Container) (*Shim, error) {
 }
 
 func shimCandidates(c *index.Container) ([]proc.Process, error) {
-	if c == nil {
-		return proc.Named(shimName)
-	}
 	first, err := proc.Read(c.PID)
-	if err != nil {
+	if errors.Is(err, proc.ErrGone) {
+		return proc.Named(shimName)
+	} else if err != nil {
 		return nil, err
 	}
 	return proc.ReadAll([]int{first.Parent})
@@ -138,21 +137,13 @@ func (s *Shim) AnswersFor(ctx context.Context, c *index.Container) bool {
 	return reply.GetProcess().GetStatus() != task.Status_UNKNOWN
 }
 
-// errExited means that a container's main process has exited.
-var errExited = errors.New("the container's main process has exited")
-
-// first returns a container's main process. A later process with that pid is no child of a shim
-// that is stuck. One that has lost its shim counts as exited, as containerd is about to kill it.
-func (s *Shim) first(c *index.Container) (proc.Process, error) {
-	p, err := proc.Read(c.PID)
-	if errors.Is(err, proc.ErrGone) || err == nil && (p.Exited || p.Parent != s.process.PID || proc.Exiting(p.PID)) {
-		return p, errExited
-	}
-	return p, err
-}
-
-// Exited reports whether the container's main process is known to have exited, which containerd cannot learn without the shim.
+// Exited reports whether a container's main process is known to have exited, which
+// containerd cannot learn without the shim. A later process with that pid is no child
+// of a shim that is stuck. It needs no Host, which a container lacks that died unseen.
 func (s *Shim) Exited(c *index.Container) bool {
-	_, err := s.first(c)
-	return errors.Is(err, errExited)
+	p, err := proc.Read(c.PID)
+	if err != nil {
+		return errors.Is(err, proc.ErrGone)
+	}
+	return p.Exited || p.Parent != s.process.PID || proc.Exiting(p.PID)
 }

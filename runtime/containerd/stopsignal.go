@@ -20,8 +20,8 @@ const metadataExtension = "io.cri-containerd.container.metadata"
 // The real-time signals are numbered as in glibc, as containerd does.
 const sigRTMin, sigRTMax = 34, 64
 
-// stopSignal returns the signal with which containerd would begin a container's stop.
-func (i *Inspector) stopSignal(ctx context.Context, id string) (unix.Signal, error) {
+// StopSignal returns the signal with which containerd would begin a container's stop.
+func (i *Inspector) StopSignal(ctx context.Context, id string) (unix.Signal, error) {
 	record, err := i.containers.Get(inNamespace(ctx), &containersapi.GetContainerRequest{ID: id})
 	if err != nil {
 		return 0, fmt.Errorf("get the container: %w", err)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"path"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -59,8 +60,11 @@ type Host struct {
 	Quotas cgroup.Quotas
 	// Meter reads the container's usage, and PodMeter its pod's.
 	Meter, PodMeter cgroup.Meter
-	// Init is the container's main process.
-	Init int
+	// Freezer is the container's. PodFreezer is zero unless the group above is named for the pod, and so is its alone.
+	Freezer, PodFreezer cgroup.Freezer
+	// Init is the container's main process, which began at InitStart.
+	Init      int
+	InitStart proc.Ticks
 	// Monitor is Init's parent: containerd's shim, or conmon.
 	Monitor int
 	// LockLimit is the monitor's RLIMIT_LOCKS, which an exec inherits, or zero if that cannot be read.
@@ -140,8 +144,31 @@ func (x *Index) describe(ctx context.Context, id string) (*Container, error) {
 	}
 	if spec := info.Spec.Linux.CgroupsPath; c.Host != nil && spec != "" {
 		c.Host.Meter, c.Host.PodMeter = x.mounts.Meter(cgroup.SpecPath(spec)), x.podMeter(info)
+		x.setFreezers(c, cgroup.SpecPath(spec))
 	}
 	return c, nil
+}
+
+func (x *Index) setFreezers(c *Container, group string) {
+	c.Host.Freezer = x.mounts.Freezer(group)
+	// systemd writes a UID's dashes as underscores.
+	parent := path.Dir(group)
+	if c.Pod.UID != "" && strings.Contains(strings.ReplaceAll(path.Base(parent), "_", "-"), c.Pod.UID) {
+		c.Host.PodFreezer = x.mounts.Freezer(parent)
+	}
+}
+
+// AtPath returns a container that need not run, with a Host that has only the cgroups
+// at the cgroupsPath of its OCI spec. It fails unless that group is named for the container.
+func (x *Index) AtPath(c Container, cgroupsPath string) (*Container, error) {
+	group := cgroup.SpecPath(cgroupsPath)
+	dir := x.mounts.Group(group)
+	if dir == "" || c.ID == "" || !strings.Contains(path.Base(group), c.ID) {
+		return nil, errHidden
+	}
+	c.Host = &Host{Cgroup: dir}
+	x.setFreezers(&c, group)
+	return &c, nil
 }
 
 func (x *Index) pod(ctx context.Context, id string) (Pod, error) {
@@ -175,5 +202,5 @@ func (x *Index) host(id string, pid int) (*Host, error) {
 		return nil, err
 	}
 	limit, _ := proc.LockLimit(first.Parent)
-	return &Host{Cgroup: group, Quotas: x.mounts.Quotas(id, cgroups), Init: pid, Monitor: first.Parent, LockLimit: limit}, nil
+	return &Host{Cgroup: group, Quotas: x.mounts.Quotas(id, cgroups), Init: pid, InitStart: first.Start, Monitor: first.Parent, LockLimit: limit}, nil
 }

@@ -10,6 +10,12 @@ import (
 	"github.com/criguard/criguard/runtime/proc"
 )
 
+// Listed reports whether the runtime lists a container as running. It asks each time.
+func (x *Index) Listed(ctx context.Context, id string) bool {
+	reply, _ := x.runtime.ContainerStatus(ctx, &runtimeapi.ContainerStatusRequest{ContainerId: id})
+	return reply.GetStatus().GetState() == runtimeapi.ContainerState_CONTAINER_RUNNING
+}
+
 // Dead reports whether the runtime lists a container as running, though neither
 // its main process nor any other is in its cgroup. It asks the runtime each time.
 // A sandboxed container looks the same, so this only confirms other evidence.

@@ -56,6 +56,13 @@ func InnerPID(pid int) int {
 	return inner
 }
 
+// Traced reports whether a process is known to have a tracer.
+func Traced(pid int) bool {
+	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
+	tracer := row(string(status), "TracerPid:")
+	return len(tracer) == 1 && tracer[0] != "0"
+}
+
 func inMask(pid int, label string, sig unix.Signal) bool {
 	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
 	mask, err := strconv.ParseUint(strings.Join(row(string(status), label), ""), 16, 64)

@@ -99,6 +99,17 @@ func (c *Container) Freeze(frozen bool) error {
 	if err != nil {
 		return err
 	}
+	return FreezeGroup(dir, v1, frozen)
+}
+
+// PodFreezer returns the directory in which the cgroup of the container's pod is frozen.
+func (c *Container) PodFreezer() (dir string, v1 bool, err error) {
+	dir, v1, err = c.cgroup("freezer")
+	return filepath.Dir(strings.TrimSuffix(dir, "/container")), v1, err
+}
+
+// FreezeGroup freezes or thaws the cgroup at dir.
+func FreezeGroup(dir string, v1, frozen bool) error {
 	if !v1 {
 		return writeExisting(filepath.Join(dir, "cgroup.freeze"), map[bool]string{true: "1", false: "0"}[frozen])
 	}

@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"errors"
+	"maps"
 	"os"
 	"path/filepath"
 	"strings"
@@ -56,7 +57,13 @@ func (n *Node) restartWithPlugin(ctx context.Context, args []string) (*Process, 
 		text, err := os.ReadFile(path)
 		return errors.Join(err, yaml.Unmarshal(text, section))
 	})
-	flags.Func("start-allowance", "", func(value string) error { section["exec"] = map[string]string{"startAllowance": value}; return nil })
+	flags.Func("start-allowance", "", func(value string) error {
+		exec := map[string]any{"startAllowance": value}
+		fromFile, _ := section["exec"].(map[string]any)
+		maps.Copy(exec, fromFile)
+		section["exec"] = exec
+		return nil
+	})
 	flags.BoolFunc("show-args", "", func(string) error { section["showArgs"] = true; return nil })
 	// These two are containerd's to say.
 	flags.String("runtime-endpoint", "", "")

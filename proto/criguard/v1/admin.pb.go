@@ -23,6 +23,70 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// StopCause is why criguard does the runtime's part in a stop.
+type StopCause int32
+
+const (
+	StopCause_STOP_CAUSE_UNSPECIFIED StopCause = 0
+	// The pod's shim does not answer.
+	StopCause_STOP_CAUSE_SILENT_SHIM StopCause = 1
+	// The OCI runtime cannot signal the container.
+	StopCause_STOP_CAUSE_UNREACHABLE StopCause = 2
+	// The container has outlived its grace period by 10 s.
+	StopCause_STOP_CAUSE_OVERDUE StopCause = 3
+	// The pod is going, and its cgroup is frozen.
+	StopCause_STOP_CAUSE_FROZEN StopCause = 4
+	// The container runs, though the runtime lists it as exited.
+	StopCause_STOP_CAUSE_UNLISTED StopCause = 5
+)
+
+// Enum value maps for StopCause.
+var (
+	StopCause_name = map[int32]string{
+		0: "STOP_CAUSE_UNSPECIFIED",
+		1: "STOP_CAUSE_SILENT_SHIM",
+		2: "STOP_CAUSE_UNREACHABLE",
+		3: "STOP_CAUSE_OVERDUE",
+		4: "STOP_CAUSE_FROZEN",
+		5: "STOP_CAUSE_UNLISTED",
+	}
+	StopCause_value = map[string]int32{
+		"STOP_CAUSE_UNSPECIFIED": 0,
+		"STOP_CAUSE_SILENT_SHIM": 1,
+		"STOP_CAUSE_UNREACHABLE": 2,
+		"STOP_CAUSE_OVERDUE":     3,
+		"STOP_CAUSE_FROZEN":      4,
+		"STOP_CAUSE_UNLISTED":    5,
+	}
+)
+
+func (x StopCause) Enum() *StopCause {
+	p := new(StopCause)
+	*p = x
+	return p
+}
+
+func (x StopCause) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (StopCause) Descriptor() protoreflect.EnumDescriptor {
+	return file_criguard_v1_admin_proto_enumTypes[0].Descriptor()
+}
+
+func (StopCause) Type() protoreflect.EnumType {
+	return &file_criguard_v1_admin_proto_enumTypes[0]
+}
+
+func (x StopCause) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use StopCause.Descriptor instead.
+func (StopCause) EnumDescriptor() ([]byte, []int) {
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{0}
+}
+
 type ShimAction int32
 
 const (
@@ -32,6 +96,8 @@ const (
 	// SIGKILL for the container, at the end of its grace period.
 	ShimAction_SHIM_ACTION_KILL_CONTAINER ShimAction = 2
 	ShimAction_SHIM_ACTION_KILL_SHIM      ShimAction = 3
+	// The pod's cgroup was thawed.
+	ShimAction_SHIM_ACTION_THAW ShimAction = 4
 )
 
 // Enum value maps for ShimAction.
@@ -41,12 +107,14 @@ var (
 		1: "SHIM_ACTION_SIGNAL",
 		2: "SHIM_ACTION_KILL_CONTAINER",
 		3: "SHIM_ACTION_KILL_SHIM",
+		4: "SHIM_ACTION_THAW",
 	}
 	ShimAction_value = map[string]int32{
 		"SHIM_ACTION_UNSPECIFIED":    0,
 		"SHIM_ACTION_SIGNAL":         1,
 		"SHIM_ACTION_KILL_CONTAINER": 2,
 		"SHIM_ACTION_KILL_SHIM":      3,
+		"SHIM_ACTION_THAW":           4,
 	}
 )
 
@@ -61,11 +129,11 @@ func (x ShimAction) String() string {
 }
 
 func (ShimAction) Descriptor() protoreflect.EnumDescriptor {
-	return file_criguard_v1_admin_proto_enumTypes[0].Descriptor()
+	return file_criguard_v1_admin_proto_enumTypes[1].Descriptor()
 }
 
 func (ShimAction) Type() protoreflect.EnumType {
-	return &file_criguard_v1_admin_proto_enumTypes[0]
+	return &file_criguard_v1_admin_proto_enumTypes[1]
 }
 
 func (x ShimAction) Number() protoreflect.EnumNumber {
@@ -74,7 +142,7 @@ func (x ShimAction) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use ShimAction.Descriptor instead.
 func (ShimAction) EnumDescriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{0}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{1}
 }
 
 // State says whether criguard does more than forward calls.
@@ -117,11 +185,11 @@ func (x State) String() string {
 }
 
 func (State) Descriptor() protoreflect.EnumDescriptor {
-	return file_criguard_v1_admin_proto_enumTypes[1].Descriptor()
+	return file_criguard_v1_admin_proto_enumTypes[2].Descriptor()
 }
 
 func (State) Type() protoreflect.EnumType {
-	return &file_criguard_v1_admin_proto_enumTypes[1]
+	return &file_criguard_v1_admin_proto_enumTypes[2]
 }
 
 func (x State) Number() protoreflect.EnumNumber {
@@ -130,7 +198,7 @@ func (x State) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use State.Descriptor instead.
 func (State) EnumDescriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{1}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{2}
 }
 
 type Mode int32
@@ -169,11 +237,11 @@ func (x Mode) String() string {
 }
 
 func (Mode) Descriptor() protoreflect.EnumDescriptor {
-	return file_criguard_v1_admin_proto_enumTypes[2].Descriptor()
+	return file_criguard_v1_admin_proto_enumTypes[3].Descriptor()
 }
 
 func (Mode) Type() protoreflect.EnumType {
-	return &file_criguard_v1_admin_proto_enumTypes[2]
+	return &file_criguard_v1_admin_proto_enumTypes[3]
 }
 
 func (x Mode) Number() protoreflect.EnumNumber {
@@ -182,7 +250,7 @@ func (x Mode) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Mode.Descriptor instead.
 func (Mode) EnumDescriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{2}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{3}
 }
 
 // ExecKind is what an exec is for, as far as CRI tells.
@@ -224,11 +292,11 @@ func (x ExecKind) String() string {
 }
 
 func (ExecKind) Descriptor() protoreflect.EnumDescriptor {
-	return file_criguard_v1_admin_proto_enumTypes[3].Descriptor()
+	return file_criguard_v1_admin_proto_enumTypes[4].Descriptor()
 }
 
 func (ExecKind) Type() protoreflect.EnumType {
-	return &file_criguard_v1_admin_proto_enumTypes[3]
+	return &file_criguard_v1_admin_proto_enumTypes[4]
 }
 
 func (x ExecKind) Number() protoreflect.EnumNumber {
@@ -237,7 +305,7 @@ func (x ExecKind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use ExecKind.Descriptor instead.
 func (ExecKind) EnumDescriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{3}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{4}
 }
 
 // Verdict is what enforcement would have changed, given the runs so far.
@@ -277,11 +345,11 @@ func (x Verdict) String() string {
 }
 
 func (Verdict) Descriptor() protoreflect.EnumDescriptor {
-	return file_criguard_v1_admin_proto_enumTypes[4].Descriptor()
+	return file_criguard_v1_admin_proto_enumTypes[5].Descriptor()
 }
 
 func (Verdict) Type() protoreflect.EnumType {
-	return &file_criguard_v1_admin_proto_enumTypes[4]
+	return &file_criguard_v1_admin_proto_enumTypes[5]
 }
 
 func (x Verdict) Number() protoreflect.EnumNumber {
@@ -290,7 +358,7 @@ func (x Verdict) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Verdict.Descriptor instead.
 func (Verdict) EnumDescriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{4}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{5}
 }
 
 type GetStatusRequest struct {
@@ -371,6 +439,7 @@ type GetStatusResponse struct {
 	// Unset without --kubeconfig.
 	PodView        *PodView        `protobuf:"bytes,25,opt,name=pod_view,json=podView,proto3" json:"pod_view,omitempty"`
 	ResidentRunner *ResidentRunner `protobuf:"bytes,26,opt,name=resident_runner,json=residentRunner,proto3" json:"resident_runner,omitempty"`
+	Stops          *Stops          `protobuf:"bytes,27,opt,name=stops,proto3" json:"stops,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
 }
@@ -583,6 +652,13 @@ func (x *GetStatusResponse) GetPodView() *PodView {
 func (x *GetStatusResponse) GetResidentRunner() *ResidentRunner {
 	if x != nil {
 		return x.ResidentRunner
+	}
+	return nil
+}
+
+func (x *GetStatusResponse) GetStops() *Stops {
+	if x != nil {
+		return x.Stops
 	}
 	return nil
 }
@@ -861,9 +937,11 @@ type ShimAct struct {
 	Mode   Mode       `protobuf:"varint,2,opt,name=mode,proto3,enum=criguard.v1.Mode" json:"mode,omitempty"`
 	Action ShimAction `protobuf:"varint,3,opt,name=action,proto3,enum=criguard.v1.ShimAction" json:"action,omitempty"`
 	Pod    *Pod       `protobuf:"bytes,4,opt,name=pod,proto3" json:"pod,omitempty"`
-	// Unset for SHIM_ACTION_KILL_SHIM.
-	Container     *Container `protobuf:"bytes,5,opt,name=container,proto3" json:"container,omitempty"`
-	ShimPid       int32      `protobuf:"varint,6,opt,name=shim_pid,json=shimPid,proto3" json:"shim_pid,omitempty"`
+	// Unset for an act on the whole pod. The pause container has no name.
+	Container *Container `protobuf:"bytes,5,opt,name=container,proto3" json:"container,omitempty"`
+	// Zero if the pod has no shim.
+	ShimPid       int32     `protobuf:"varint,6,opt,name=shim_pid,json=shimPid,proto3" json:"shim_pid,omitempty"`
+	Cause         StopCause `protobuf:"varint,7,opt,name=cause,proto3,enum=criguard.v1.StopCause" json:"cause,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -940,6 +1018,146 @@ func (x *ShimAct) GetShimPid() int32 {
 	return 0
 }
 
+func (x *ShimAct) GetCause() StopCause {
+	if x != nil {
+		return x.Cause
+	}
+	return StopCause_STOP_CAUSE_UNSPECIFIED
+}
+
+// Stops is about the stops that the runtime does not finish, for any cause but a silent shim.
+type Stops struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Those that nothing can finish, oldest first.
+	Stalled []*StalledStop `protobuf:"bytes,1,rep,name=stalled,proto3" json:"stalled,omitempty"`
+	// The latest, oldest first. There are 32 at most, with those of StuckShims.
+	Acts          []*ShimAct `protobuf:"bytes,2,rep,name=acts,proto3" json:"acts,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Stops) Reset() {
+	*x = Stops{}
+	mi := &file_criguard_v1_admin_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Stops) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Stops) ProtoMessage() {}
+
+func (x *Stops) ProtoReflect() protoreflect.Message {
+	mi := &file_criguard_v1_admin_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Stops.ProtoReflect.Descriptor instead.
+func (*Stops) Descriptor() ([]byte, []int) {
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *Stops) GetStalled() []*StalledStop {
+	if x != nil {
+		return x.Stalled
+	}
+	return nil
+}
+
+func (x *Stops) GetActs() []*ShimAct {
+	if x != nil {
+		return x.Acts
+	}
+	return nil
+}
+
+type StalledStop struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Pod   *Pod                   `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
+	// The pause container has no name.
+	Container *Container             `protobuf:"bytes,2,opt,name=container,proto3" json:"container,omitempty"`
+	Since     *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=since,proto3" json:"since,omitempty"`
+	// Both are for people.
+	Cause         string `protobuf:"bytes,4,opt,name=cause,proto3" json:"cause,omitempty"`
+	NextStep      string `protobuf:"bytes,5,opt,name=next_step,json=nextStep,proto3" json:"next_step,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StalledStop) Reset() {
+	*x = StalledStop{}
+	mi := &file_criguard_v1_admin_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StalledStop) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StalledStop) ProtoMessage() {}
+
+func (x *StalledStop) ProtoReflect() protoreflect.Message {
+	mi := &file_criguard_v1_admin_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StalledStop.ProtoReflect.Descriptor instead.
+func (*StalledStop) Descriptor() ([]byte, []int) {
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *StalledStop) GetPod() *Pod {
+	if x != nil {
+		return x.Pod
+	}
+	return nil
+}
+
+func (x *StalledStop) GetContainer() *Container {
+	if x != nil {
+		return x.Container
+	}
+	return nil
+}
+
+func (x *StalledStop) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
+func (x *StalledStop) GetCause() string {
+	if x != nil {
+		return x.Cause
+	}
+	return ""
+}
+
+func (x *StalledStop) GetNextStep() string {
+	if x != nil {
+		return x.NextStep
+	}
+	return ""
+}
+
 // Eviction is the watch for a soft eviction that keeps kubelet from a hard one.
 type Eviction struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -960,7 +1178,7 @@ type Eviction struct {
 
 func (x *Eviction) Reset() {
 	*x = Eviction{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[7]
+	mi := &file_criguard_v1_admin_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -972,7 +1190,7 @@ func (x *Eviction) String() string {
 func (*Eviction) ProtoMessage() {}
 
 func (x *Eviction) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[7]
+	mi := &file_criguard_v1_admin_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -985,7 +1203,7 @@ func (x *Eviction) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Eviction.ProtoReflect.Descriptor instead.
 func (*Eviction) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{7}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Eviction) GetMode() Mode {
@@ -1041,7 +1259,7 @@ type Cut struct {
 
 func (x *Cut) Reset() {
 	*x = Cut{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[8]
+	mi := &file_criguard_v1_admin_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1053,7 +1271,7 @@ func (x *Cut) String() string {
 func (*Cut) ProtoMessage() {}
 
 func (x *Cut) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[8]
+	mi := &file_criguard_v1_admin_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1066,7 +1284,7 @@ func (x *Cut) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Cut.ProtoReflect.Descriptor instead.
 func (*Cut) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{8}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Cut) GetTime() *timestamppb.Timestamp {
@@ -1136,7 +1354,7 @@ type Kills struct {
 
 func (x *Kills) Reset() {
 	*x = Kills{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[9]
+	mi := &file_criguard_v1_admin_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1148,7 +1366,7 @@ func (x *Kills) String() string {
 func (*Kills) ProtoMessage() {}
 
 func (x *Kills) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[9]
+	mi := &file_criguard_v1_admin_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1161,7 +1379,7 @@ func (x *Kills) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Kills.ProtoReflect.Descriptor instead.
 func (*Kills) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{9}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Kills) GetClean() bool {
@@ -1205,7 +1423,7 @@ type Survivor struct {
 
 func (x *Survivor) Reset() {
 	*x = Survivor{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[10]
+	mi := &file_criguard_v1_admin_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1217,7 +1435,7 @@ func (x *Survivor) String() string {
 func (*Survivor) ProtoMessage() {}
 
 func (x *Survivor) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[10]
+	mi := &file_criguard_v1_admin_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1230,7 +1448,7 @@ func (x *Survivor) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Survivor.ProtoReflect.Descriptor instead.
 func (*Survivor) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{10}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Survivor) GetContainer() *Container {
@@ -1274,7 +1492,7 @@ type Runtime struct {
 
 func (x *Runtime) Reset() {
 	*x = Runtime{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[11]
+	mi := &file_criguard_v1_admin_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1286,7 +1504,7 @@ func (x *Runtime) String() string {
 func (*Runtime) ProtoMessage() {}
 
 func (x *Runtime) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[11]
+	mi := &file_criguard_v1_admin_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1299,7 +1517,7 @@ func (x *Runtime) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Runtime.ProtoReflect.Descriptor instead.
 func (*Runtime) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{11}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Runtime) GetSocket() string {
@@ -1349,7 +1567,7 @@ type Config struct {
 
 func (x *Config) Reset() {
 	*x = Config{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[12]
+	mi := &file_criguard_v1_admin_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1361,7 +1579,7 @@ func (x *Config) String() string {
 func (*Config) ProtoMessage() {}
 
 func (x *Config) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[12]
+	mi := &file_criguard_v1_admin_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1374,7 +1592,7 @@ func (x *Config) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Config.ProtoReflect.Descriptor instead.
 func (*Config) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{12}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Config) GetPath() string {
@@ -1427,7 +1645,7 @@ type ListExecsRequest struct {
 
 func (x *ListExecsRequest) Reset() {
 	*x = ListExecsRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[13]
+	mi := &file_criguard_v1_admin_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1439,7 +1657,7 @@ func (x *ListExecsRequest) String() string {
 func (*ListExecsRequest) ProtoMessage() {}
 
 func (x *ListExecsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[13]
+	mi := &file_criguard_v1_admin_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1452,7 +1670,7 @@ func (x *ListExecsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListExecsRequest.ProtoReflect.Descriptor instead.
 func (*ListExecsRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{13}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{15}
 }
 
 type ListExecsResponse struct {
@@ -1464,7 +1682,7 @@ type ListExecsResponse struct {
 
 func (x *ListExecsResponse) Reset() {
 	*x = ListExecsResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[14]
+	mi := &file_criguard_v1_admin_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1476,7 +1694,7 @@ func (x *ListExecsResponse) String() string {
 func (*ListExecsResponse) ProtoMessage() {}
 
 func (x *ListExecsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[14]
+	mi := &file_criguard_v1_admin_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1489,7 +1707,7 @@ func (x *ListExecsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListExecsResponse.ProtoReflect.Descriptor instead.
 func (*ListExecsResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{14}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ListExecsResponse) GetExecs() []*Exec {
@@ -1524,7 +1742,7 @@ type Exec struct {
 
 func (x *Exec) Reset() {
 	*x = Exec{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[15]
+	mi := &file_criguard_v1_admin_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1536,7 +1754,7 @@ func (x *Exec) String() string {
 func (*Exec) ProtoMessage() {}
 
 func (x *Exec) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[15]
+	mi := &file_criguard_v1_admin_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1549,7 +1767,7 @@ func (x *Exec) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Exec.ProtoReflect.Descriptor instead.
 func (*Exec) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{15}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Exec) GetContainer() *Container {
@@ -1637,7 +1855,7 @@ type ListTimeoutsRequest struct {
 
 func (x *ListTimeoutsRequest) Reset() {
 	*x = ListTimeoutsRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[16]
+	mi := &file_criguard_v1_admin_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1649,7 +1867,7 @@ func (x *ListTimeoutsRequest) String() string {
 func (*ListTimeoutsRequest) ProtoMessage() {}
 
 func (x *ListTimeoutsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[16]
+	mi := &file_criguard_v1_admin_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1662,7 +1880,7 @@ func (x *ListTimeoutsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTimeoutsRequest.ProtoReflect.Descriptor instead.
 func (*ListTimeoutsRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{16}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{18}
 }
 
 type ListTimeoutsResponse struct {
@@ -1674,7 +1892,7 @@ type ListTimeoutsResponse struct {
 
 func (x *ListTimeoutsResponse) Reset() {
 	*x = ListTimeoutsResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[17]
+	mi := &file_criguard_v1_admin_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1686,7 +1904,7 @@ func (x *ListTimeoutsResponse) String() string {
 func (*ListTimeoutsResponse) ProtoMessage() {}
 
 func (x *ListTimeoutsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[17]
+	mi := &file_criguard_v1_admin_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1699,7 +1917,7 @@ func (x *ListTimeoutsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTimeoutsResponse.ProtoReflect.Descriptor instead.
 func (*ListTimeoutsResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{17}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ListTimeoutsResponse) GetTimeouts() []*Timeout {
@@ -1717,7 +1935,7 @@ type WatchTimeoutsRequest struct {
 
 func (x *WatchTimeoutsRequest) Reset() {
 	*x = WatchTimeoutsRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[18]
+	mi := &file_criguard_v1_admin_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1729,7 +1947,7 @@ func (x *WatchTimeoutsRequest) String() string {
 func (*WatchTimeoutsRequest) ProtoMessage() {}
 
 func (x *WatchTimeoutsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[18]
+	mi := &file_criguard_v1_admin_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1742,7 +1960,7 @@ func (x *WatchTimeoutsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchTimeoutsRequest.ProtoReflect.Descriptor instead.
 func (*WatchTimeoutsRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{18}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{20}
 }
 
 type WatchTimeoutsResponse struct {
@@ -1754,7 +1972,7 @@ type WatchTimeoutsResponse struct {
 
 func (x *WatchTimeoutsResponse) Reset() {
 	*x = WatchTimeoutsResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[19]
+	mi := &file_criguard_v1_admin_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1766,7 +1984,7 @@ func (x *WatchTimeoutsResponse) String() string {
 func (*WatchTimeoutsResponse) ProtoMessage() {}
 
 func (x *WatchTimeoutsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[19]
+	mi := &file_criguard_v1_admin_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1779,7 +1997,7 @@ func (x *WatchTimeoutsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchTimeoutsResponse.ProtoReflect.Descriptor instead.
 func (*WatchTimeoutsResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{19}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *WatchTimeoutsResponse) GetTimeout() *Timeout {
@@ -1807,7 +2025,7 @@ type Timeout struct {
 
 func (x *Timeout) Reset() {
 	*x = Timeout{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[20]
+	mi := &file_criguard_v1_admin_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1819,7 +2037,7 @@ func (x *Timeout) String() string {
 func (*Timeout) ProtoMessage() {}
 
 func (x *Timeout) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[20]
+	mi := &file_criguard_v1_admin_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1832,7 +2050,7 @@ func (x *Timeout) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Timeout.ProtoReflect.Descriptor instead.
 func (*Timeout) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{20}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Timeout) GetSequence() uint64 {
@@ -1885,7 +2103,7 @@ type ListProbesRequest struct {
 
 func (x *ListProbesRequest) Reset() {
 	*x = ListProbesRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[21]
+	mi := &file_criguard_v1_admin_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1897,7 +2115,7 @@ func (x *ListProbesRequest) String() string {
 func (*ListProbesRequest) ProtoMessage() {}
 
 func (x *ListProbesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[21]
+	mi := &file_criguard_v1_admin_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1910,7 +2128,7 @@ func (x *ListProbesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListProbesRequest.ProtoReflect.Descriptor instead.
 func (*ListProbesRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{21}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{23}
 }
 
 type ListProbesResponse struct {
@@ -1922,7 +2140,7 @@ type ListProbesResponse struct {
 
 func (x *ListProbesResponse) Reset() {
 	*x = ListProbesResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[22]
+	mi := &file_criguard_v1_admin_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1934,7 +2152,7 @@ func (x *ListProbesResponse) String() string {
 func (*ListProbesResponse) ProtoMessage() {}
 
 func (x *ListProbesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[22]
+	mi := &file_criguard_v1_admin_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1947,7 +2165,7 @@ func (x *ListProbesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListProbesResponse.ProtoReflect.Descriptor instead.
 func (*ListProbesResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{22}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ListProbesResponse) GetProbes() []*Probe {
@@ -2004,13 +2222,16 @@ type Probe struct {
 	Verdict          Verdict   `protobuf:"varint,24,opt,name=verdict,proto3,enum=criguard.v1.Verdict" json:"verdict,omitempty"`
 	// kubelet has seen the threshold reached as things are.
 	ThresholdReached bool `protobuf:"varint,25,opt,name=threshold_reached,json=thresholdReached,proto3" json:"threshold_reached,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// For how long the runtime has started none of its runs, and its latest message. Unset if the latest run started.
+	ErroringFor   *durationpb.Duration `protobuf:"bytes,26,opt,name=erroring_for,json=erroringFor,proto3" json:"erroring_for,omitempty"`
+	RuntimeError  string               `protobuf:"bytes,27,opt,name=runtime_error,json=runtimeError,proto3" json:"runtime_error,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Probe) Reset() {
 	*x = Probe{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[23]
+	mi := &file_criguard_v1_admin_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2022,7 +2243,7 @@ func (x *Probe) String() string {
 func (*Probe) ProtoMessage() {}
 
 func (x *Probe) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[23]
+	mi := &file_criguard_v1_admin_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2035,7 +2256,7 @@ func (x *Probe) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Probe.ProtoReflect.Descriptor instead.
 func (*Probe) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{23}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Probe) GetContainer() *Container {
@@ -2213,6 +2434,20 @@ func (x *Probe) GetThresholdReached() bool {
 	return false
 }
 
+func (x *Probe) GetErroringFor() *durationpb.Duration {
+	if x != nil {
+		return x.ErroringFor
+	}
+	return nil
+}
+
+func (x *Probe) GetRuntimeError() string {
+	if x != nil {
+		return x.RuntimeError
+	}
+	return ""
+}
+
 type Span struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Length *durationpb.Duration   `protobuf:"bytes,1,opt,name=length,proto3" json:"length,omitempty"`
@@ -2224,7 +2459,7 @@ type Span struct {
 
 func (x *Span) Reset() {
 	*x = Span{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[24]
+	mi := &file_criguard_v1_admin_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2236,7 +2471,7 @@ func (x *Span) String() string {
 func (*Span) ProtoMessage() {}
 
 func (x *Span) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[24]
+	mi := &file_criguard_v1_admin_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2249,7 +2484,7 @@ func (x *Span) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Span.ProtoReflect.Descriptor instead.
 func (*Span) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{24}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Span) GetLength() *durationpb.Duration {
@@ -2274,7 +2509,7 @@ type GetUsageRequest struct {
 
 func (x *GetUsageRequest) Reset() {
 	*x = GetUsageRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[25]
+	mi := &file_criguard_v1_admin_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2286,7 +2521,7 @@ func (x *GetUsageRequest) String() string {
 func (*GetUsageRequest) ProtoMessage() {}
 
 func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[25]
+	mi := &file_criguard_v1_admin_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2299,7 +2534,7 @@ func (x *GetUsageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageRequest.ProtoReflect.Descriptor instead.
 func (*GetUsageRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{25}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{27}
 }
 
 type GetUsageResponse struct {
@@ -2318,7 +2553,7 @@ type GetUsageResponse struct {
 
 func (x *GetUsageResponse) Reset() {
 	*x = GetUsageResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[26]
+	mi := &file_criguard_v1_admin_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2330,7 +2565,7 @@ func (x *GetUsageResponse) String() string {
 func (*GetUsageResponse) ProtoMessage() {}
 
 func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[26]
+	mi := &file_criguard_v1_admin_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2343,7 +2578,7 @@ func (x *GetUsageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetUsageResponse.ProtoReflect.Descriptor instead.
 func (*GetUsageResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{26}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *GetUsageResponse) GetKubelet() *Kubelet {
@@ -2384,7 +2619,7 @@ type ExplainConfigRequest struct {
 
 func (x *ExplainConfigRequest) Reset() {
 	*x = ExplainConfigRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[27]
+	mi := &file_criguard_v1_admin_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2396,7 +2631,7 @@ func (x *ExplainConfigRequest) String() string {
 func (*ExplainConfigRequest) ProtoMessage() {}
 
 func (x *ExplainConfigRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[27]
+	mi := &file_criguard_v1_admin_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2409,7 +2644,7 @@ func (x *ExplainConfigRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainConfigRequest.ProtoReflect.Descriptor instead.
 func (*ExplainConfigRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{27}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ExplainConfigRequest) GetContainer() string {
@@ -2432,7 +2667,7 @@ type ExplainConfigResponse struct {
 
 func (x *ExplainConfigResponse) Reset() {
 	*x = ExplainConfigResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[28]
+	mi := &file_criguard_v1_admin_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2444,7 +2679,7 @@ func (x *ExplainConfigResponse) String() string {
 func (*ExplainConfigResponse) ProtoMessage() {}
 
 func (x *ExplainConfigResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[28]
+	mi := &file_criguard_v1_admin_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2457,7 +2692,7 @@ func (x *ExplainConfigResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExplainConfigResponse.ProtoReflect.Descriptor instead.
 func (*ExplainConfigResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{28}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *ExplainConfigResponse) GetContainer() *Container {
@@ -2501,7 +2736,7 @@ type Setting struct {
 
 func (x *Setting) Reset() {
 	*x = Setting{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[29]
+	mi := &file_criguard_v1_admin_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2513,7 +2748,7 @@ func (x *Setting) String() string {
 func (*Setting) ProtoMessage() {}
 
 func (x *Setting) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[29]
+	mi := &file_criguard_v1_admin_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2526,7 +2761,7 @@ func (x *Setting) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Setting.ProtoReflect.Descriptor instead.
 func (*Setting) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{29}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *Setting) GetKey() string {
@@ -2559,7 +2794,7 @@ type SetBypassRequest struct {
 
 func (x *SetBypassRequest) Reset() {
 	*x = SetBypassRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[30]
+	mi := &file_criguard_v1_admin_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2571,7 +2806,7 @@ func (x *SetBypassRequest) String() string {
 func (*SetBypassRequest) ProtoMessage() {}
 
 func (x *SetBypassRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[30]
+	mi := &file_criguard_v1_admin_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2584,7 +2819,7 @@ func (x *SetBypassRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetBypassRequest.ProtoReflect.Descriptor instead.
 func (*SetBypassRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{30}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *SetBypassRequest) GetOn() bool {
@@ -2603,7 +2838,7 @@ type SetBypassResponse struct {
 
 func (x *SetBypassResponse) Reset() {
 	*x = SetBypassResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[31]
+	mi := &file_criguard_v1_admin_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2615,7 +2850,7 @@ func (x *SetBypassResponse) String() string {
 func (*SetBypassResponse) ProtoMessage() {}
 
 func (x *SetBypassResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[31]
+	mi := &file_criguard_v1_admin_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2628,7 +2863,7 @@ func (x *SetBypassResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetBypassResponse.ProtoReflect.Descriptor instead.
 func (*SetBypassResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{31}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *SetBypassResponse) GetState() State {
@@ -2646,7 +2881,7 @@ type GetMetricsRequest struct {
 
 func (x *GetMetricsRequest) Reset() {
 	*x = GetMetricsRequest{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[32]
+	mi := &file_criguard_v1_admin_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2658,7 +2893,7 @@ func (x *GetMetricsRequest) String() string {
 func (*GetMetricsRequest) ProtoMessage() {}
 
 func (x *GetMetricsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[32]
+	mi := &file_criguard_v1_admin_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2671,7 +2906,7 @@ func (x *GetMetricsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetMetricsRequest.ProtoReflect.Descriptor instead.
 func (*GetMetricsRequest) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{32}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{34}
 }
 
 type GetMetricsResponse struct {
@@ -2684,7 +2919,7 @@ type GetMetricsResponse struct {
 
 func (x *GetMetricsResponse) Reset() {
 	*x = GetMetricsResponse{}
-	mi := &file_criguard_v1_admin_proto_msgTypes[33]
+	mi := &file_criguard_v1_admin_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2696,7 +2931,7 @@ func (x *GetMetricsResponse) String() string {
 func (*GetMetricsResponse) ProtoMessage() {}
 
 func (x *GetMetricsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_criguard_v1_admin_proto_msgTypes[33]
+	mi := &file_criguard_v1_admin_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2709,7 +2944,7 @@ func (x *GetMetricsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetMetricsResponse.ProtoReflect.Descriptor instead.
 func (*GetMetricsResponse) Descriptor() ([]byte, []int) {
-	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{33}
+	return file_criguard_v1_admin_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *GetMetricsResponse) GetText() string {
@@ -2724,7 +2959,7 @@ var File_criguard_v1_admin_proto protoreflect.FileDescriptor
 const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"\x17criguard/v1/admin.proto\x12\vcriguard.v1\x1a\x18criguard/v1/health.proto\x1a\x19criguard/v1/timeout.proto\x1a\x17criguard/v1/usage.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
-	"\x10GetStatusRequest\"\x8c\t\n" +
+	"\x10GetStatusRequest\"\xb6\t\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x124\n" +
 	"\astarted\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\astarted\x12\x16\n" +
@@ -2754,7 +2989,8 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\vstuck_shims\x18\x18 \x01(\v2\x17.criguard.v1.StuckShimsR\n" +
 	"stuckShims\x12/\n" +
 	"\bpod_view\x18\x19 \x01(\v2\x14.criguard.v1.PodViewR\apodView\x12D\n" +
-	"\x0fresident_runner\x18\x1a \x01(\v2\x1b.criguard.v1.ResidentRunnerR\x0eresidentRunner\"p\n" +
+	"\x0fresident_runner\x18\x1a \x01(\v2\x1b.criguard.v1.ResidentRunnerR\x0eresidentRunner\x12(\n" +
+	"\x05stops\x18\x1b \x01(\v2\x12.criguard.v1.StopsR\x05stops\"p\n" +
 	"\x0eResidentRunner\x12\x1c\n" +
 	"\n" +
 	"not_in_use\x18\x01 \x01(\tR\bnotInUse\x12\x18\n" +
@@ -2776,14 +3012,24 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\x03pod\x18\x01 \x01(\v2\x10.criguard.v1.PodR\x03pod\x12\x10\n" +
 	"\x03pid\x18\x02 \x01(\x05R\x03pid\x120\n" +
 	"\x05since\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12\x16\n" +
-	"\x06spared\x18\x04 \x01(\tR\x06spared\"\x86\x02\n" +
+	"\x06spared\x18\x04 \x01(\tR\x06spared\"\xb4\x02\n" +
 	"\aShimAct\x12.\n" +
 	"\x04time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\x12%\n" +
 	"\x04mode\x18\x02 \x01(\x0e2\x11.criguard.v1.ModeR\x04mode\x12/\n" +
 	"\x06action\x18\x03 \x01(\x0e2\x17.criguard.v1.ShimActionR\x06action\x12\"\n" +
 	"\x03pod\x18\x04 \x01(\v2\x10.criguard.v1.PodR\x03pod\x124\n" +
 	"\tcontainer\x18\x05 \x01(\v2\x16.criguard.v1.ContainerR\tcontainer\x12\x19\n" +
-	"\bshim_pid\x18\x06 \x01(\x05R\ashimPid\"\xd7\x01\n" +
+	"\bshim_pid\x18\x06 \x01(\x05R\ashimPid\x12,\n" +
+	"\x05cause\x18\a \x01(\x0e2\x16.criguard.v1.StopCauseR\x05cause\"e\n" +
+	"\x05Stops\x122\n" +
+	"\astalled\x18\x01 \x03(\v2\x18.criguard.v1.StalledStopR\astalled\x12(\n" +
+	"\x04acts\x18\x02 \x03(\v2\x14.criguard.v1.ShimActR\x04acts\"\xcc\x01\n" +
+	"\vStalledStop\x12\"\n" +
+	"\x03pod\x18\x01 \x01(\v2\x10.criguard.v1.PodR\x03pod\x124\n" +
+	"\tcontainer\x18\x02 \x01(\v2\x16.criguard.v1.ContainerR\tcontainer\x120\n" +
+	"\x05since\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12\x14\n" +
+	"\x05cause\x18\x04 \x01(\tR\x05cause\x12\x1b\n" +
+	"\tnext_step\x18\x05 \x01(\tR\bnextStep\"\xd7\x01\n" +
 	"\bEviction\x12%\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x11.criguard.v1.ModeR\x04mode\x127\n" +
 	"\tlast_pass\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\blastPass\x12&\n" +
@@ -2857,7 +3103,7 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\tdiagnosis\x18\x06 \x01(\tR\tdiagnosis\"\x13\n" +
 	"\x11ListProbesRequest\"@\n" +
 	"\x12ListProbesResponse\x12*\n" +
-	"\x06probes\x18\x01 \x03(\v2\x12.criguard.v1.ProbeR\x06probes\"\xee\a\n" +
+	"\x06probes\x18\x01 \x03(\v2\x12.criguard.v1.ProbeR\x06probes\"\xd1\b\n" +
 	"\x05Probe\x124\n" +
 	"\tcontainer\x18\x01 \x01(\v2\x16.criguard.v1.ContainerR\tcontainer\x12\"\n" +
 	"\x03pod\x18\x02 \x01(\v2\x10.criguard.v1.PodR\x03pod\x12\x18\n" +
@@ -2884,7 +3130,9 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\x04kind\x18\x16 \x01(\x0e2\x16.criguard.v1.ProbeKindR\x04kind\x12+\n" +
 	"\x11failure_threshold\x18\x17 \x01(\rR\x10failureThreshold\x12.\n" +
 	"\averdict\x18\x18 \x01(\x0e2\x14.criguard.v1.VerdictR\averdict\x12+\n" +
-	"\x11threshold_reached\x18\x19 \x01(\bR\x10thresholdReached\"T\n" +
+	"\x11threshold_reached\x18\x19 \x01(\bR\x10thresholdReached\x12<\n" +
+	"\ferroring_for\x18\x1a \x01(\v2\x19.google.protobuf.DurationR\verroringFor\x12#\n" +
+	"\rruntime_error\x18\x1b \x01(\tR\fruntimeError\"T\n" +
 	"\x04Span\x121\n" +
 	"\x06length\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x06length\x12\x19\n" +
 	"\bat_least\x18\x02 \x01(\bR\aatLeast\"\x11\n" +
@@ -2912,13 +3160,21 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\x05state\x18\x01 \x01(\x0e2\x12.criguard.v1.StateR\x05state\"\x13\n" +
 	"\x11GetMetricsRequest\"(\n" +
 	"\x12GetMetricsResponse\x12\x12\n" +
-	"\x04text\x18\x01 \x01(\tR\x04text*|\n" +
+	"\x04text\x18\x01 \x01(\tR\x04text*\xa7\x01\n" +
+	"\tStopCause\x12\x1a\n" +
+	"\x16STOP_CAUSE_UNSPECIFIED\x10\x00\x12\x1a\n" +
+	"\x16STOP_CAUSE_SILENT_SHIM\x10\x01\x12\x1a\n" +
+	"\x16STOP_CAUSE_UNREACHABLE\x10\x02\x12\x16\n" +
+	"\x12STOP_CAUSE_OVERDUE\x10\x03\x12\x15\n" +
+	"\x11STOP_CAUSE_FROZEN\x10\x04\x12\x17\n" +
+	"\x13STOP_CAUSE_UNLISTED\x10\x05*\x92\x01\n" +
 	"\n" +
 	"ShimAction\x12\x1b\n" +
 	"\x17SHIM_ACTION_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12SHIM_ACTION_SIGNAL\x10\x01\x12\x1e\n" +
 	"\x1aSHIM_ACTION_KILL_CONTAINER\x10\x02\x12\x19\n" +
-	"\x15SHIM_ACTION_KILL_SHIM\x10\x03*Z\n" +
+	"\x15SHIM_ACTION_KILL_SHIM\x10\x03\x12\x14\n" +
+	"\x10SHIM_ACTION_THAW\x10\x04*Z\n" +
 	"\x05State\x12\x15\n" +
 	"\x11STATE_UNSPECIFIED\x10\x00\x12\x10\n" +
 	"\fSTATE_ACTIVE\x10\x01\x12\x12\n" +
@@ -2965,167 +3221,178 @@ func file_criguard_v1_admin_proto_rawDescGZIP() []byte {
 	return file_criguard_v1_admin_proto_rawDescData
 }
 
-var file_criguard_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_criguard_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 35)
+var file_criguard_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 6)
+var file_criguard_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
 var file_criguard_v1_admin_proto_goTypes = []any{
-	(ShimAction)(0),               // 0: criguard.v1.ShimAction
-	(State)(0),                    // 1: criguard.v1.State
-	(Mode)(0),                     // 2: criguard.v1.Mode
-	(ExecKind)(0),                 // 3: criguard.v1.ExecKind
-	(Verdict)(0),                  // 4: criguard.v1.Verdict
-	(*GetStatusRequest)(nil),      // 5: criguard.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),     // 6: criguard.v1.GetStatusResponse
-	(*ResidentRunner)(nil),        // 7: criguard.v1.ResidentRunner
-	(*PodView)(nil),               // 8: criguard.v1.PodView
-	(*StuckShims)(nil),            // 9: criguard.v1.StuckShims
-	(*UnresponsiveShim)(nil),      // 10: criguard.v1.UnresponsiveShim
-	(*ShimAct)(nil),               // 11: criguard.v1.ShimAct
-	(*Eviction)(nil),              // 12: criguard.v1.Eviction
-	(*Cut)(nil),                   // 13: criguard.v1.Cut
-	(*Kills)(nil),                 // 14: criguard.v1.Kills
-	(*Survivor)(nil),              // 15: criguard.v1.Survivor
-	(*Runtime)(nil),               // 16: criguard.v1.Runtime
-	(*Config)(nil),                // 17: criguard.v1.Config
-	(*ListExecsRequest)(nil),      // 18: criguard.v1.ListExecsRequest
-	(*ListExecsResponse)(nil),     // 19: criguard.v1.ListExecsResponse
-	(*Exec)(nil),                  // 20: criguard.v1.Exec
-	(*ListTimeoutsRequest)(nil),   // 21: criguard.v1.ListTimeoutsRequest
-	(*ListTimeoutsResponse)(nil),  // 22: criguard.v1.ListTimeoutsResponse
-	(*WatchTimeoutsRequest)(nil),  // 23: criguard.v1.WatchTimeoutsRequest
-	(*WatchTimeoutsResponse)(nil), // 24: criguard.v1.WatchTimeoutsResponse
-	(*Timeout)(nil),               // 25: criguard.v1.Timeout
-	(*ListProbesRequest)(nil),     // 26: criguard.v1.ListProbesRequest
-	(*ListProbesResponse)(nil),    // 27: criguard.v1.ListProbesResponse
-	(*Probe)(nil),                 // 28: criguard.v1.Probe
-	(*Span)(nil),                  // 29: criguard.v1.Span
-	(*GetUsageRequest)(nil),       // 30: criguard.v1.GetUsageRequest
-	(*GetUsageResponse)(nil),      // 31: criguard.v1.GetUsageResponse
-	(*ExplainConfigRequest)(nil),  // 32: criguard.v1.ExplainConfigRequest
-	(*ExplainConfigResponse)(nil), // 33: criguard.v1.ExplainConfigResponse
-	(*Setting)(nil),               // 34: criguard.v1.Setting
-	(*SetBypassRequest)(nil),      // 35: criguard.v1.SetBypassRequest
-	(*SetBypassResponse)(nil),     // 36: criguard.v1.SetBypassResponse
-	(*GetMetricsRequest)(nil),     // 37: criguard.v1.GetMetricsRequest
-	(*GetMetricsResponse)(nil),    // 38: criguard.v1.GetMetricsResponse
-	nil,                           // 39: criguard.v1.Kills.ZombiesEntry
-	(*timestamppb.Timestamp)(nil), // 40: google.protobuf.Timestamp
-	(*Stats)(nil),                 // 41: criguard.v1.Stats
-	(*Kubelet)(nil),               // 42: criguard.v1.Kubelet
-	(*Lease)(nil),                 // 43: criguard.v1.Lease
-	(*ShortCircuit)(nil),          // 44: criguard.v1.ShortCircuit
-	(*Check)(nil),                 // 45: criguard.v1.Check
-	(*Caller)(nil),                // 46: criguard.v1.Caller
-	(*Pod)(nil),                   // 47: criguard.v1.Pod
-	(*Container)(nil),             // 48: criguard.v1.Container
-	(*durationpb.Duration)(nil),   // 49: google.protobuf.Duration
-	(*Process)(nil),               // 50: criguard.v1.Process
-	(DelayCause)(0),               // 51: criguard.v1.DelayCause
-	(*ExecTimeout)(nil),           // 52: criguard.v1.ExecTimeout
-	(ProbeKind)(0),                // 53: criguard.v1.ProbeKind
-	(*Signal)(nil),                // 54: criguard.v1.Signal
-	(*PodUsage)(nil),              // 55: criguard.v1.PodUsage
+	(StopCause)(0),                // 0: criguard.v1.StopCause
+	(ShimAction)(0),               // 1: criguard.v1.ShimAction
+	(State)(0),                    // 2: criguard.v1.State
+	(Mode)(0),                     // 3: criguard.v1.Mode
+	(ExecKind)(0),                 // 4: criguard.v1.ExecKind
+	(Verdict)(0),                  // 5: criguard.v1.Verdict
+	(*GetStatusRequest)(nil),      // 6: criguard.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),     // 7: criguard.v1.GetStatusResponse
+	(*ResidentRunner)(nil),        // 8: criguard.v1.ResidentRunner
+	(*PodView)(nil),               // 9: criguard.v1.PodView
+	(*StuckShims)(nil),            // 10: criguard.v1.StuckShims
+	(*UnresponsiveShim)(nil),      // 11: criguard.v1.UnresponsiveShim
+	(*ShimAct)(nil),               // 12: criguard.v1.ShimAct
+	(*Stops)(nil),                 // 13: criguard.v1.Stops
+	(*StalledStop)(nil),           // 14: criguard.v1.StalledStop
+	(*Eviction)(nil),              // 15: criguard.v1.Eviction
+	(*Cut)(nil),                   // 16: criguard.v1.Cut
+	(*Kills)(nil),                 // 17: criguard.v1.Kills
+	(*Survivor)(nil),              // 18: criguard.v1.Survivor
+	(*Runtime)(nil),               // 19: criguard.v1.Runtime
+	(*Config)(nil),                // 20: criguard.v1.Config
+	(*ListExecsRequest)(nil),      // 21: criguard.v1.ListExecsRequest
+	(*ListExecsResponse)(nil),     // 22: criguard.v1.ListExecsResponse
+	(*Exec)(nil),                  // 23: criguard.v1.Exec
+	(*ListTimeoutsRequest)(nil),   // 24: criguard.v1.ListTimeoutsRequest
+	(*ListTimeoutsResponse)(nil),  // 25: criguard.v1.ListTimeoutsResponse
+	(*WatchTimeoutsRequest)(nil),  // 26: criguard.v1.WatchTimeoutsRequest
+	(*WatchTimeoutsResponse)(nil), // 27: criguard.v1.WatchTimeoutsResponse
+	(*Timeout)(nil),               // 28: criguard.v1.Timeout
+	(*ListProbesRequest)(nil),     // 29: criguard.v1.ListProbesRequest
+	(*ListProbesResponse)(nil),    // 30: criguard.v1.ListProbesResponse
+	(*Probe)(nil),                 // 31: criguard.v1.Probe
+	(*Span)(nil),                  // 32: criguard.v1.Span
+	(*GetUsageRequest)(nil),       // 33: criguard.v1.GetUsageRequest
+	(*GetUsageResponse)(nil),      // 34: criguard.v1.GetUsageResponse
+	(*ExplainConfigRequest)(nil),  // 35: criguard.v1.ExplainConfigRequest
+	(*ExplainConfigResponse)(nil), // 36: criguard.v1.ExplainConfigResponse
+	(*Setting)(nil),               // 37: criguard.v1.Setting
+	(*SetBypassRequest)(nil),      // 38: criguard.v1.SetBypassRequest
+	(*SetBypassResponse)(nil),     // 39: criguard.v1.SetBypassResponse
+	(*GetMetricsRequest)(nil),     // 40: criguard.v1.GetMetricsRequest
+	(*GetMetricsResponse)(nil),    // 41: criguard.v1.GetMetricsResponse
+	nil,                           // 42: criguard.v1.Kills.ZombiesEntry
+	(*timestamppb.Timestamp)(nil), // 43: google.protobuf.Timestamp
+	(*Stats)(nil),                 // 44: criguard.v1.Stats
+	(*Kubelet)(nil),               // 45: criguard.v1.Kubelet
+	(*Lease)(nil),                 // 46: criguard.v1.Lease
+	(*ShortCircuit)(nil),          // 47: criguard.v1.ShortCircuit
+	(*Check)(nil),                 // 48: criguard.v1.Check
+	(*Caller)(nil),                // 49: criguard.v1.Caller
+	(*Pod)(nil),                   // 50: criguard.v1.Pod
+	(*Container)(nil),             // 51: criguard.v1.Container
+	(*durationpb.Duration)(nil),   // 52: google.protobuf.Duration
+	(*Process)(nil),               // 53: criguard.v1.Process
+	(DelayCause)(0),               // 54: criguard.v1.DelayCause
+	(*ExecTimeout)(nil),           // 55: criguard.v1.ExecTimeout
+	(ProbeKind)(0),                // 56: criguard.v1.ProbeKind
+	(*Signal)(nil),                // 57: criguard.v1.Signal
+	(*PodUsage)(nil),              // 58: criguard.v1.PodUsage
 }
 var file_criguard_v1_admin_proto_depIdxs = []int32{
-	40, // 0: criguard.v1.GetStatusResponse.started:type_name -> google.protobuf.Timestamp
-	1,  // 1: criguard.v1.GetStatusResponse.state:type_name -> criguard.v1.State
-	16, // 2: criguard.v1.GetStatusResponse.runtime:type_name -> criguard.v1.Runtime
-	17, // 3: criguard.v1.GetStatusResponse.config:type_name -> criguard.v1.Config
-	14, // 4: criguard.v1.GetStatusResponse.kills:type_name -> criguard.v1.Kills
-	41, // 5: criguard.v1.GetStatusResponse.stats:type_name -> criguard.v1.Stats
-	42, // 6: criguard.v1.GetStatusResponse.kubelet:type_name -> criguard.v1.Kubelet
-	12, // 7: criguard.v1.GetStatusResponse.eviction:type_name -> criguard.v1.Eviction
-	43, // 8: criguard.v1.GetStatusResponse.lease:type_name -> criguard.v1.Lease
-	44, // 9: criguard.v1.GetStatusResponse.short_circuit:type_name -> criguard.v1.ShortCircuit
-	45, // 10: criguard.v1.GetStatusResponse.checks:type_name -> criguard.v1.Check
-	46, // 11: criguard.v1.GetStatusResponse.callers:type_name -> criguard.v1.Caller
-	20, // 12: criguard.v1.GetStatusResponse.delayed:type_name -> criguard.v1.Exec
-	20, // 13: criguard.v1.GetStatusResponse.long_hooks:type_name -> criguard.v1.Exec
-	9,  // 14: criguard.v1.GetStatusResponse.stuck_shims:type_name -> criguard.v1.StuckShims
-	8,  // 15: criguard.v1.GetStatusResponse.pod_view:type_name -> criguard.v1.PodView
-	7,  // 16: criguard.v1.GetStatusResponse.resident_runner:type_name -> criguard.v1.ResidentRunner
-	10, // 17: criguard.v1.StuckShims.unresponsive:type_name -> criguard.v1.UnresponsiveShim
-	11, // 18: criguard.v1.StuckShims.acts:type_name -> criguard.v1.ShimAct
-	47, // 19: criguard.v1.UnresponsiveShim.pod:type_name -> criguard.v1.Pod
-	40, // 20: criguard.v1.UnresponsiveShim.since:type_name -> google.protobuf.Timestamp
-	40, // 21: criguard.v1.ShimAct.time:type_name -> google.protobuf.Timestamp
-	2,  // 22: criguard.v1.ShimAct.mode:type_name -> criguard.v1.Mode
-	0,  // 23: criguard.v1.ShimAct.action:type_name -> criguard.v1.ShimAction
-	47, // 24: criguard.v1.ShimAct.pod:type_name -> criguard.v1.Pod
-	48, // 25: criguard.v1.ShimAct.container:type_name -> criguard.v1.Container
-	2,  // 26: criguard.v1.Eviction.mode:type_name -> criguard.v1.Mode
-	40, // 27: criguard.v1.Eviction.last_pass:type_name -> google.protobuf.Timestamp
-	13, // 28: criguard.v1.Eviction.cuts:type_name -> criguard.v1.Cut
-	40, // 29: criguard.v1.Cut.time:type_name -> google.protobuf.Timestamp
-	2,  // 30: criguard.v1.Cut.mode:type_name -> criguard.v1.Mode
-	47, // 31: criguard.v1.Cut.pod:type_name -> criguard.v1.Pod
-	49, // 32: criguard.v1.Cut.grace_left:type_name -> google.protobuf.Duration
-	39, // 33: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
-	15, // 34: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
-	48, // 35: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
-	47, // 36: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
-	50, // 37: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
-	40, // 38: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
-	40, // 39: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
-	2,  // 40: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
-	20, // 41: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
-	48, // 42: criguard.v1.Exec.container:type_name -> criguard.v1.Container
-	47, // 43: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
-	3,  // 44: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
-	2,  // 45: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
-	49, // 46: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
-	49, // 47: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
-	51, // 48: criguard.v1.Exec.delayed_by:type_name -> criguard.v1.DelayCause
-	49, // 49: criguard.v1.Exec.finishing_for:type_name -> google.protobuf.Duration
-	25, // 50: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
-	25, // 51: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
-	40, // 52: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
-	2,  // 53: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
-	3,  // 54: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
-	52, // 55: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
-	28, // 56: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
-	48, // 57: criguard.v1.Probe.container:type_name -> criguard.v1.Container
-	47, // 58: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
-	2,  // 59: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
-	49, // 60: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
-	49, // 61: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
-	29, // 62: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
-	29, // 63: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
-	29, // 64: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
-	29, // 65: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
-	53, // 66: criguard.v1.Probe.kind:type_name -> criguard.v1.ProbeKind
-	4,  // 67: criguard.v1.Probe.verdict:type_name -> criguard.v1.Verdict
-	49, // 68: criguard.v1.Span.length:type_name -> google.protobuf.Duration
-	42, // 69: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
-	54, // 70: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
-	55, // 71: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
-	48, // 72: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
-	47, // 73: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
-	1,  // 74: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
-	34, // 75: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
-	1,  // 76: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
-	5,  // 77: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
-	18, // 78: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
-	21, // 79: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
-	23, // 80: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
-	26, // 81: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
-	30, // 82: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
-	32, // 83: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
-	35, // 84: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
-	37, // 85: criguard.v1.AdminService.GetMetrics:input_type -> criguard.v1.GetMetricsRequest
-	6,  // 86: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
-	19, // 87: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
-	22, // 88: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
-	24, // 89: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
-	27, // 90: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
-	31, // 91: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
-	33, // 92: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
-	36, // 93: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
-	38, // 94: criguard.v1.AdminService.GetMetrics:output_type -> criguard.v1.GetMetricsResponse
-	86, // [86:95] is the sub-list for method output_type
-	77, // [77:86] is the sub-list for method input_type
-	77, // [77:77] is the sub-list for extension type_name
-	77, // [77:77] is the sub-list for extension extendee
-	0,  // [0:77] is the sub-list for field type_name
+	43, // 0: criguard.v1.GetStatusResponse.started:type_name -> google.protobuf.Timestamp
+	2,  // 1: criguard.v1.GetStatusResponse.state:type_name -> criguard.v1.State
+	19, // 2: criguard.v1.GetStatusResponse.runtime:type_name -> criguard.v1.Runtime
+	20, // 3: criguard.v1.GetStatusResponse.config:type_name -> criguard.v1.Config
+	17, // 4: criguard.v1.GetStatusResponse.kills:type_name -> criguard.v1.Kills
+	44, // 5: criguard.v1.GetStatusResponse.stats:type_name -> criguard.v1.Stats
+	45, // 6: criguard.v1.GetStatusResponse.kubelet:type_name -> criguard.v1.Kubelet
+	15, // 7: criguard.v1.GetStatusResponse.eviction:type_name -> criguard.v1.Eviction
+	46, // 8: criguard.v1.GetStatusResponse.lease:type_name -> criguard.v1.Lease
+	47, // 9: criguard.v1.GetStatusResponse.short_circuit:type_name -> criguard.v1.ShortCircuit
+	48, // 10: criguard.v1.GetStatusResponse.checks:type_name -> criguard.v1.Check
+	49, // 11: criguard.v1.GetStatusResponse.callers:type_name -> criguard.v1.Caller
+	23, // 12: criguard.v1.GetStatusResponse.delayed:type_name -> criguard.v1.Exec
+	23, // 13: criguard.v1.GetStatusResponse.long_hooks:type_name -> criguard.v1.Exec
+	10, // 14: criguard.v1.GetStatusResponse.stuck_shims:type_name -> criguard.v1.StuckShims
+	9,  // 15: criguard.v1.GetStatusResponse.pod_view:type_name -> criguard.v1.PodView
+	8,  // 16: criguard.v1.GetStatusResponse.resident_runner:type_name -> criguard.v1.ResidentRunner
+	13, // 17: criguard.v1.GetStatusResponse.stops:type_name -> criguard.v1.Stops
+	11, // 18: criguard.v1.StuckShims.unresponsive:type_name -> criguard.v1.UnresponsiveShim
+	12, // 19: criguard.v1.StuckShims.acts:type_name -> criguard.v1.ShimAct
+	50, // 20: criguard.v1.UnresponsiveShim.pod:type_name -> criguard.v1.Pod
+	43, // 21: criguard.v1.UnresponsiveShim.since:type_name -> google.protobuf.Timestamp
+	43, // 22: criguard.v1.ShimAct.time:type_name -> google.protobuf.Timestamp
+	3,  // 23: criguard.v1.ShimAct.mode:type_name -> criguard.v1.Mode
+	1,  // 24: criguard.v1.ShimAct.action:type_name -> criguard.v1.ShimAction
+	50, // 25: criguard.v1.ShimAct.pod:type_name -> criguard.v1.Pod
+	51, // 26: criguard.v1.ShimAct.container:type_name -> criguard.v1.Container
+	0,  // 27: criguard.v1.ShimAct.cause:type_name -> criguard.v1.StopCause
+	14, // 28: criguard.v1.Stops.stalled:type_name -> criguard.v1.StalledStop
+	12, // 29: criguard.v1.Stops.acts:type_name -> criguard.v1.ShimAct
+	50, // 30: criguard.v1.StalledStop.pod:type_name -> criguard.v1.Pod
+	51, // 31: criguard.v1.StalledStop.container:type_name -> criguard.v1.Container
+	43, // 32: criguard.v1.StalledStop.since:type_name -> google.protobuf.Timestamp
+	3,  // 33: criguard.v1.Eviction.mode:type_name -> criguard.v1.Mode
+	43, // 34: criguard.v1.Eviction.last_pass:type_name -> google.protobuf.Timestamp
+	16, // 35: criguard.v1.Eviction.cuts:type_name -> criguard.v1.Cut
+	43, // 36: criguard.v1.Cut.time:type_name -> google.protobuf.Timestamp
+	3,  // 37: criguard.v1.Cut.mode:type_name -> criguard.v1.Mode
+	50, // 38: criguard.v1.Cut.pod:type_name -> criguard.v1.Pod
+	52, // 39: criguard.v1.Cut.grace_left:type_name -> google.protobuf.Duration
+	42, // 40: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
+	18, // 41: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
+	51, // 42: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
+	50, // 43: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
+	53, // 44: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
+	43, // 45: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
+	43, // 46: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
+	3,  // 47: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
+	23, // 48: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
+	51, // 49: criguard.v1.Exec.container:type_name -> criguard.v1.Container
+	50, // 50: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
+	4,  // 51: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
+	3,  // 52: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
+	52, // 53: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
+	52, // 54: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
+	54, // 55: criguard.v1.Exec.delayed_by:type_name -> criguard.v1.DelayCause
+	52, // 56: criguard.v1.Exec.finishing_for:type_name -> google.protobuf.Duration
+	28, // 57: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
+	28, // 58: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
+	43, // 59: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
+	3,  // 60: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
+	4,  // 61: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
+	55, // 62: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
+	31, // 63: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
+	51, // 64: criguard.v1.Probe.container:type_name -> criguard.v1.Container
+	50, // 65: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
+	3,  // 66: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
+	52, // 67: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
+	52, // 68: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
+	32, // 69: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
+	32, // 70: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
+	32, // 71: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
+	32, // 72: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
+	56, // 73: criguard.v1.Probe.kind:type_name -> criguard.v1.ProbeKind
+	5,  // 74: criguard.v1.Probe.verdict:type_name -> criguard.v1.Verdict
+	52, // 75: criguard.v1.Probe.erroring_for:type_name -> google.protobuf.Duration
+	52, // 76: criguard.v1.Span.length:type_name -> google.protobuf.Duration
+	45, // 77: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
+	57, // 78: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
+	58, // 79: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
+	51, // 80: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
+	50, // 81: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
+	2,  // 82: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
+	37, // 83: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
+	2,  // 84: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
+	6,  // 85: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
+	21, // 86: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
+	24, // 87: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
+	26, // 88: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
+	29, // 89: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
+	33, // 90: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
+	35, // 91: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
+	38, // 92: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
+	40, // 93: criguard.v1.AdminService.GetMetrics:input_type -> criguard.v1.GetMetricsRequest
+	7,  // 94: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
+	22, // 95: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
+	25, // 96: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
+	27, // 97: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
+	30, // 98: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
+	34, // 99: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
+	36, // 100: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
+	39, // 101: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
+	41, // 102: criguard.v1.AdminService.GetMetrics:output_type -> criguard.v1.GetMetricsResponse
+	94, // [94:103] is the sub-list for method output_type
+	85, // [85:94] is the sub-list for method input_type
+	85, // [85:85] is the sub-list for extension type_name
+	85, // [85:85] is the sub-list for extension extendee
+	0,  // [0:85] is the sub-list for field type_name
 }
 
 func init() { file_criguard_v1_admin_proto_init() }
@@ -3141,8 +3408,8 @@ func file_criguard_v1_admin_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_criguard_v1_admin_proto_rawDesc), len(file_criguard_v1_admin_proto_rawDesc)),
-			NumEnums:      5,
-			NumMessages:   35,
+			NumEnums:      6,
+			NumMessages:   37,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

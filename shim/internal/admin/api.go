@@ -47,8 +47,9 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		Lease:         describeLease(a.Health.Lease()),
 		ShortCircuit:  describeCircuit(a.Circuit.Status()),
 		Checks:        describeAll(a.Health.Checks(), describeCheck),
-		Eviction:      describeEviction(a.Stops.Status()),
-		StuckShims:    describeStuckShims(a.Shims.Status()),
+		Eviction:      describeEviction(a.Preemptor.Status()),
+		StuckShims:    describeStuckShims(a.Finisher.Status()),
+		Stops:         describeStops(a.Finisher.Status()),
 		HungStatuses:  a.Relist.Status().Hung,
 		Pid:           int32(os.Getpid()),
 

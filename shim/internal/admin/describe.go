@@ -73,6 +73,8 @@ func describeProbe(p probes.Probe) *criguardv1.Probe {
 		Errors:                 p.Errors,
 		HungIn:                 p.HungIn,
 		ProgramMissing:         p.Missing,
+		ErroringFor:            durationUnlessZero(p.Erroring.Until.Sub(p.Erroring.Since)),
+		RuntimeError:           p.Erroring.Message,
 		P50:                    describeSpan(p.P50),
 		P99:                    describeSpan(p.P99),
 		Longest:                describeSpan(p.Longest),

@@ -10,10 +10,9 @@ import (
 	"github.com/criguard/criguard/runtime/evictionsignal"
 	"github.com/criguard/criguard/runtime/kubelet"
 	"github.com/criguard/criguard/shim/internal/describe"
-	"github.com/criguard/criguard/shim/internal/eviction"
 	"github.com/criguard/criguard/shim/internal/health"
 	"github.com/criguard/criguard/shim/internal/stats"
-	"github.com/criguard/criguard/shim/internal/stuckshim"
+	"github.com/criguard/criguard/shim/internal/stops/preempt"
 )
 
 // This file turns what the handlers report about the node into the API's messages.
@@ -58,40 +57,17 @@ func describeUsage(u stats.Usage) *criguardv1.Usage {
 	}
 }
 
-func describeEviction(s eviction.Status) *criguardv1.Eviction {
+func describeEviction(s preempt.Status) *criguardv1.Eviction {
 	return &criguardv1.Eviction{
 		Mode: DescribeMode(s.Mode), LastPass: timeUnlessZero(s.LastPass), StopsInFlight: uint32(s.StopsInFlight),
 		BlockedBy: s.BlockedBy, Cuts: describeAll(s.Latest, describePreemption),
 	}
 }
 
-func describePreemption(p eviction.Preemption) *criguardv1.Cut {
+func describePreemption(p preempt.Preemption) *criguardv1.Cut {
 	return &criguardv1.Cut{
 		Time: timestamppb.New(p.Time), Mode: DescribeMode(p.Mode), Pod: describe.Pod(p.Pod),
 		Signal: p.Signal, Available: p.Available, Threshold: p.Threshold, GraceLeft: durationpb.New(p.GraceLeft),
-	}
-}
-
-var shimActions = map[stuckshim.Action]criguardv1.ShimAction{
-	stuckshim.Signal:        criguardv1.ShimAction_SHIM_ACTION_SIGNAL,
-	stuckshim.KillContainer: criguardv1.ShimAction_SHIM_ACTION_KILL_CONTAINER,
-	stuckshim.KillShim:      criguardv1.ShimAction_SHIM_ACTION_KILL_SHIM,
-}
-
-func describeStuckShims(s stuckshim.Status) *criguardv1.StuckShims {
-	return &criguardv1.StuckShims{
-		Unresponsive: describeAll(s.Unresponsive, func(u stuckshim.Unresponsive) *criguardv1.UnresponsiveShim {
-			return &criguardv1.UnresponsiveShim{Pod: describe.Pod(u.Pod), Pid: int32(u.PID), Since: timestamppb.New(u.Since), Spared: strings.ToValidUTF8(u.Spared, "?")}
-		}),
-		Acts: describeAll(s.Latest, func(a stuckshim.Act) *criguardv1.ShimAct {
-			described := &criguardv1.ShimAct{
-				Time: timestamppb.New(a.Time), Mode: DescribeMode(a.Mode), Action: shimActions[a.Action], Pod: describe.Pod(a.Pod), ShimPid: int32(a.ShimPID),
-			}
-			if c := a.Container; c != nil {
-				described.Container = describe.Container(c)
-			}
-			return described
-		}),
 	}
 }
 

@@ -10,7 +10,7 @@ import (
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/health"
 	"github.com/criguard/criguard/shim/internal/probes"
-	"github.com/criguard/criguard/shim/internal/stuckshim"
+	"github.com/criguard/criguard/shim/internal/stops/finish"
 	"github.com/criguard/criguard/timeouts"
 )
 
@@ -40,6 +40,8 @@ var (
 	panicsTotal       = newDesc("panics_total", "Panics that criguard has recovered from.")
 	failedStatuses    = newDesc("status_calls_failed_total", "ContainerStatus and PodSandboxStatus calls that criguard failed, as they hung while others did not.")
 	shimActs          = newDesc("stuck_shim_actions_total", "What criguard did to finish stopping a pod whose shim is unresponsive, or in audit mode would have.", "mode", "action")
+	stopActs          = newDesc("stop_actions_total", "What criguard did to finish a stop for any other cause, or in audit mode would have.", "mode", "action", "cause")
+	stalledStops      = newDesc("stalled_stops", "Containers whose stop nothing can finish.")
 	unresponsiveShims = newDesc("unresponsive_shims", "Shims that have been silent since a stop was asked of them.")
 	residentRunners   = newDesc("resident_runners", "Resident runners that run now.")
 	residentAsked     = newDesc("resident_probes_total", "Probes that were to go to a resident runner.")
@@ -75,12 +77,23 @@ func (c collector) collectHealth(e emitter) {
 	e.counter(heldTotal, circuit.Held)
 	e.counter(failedStatuses, c.Relist.Status().Failed)
 	e.counter(panicsTotal, rescue.Count())
+	c.collectStops(e)
+}
 
-	shims := c.Shims.Status()
-	e.gauge(unresponsiveShims, float64(len(shims.Unresponsive)))
+func (c collector) collectStops(e emitter) {
+	stops := c.Finisher.Status()
+	e.gauge(unresponsiveShims, float64(len(stops.Unresponsive)))
+	e.gauge(stalledStops, float64(len(stops.Stalls)))
 	for _, mode := range []config.Mode{config.Enforce, config.Audit} {
-		for action := range shimActions {
-			e.counter(shimActs, shims.Counts[stuckshim.Kind{Mode: mode, Action: action}], string(mode), string(action))
+		for cause, actions := range possibleActions {
+			for _, action := range actions {
+				count := stops.Counts[finish.Kind{Mode: mode, Action: action, Cause: cause}]
+				if cause == finish.SilentShim {
+					e.counter(shimActs, count, string(mode), string(action))
+				} else {
+					e.counter(stopActs, count, string(mode), string(action), string(cause))
+				}
+			}
 		}
 	}
 }

@@ -19,7 +19,6 @@ import (
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/breaker"
-	"github.com/criguard/criguard/shim/internal/eviction"
 	"github.com/criguard/criguard/shim/internal/health"
 	"github.com/criguard/criguard/shim/internal/leftovers"
 	"github.com/criguard/criguard/shim/internal/pods"
@@ -27,7 +26,8 @@ import (
 	"github.com/criguard/criguard/shim/internal/relist"
 	"github.com/criguard/criguard/shim/internal/socket"
 	"github.com/criguard/criguard/shim/internal/stats"
-	"github.com/criguard/criguard/shim/internal/stuckshim"
+	"github.com/criguard/criguard/shim/internal/stops/finish"
+	"github.com/criguard/criguard/shim/internal/stops/preempt"
 )
 
 const (
@@ -73,9 +73,9 @@ type Options struct {
 	Circuit   *breaker.Circuit
 	Stats     *stats.Handler
 	Signals   *stats.Signals
-	Stops     *eviction.Handler
+	Preemptor *preempt.Preemptor
 	Health    *health.Handler
-	Shims     *stuckshim.Handler
+	Finisher  *finish.Finisher
 	Relist    *relist.Guard
 	Problems  *Problems
 	// DroppedLogLines returns how many lines the log has lost.

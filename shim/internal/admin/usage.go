@@ -10,8 +10,8 @@ import (
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/evictionsignal"
 	"github.com/criguard/criguard/shim/config"
-	"github.com/criguard/criguard/shim/internal/eviction"
 	"github.com/criguard/criguard/shim/internal/stats"
+	"github.com/criguard/criguard/shim/internal/stops/preempt"
 )
 
 // listTimeout is how long the runtime's listings are waited for. The signals
@@ -70,7 +70,7 @@ func (c collector) collectUsage(e emitter) {
 	e.counter(statsAnswers, answers.ByCgroups, "cgroups")
 	e.counter(statsFilled, answers.Filled)
 	e.gauge(statsStalled, oneIf(answers.Stalled))
-	watch := c.Stops.Status()
+	watch := c.Preemptor.Status()
 	e.gauge(evictionBlocked, oneIf(watch.BlockedBy != ""))
 	for kind, n := range watch.Counts {
 		e.counter(preemptions, n, string(kind.Mode), kind.Signal)
@@ -81,7 +81,7 @@ func (c collector) collectUsage(e emitter) {
 
 	for _, s := range c.Signals.Read() {
 		// A counter must be seen at zero for its first step to count.
-		if kind := (eviction.Kind{Mode: watch.Mode, Signal: s.Name}); s.Hard != nil && kind.Mode != config.Off && watch.Counts[kind] == 0 {
+		if kind := (preempt.Kind{Mode: watch.Mode, Signal: s.Name}); s.Hard != nil && kind.Mode != config.Off && watch.Counts[kind] == 0 {
 			e.counter(preemptions, 0, string(kind.Mode), kind.Signal)
 		}
 		e.gauge(signalAvailable, float64(s.Available), s.Name)

@@ -21,7 +21,7 @@ const (
 // admit returns when the command may run, or with ctx's error. A call waits while an
 // earlier run is in its way, or its probe is over budget, and then runs all the same.
 func (h *Handler) admit(ctx context.Context, c *call) error {
-	began := time.Now()
+	began := time.Now().Add(-c.waited)
 	longest := c.longestWait(began)
 	for {
 		admission := h.opts.Leftovers.Admit(c.probe())

@@ -140,8 +140,9 @@ type world struct {
 	// run replaces the fake process, if it is set.
 	run func(process.Request) (process.Process, error)
 	// cri is the runtime's own ExecSync.
-	cri    func(context.Context) proxy.Reply
-	bypass atomic.Bool
+	cri           func(context.Context) proxy.Reply
+	bypass        atomic.Bool
+	checkpointing bool
 	// pod is that of every container, or nil.
 	pod atomic.Pointer[pods.Pod]
 
@@ -223,10 +224,11 @@ func (w *world) NodeEvent(reason, message string) {
 	w.events = append(w.events, reason+": "+message)
 }
 
-func (w *world) Remember(string)                   {}
-func (w *world) Has(string) bool                   { return !w.removed }
-func (w *world) Runs(string) bool                  { return !w.removed }
-func (w *world) Dead(context.Context, string) bool { return w.dead }
+func (w *world) Remember(string)                     {}
+func (w *world) Has(string) bool                     { return !w.removed }
+func (w *world) Runs(string) bool                    { return !w.removed }
+func (w *world) Listed(context.Context, string) bool { return !w.removed }
+func (w *world) Dead(context.Context, string) bool   { return w.dead }
 
 func (w *world) Start(ctx context.Context, r process.Request) (process.Process, error) {
 	if w.run != nil {
@@ -270,6 +272,7 @@ type control struct{ *world }
 
 func (c control) Settings(*index.Container) config.Settings { return c.settings }
 func (c control) Circuit() config.Circuit                   { return c.shortCircuit }
+func (c control) Checkpointing() bool                       { return c.checkpointing }
 func (c control) Bypassed() bool                            { return c.bypass.Load() }
 func (c control) CanTrace() bool                            { return !c.noPtrace }
 func (c control) ForkTags(*index.Host) proctree.ForkTags    { return nil }

@@ -38,6 +38,7 @@ type Containers interface {
 	Lookup(ctx context.Context, id string) (*index.Container, error)
 	Has(id string) bool
 	Runs(id string) bool
+	Listed(ctx context.Context, id string) bool
 	Dead(ctx context.Context, id string) bool
 }
 
@@ -57,6 +58,8 @@ type Control interface {
 	// Settings returns those in force for a container. An exec keeps the ones that it arrived under.
 	Settings(*index.Container) config.Settings
 	Bypassed() bool
+	// Checkpointing reports whether any checkpoint is being taken.
+	Checkpointing() bool
 	// ForkTags returns the tags that prove the daemons of a container's later
 	// execs, or nil if there are none.
 	ForkTags(*index.Host) proctree.ForkTags
@@ -87,7 +90,8 @@ type Options struct {
 // Handler answers ExecSync calls.
 type Handler struct {
 	opts    Options
-	deaths  deaths
+	deaths  sightings
+	freezes sightings
 	reclaim reclaimer
 
 	// background has the life of each exec, which can outlast its call.
@@ -123,6 +127,7 @@ func (h *Handler) Shutdown(ctx context.Context) {
 // Prune forgets the containers that the index has forgotten.
 func (h *Handler) Prune() {
 	h.deaths.prune(h.opts.Containers.Has)
+	h.freezes.prune(h.opts.Containers.Has)
 	h.opts.Circuit.Prune(h.opts.Containers.Runs)
 	h.opts.Leftovers.Prune(h.opts.Containers.Has)
 	h.opts.Probes.Prune()
@@ -159,6 +164,11 @@ func (h *Handler) serve(ctx context.Context, c *call) proxy.Reply {
 	}
 	if c.Timeout == 0 {
 		return h.passThrough(ctx, c)
+	}
+	if c.Asked > 0 {
+		if reply, frozen := h.serveFrozen(ctx, c); frozen {
+			return reply
+		}
 	}
 	if c.Mode == config.Audit {
 		return h.audit(ctx, c)

@@ -94,11 +94,10 @@ func TestRecords(t *testing.T) {
 		w.script = stuck
 		w.probe().wantTimeout(timeouts.NeverStarted)
 		want(t, "unstarted", fmt.Sprint(w.probes.Unstarted(time.Minute), w.probes.Unstarted(time.Hour)), "[shop/pod-c1/app] []")
-		settle(time.Hour)
-		want(t, "stalled with no further probe", w.probes.Stalled("c1"), true)
 		w.script = passes
 		w.probe()
-		want(t, "stalled after a start", w.probes.Stalled("c1"), false)
+		settle(ms)
+		want(t, "unstarted after a start", len(w.probes.Unstarted(0)), 0)
 	})
 }
 

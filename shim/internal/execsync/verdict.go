@@ -2,12 +2,12 @@ package execsync
 
 import (
 	"regexp"
-	"slices"
 	"strings"
 	"time"
 
 	"google.golang.org/grpc/status"
 
+	"github.com/criguard/criguard/runtime/kernel"
 	"github.com/criguard/criguard/runtime/process"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/breaker"
@@ -34,12 +34,12 @@ type verdict struct {
 // pass lets a reply stand, unless it is an error that is to count as a failure.
 func (h *Handler) pass(c *call, r reading) verdict {
 	v := verdict{reply: r.reply, outcome: probes.Outcome{Exec: c.record, Run: c.runOf(r)}}
-	f := deadContainer
-	fails, retry := h.provesDead(c, r.reply.Err)
-	if v.outcome.Run.Result == probestats.Errored {
+	f, fails, retry := h.provesStopped(c, r.reply.Err)
+	if v.outcome.Run.Result == probestats.Errored && !fails {
 		var periods int
 		f = c.cannotRun(r.reply.Err)
-		periods, retry = h.opts.Probes.CannotRun(c.record, r.answered, f.programMissing)
+		stopped := kernel.Exited(c.Container) || kernel.Frozen(c.Container)
+		periods, retry = h.opts.Probes.CannotRun(c.record, r.answered, probes.Failure{Message: f.runtimeError, Missing: f.programMissing, Stopped: stopped})
 		fails = c.settings.FailAfterErrors > 0 && periods >= c.settings.FailAfterErrors
 	}
 	switch {
@@ -96,7 +96,7 @@ func (f finding) exitCode() int32 {
 // hold tells the short circuit of a timeout, and returns why that is held back. A readiness
 // probe's is left out: it restarts nothing, and holding it would keep traffic on a dead replica.
 func (h *Handler) hold(c *call, reason timeouts.Reason) (breaker.Hold, breaker.State) {
-	if c.Asked == 0 || reason == timeouts.CannotRun || slices.Equal(c.record.Kinds, []probestats.Kind{probestats.Readiness}) {
+	if c.Asked == 0 || reason == timeouts.CannotRun || c.isReadiness() {
 		return breaker.NotHeld, breaker.State{}
 	}
 	return h.opts.Circuit.TimeOut(c.subject(), c.Mode)

@@ -12,6 +12,9 @@ import (
 // connectTimeout is how long a kubelet may take to connect, after its start or ours.
 const connectTimeout = 30 * time.Second
 
+// minUnprobed is how many pods must be without a probe that starts, for the node to be blamed.
+const minUnprobed = 3
+
 // maxLine is how much of a message node-problem-detector keeps, in bytes.
 const maxLine = 79
 
@@ -66,11 +69,17 @@ func responsive(lease LeaseStatus) (Result, string) {
 // stuck waits as long as the lease lasts.
 func (h *Handler) stuck(lease LeaseStatus) (Result, string) {
 	timeout := lease.Terms.LeaseDuration
-	switch containers, pods := h.opts.Unstarted(timeout), h.opts.StuckStops(); {
+	spared, stalled := h.opts.Stops.Spared(), h.opts.Stops.Stalled()
+	containers, unprobed := h.opts.Probes.Unstarted(timeout), h.opts.Probes.Unprobed(timeout)
+	switch {
 	case lease.Lapsed:
 		return Unknown, "the whole runtime is unresponsive"
-	case len(pods) > 0:
-		return Problem, naming("a stuck shim keeps ", pods, " from stopping")
+	case len(spared) > 0:
+		return Problem, naming("a stuck shim keeps ", spared, " from stopping")
+	case len(stalled) > 0:
+		return Problem, naming("nothing can stop ", stalled, "")
+	case len(unprobed) >= minUnprobed:
+		return Problem, naming("every probe errors in ", unprobed, "")
 	case len(containers) > 0:
 		return Problem, naming("no exec starts in ", containers, "")
 	case h.opts.StatsStalled() >= timeout:

@@ -22,6 +22,19 @@ import (
 // maxSleep is how soon new terms are taken up, and a lapse is logged.
 const maxSleep = time.Second
 
+// Probes is a [probes.Recorder].
+type Probes interface {
+	Unstarted(time.Duration) (containers []string)
+	Unprobed(time.Duration) (pods []string)
+}
+
+// Stops names the pods that cannot finish a stop.
+type Stops interface {
+	// Spared returns those whose shim is unresponsive, and Stalled the others.
+	Spared() []string
+	Stalled() []string
+}
+
 // Options configure a Handler.
 type Options struct {
 	Runtime runtimeapi.RuntimeServiceClient
@@ -34,10 +47,8 @@ type Options struct {
 	Callers func() []proc.Process
 	// StatsStalled returns for how long a stats call has been overdue, or zero.
 	StatsStalled func() time.Duration
-	// Unstarted names the containers in which no exec has started for that long.
-	Unstarted func(time.Duration) []string
-	// StuckStops names the pods that cannot finish a stop, as their shim is unresponsive.
-	StuckStops func() []string
+	Probes       Probes
+	Stops        Stops
 	// Unkillable returns how many processes have outlived SIGKILL, and names the oldest.
 	Unkillable func() (n int, oldest string)
 	Circuit    func() breaker.Status

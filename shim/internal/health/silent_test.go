@@ -53,8 +53,8 @@ func TestStuckNamesThePodWithoutStats(t *testing.T) {
 			Settings:     func() config.Health { return config.Health{LeaseDuration: lease} },
 			Kubelet:      func() *kubelet.Settings { return &kubelet.Settings{} },
 			StatsStalled: func() time.Duration { return max(time.Since(stall), 0) },
-			Unstarted:    func(time.Duration) []string { return nil },
-			StuckStops:   func() []string { return nil },
+			Probes:       troubles{},
+			Stops:        troubles{},
 			Problem:      func(error) {},
 		})
 		go h.FindSilentPods(t.Context())
@@ -78,5 +78,28 @@ func TestALongNameKeepsBothEnds(t *testing.T) {
 	line := naming("no stats come from ", []string{"shop/" + strings.Repeat("web", 80) + "-x7k2p"}, "")[:maxLine]
 	if !strings.HasPrefix(line, "no stats come from shop/web") || !strings.HasSuffix(line, "web-x7k2p") {
 		t.Errorf("got %q", line)
+	}
+}
+
+// troubles are what the probes and the stops have to report.
+type troubles struct {
+	unprobed, stalled []string
+}
+
+func (troubles) Unstarted(time.Duration) []string  { return nil }
+func (t troubles) Unprobed(time.Duration) []string { return t.unprobed }
+func (troubles) Spared() []string                  { return nil }
+func (t troubles) Stalled() []string               { return t.stalled }
+
+func TestStuckBlamesTheNodeForThreePodsWithoutProbes(t *testing.T) {
+	for want, found := range map[string]troubles{
+		"no shim or exec start is known to be stuck": {unprobed: []string{"a/1", "a/2"}},
+		"every probe errors in a/1 (1 of 3)":         {unprobed: []string{"a/1", "a/2", "a/3"}},
+		"nothing can stop a/1 (1 of 1)":              {stalled: []string{"a/1"}},
+	} {
+		h := New(Options{Probes: found, Stops: found, StatsStalled: func() time.Duration { return 0 }})
+		if _, got := h.stuck(LeaseStatus{Terms: config.Health{LeaseDuration: time.Minute}}); got != want {
+			t.Errorf("want %q, got %q", want, got)
+		}
 	}
 }

@@ -44,6 +44,8 @@ type Journal struct {
 	// settled is closed and replaced whenever there is none left.
 	settled chan struct{}
 	frozen  bool
+	// stops are other processes' records of stops, as last read.
+	stops []Record
 }
 
 // Entry is a record of this process's.

@@ -34,9 +34,9 @@ type Pod struct {
 	Annotations map[string]string
 	// Critical is true if kubelet never evicts it.
 	Critical bool
-	// GraceEnds is zero unless the pod has been deleted.
-	GraceEnds  time.Time
-	containers []container
+	// DeletedAt and GraceEnds are zero unless the pod has been deleted.
+	DeletedAt, GraceEnds time.Time
+	containers           []container
 }
 
 type container struct {
@@ -94,11 +94,6 @@ func (p *Pod) Probes(container string, command probestats.Key) (specs []probesta
 	return specs
 }
 
-// HasExecLiveness reports whether a container has an exec probe that restarts it.
-func (p *Pod) HasExecLiveness(container string) bool {
-	return slices.ContainsFunc(p.container(container).probes, func(p probe) bool { return p.Kind != probestats.Readiness })
-}
-
 // IsPostStart reports whether a command is the container's postStart hook.
 func (p *Pod) IsPostStart(container string, command probestats.Key) bool {
 	return command != 0 && p.container(container).postStart == command
@@ -124,7 +119,10 @@ func Summarize(pod *corev1.Pod) *Pod {
 	p := &Pod{Workload: workload.Of(&pod.ObjectMeta, pod.Spec.NodeName), labels: pod.Labels, Critical: static || pod.Spec.Priority != nil && *pod.Spec.Priority >= criticalPriority}
 	// Deleting a mirror does nothing to its static pod.
 	if pod.DeletionTimestamp != nil && !static {
-		p.GraceEnds = pod.DeletionTimestamp.Time
+		p.GraceEnds, p.DeletedAt = pod.DeletionTimestamp.Time, pod.DeletionTimestamp.Time
+		if grace := pod.DeletionGracePeriodSeconds; grace != nil {
+			p.DeletedAt = p.GraceEnds.Add(-time.Duration(*grace) * time.Second)
+		}
 	}
 	for key, value := range pod.Annotations {
 		if strings.HasPrefix(key, annotationPrefix) {

@@ -92,6 +92,9 @@ type probe struct {
 	// hungIn is the program in which its latest timeout hung. missing is set while its own is not found.
 	hungIn  string
 	missing bool
+	// ran is when a run of it last ended that had started.
+	ran      time.Time
+	erroring Erroring
 }
 
 // Call is what is known of an exec when it arrives.
@@ -202,7 +205,11 @@ func (r *Recorder) end(e *Exec, run probestats.Run) bool {
 		}
 	}
 	if e.probe != nil {
-		e.probe.missing = e.probe.missing && run.Ran == nil
+		if run.Ran != nil {
+			e.probe.ran = run.Answered
+			e.probe.missing = false
+			e.probe.erroring = Erroring{}
+		}
 		e.probe.record.Add(e.complete(run))
 		r.countResult(e, run.Enforced)
 	}
@@ -239,17 +246,6 @@ func (r *Recorder) timeOut(e *Exec, timeout *timeouts.Error) {
 	}
 	r.logger(e).Warn(message, zap.String("reason", string(timeout.Reason())), zap.String("diagnosis", timeout.Error()))
 	r.timeoutEvent(e, timeout)
-}
-
-// CannotRun notes that the runtime could not run a call's command. See [probestats.Record.CannotRun].
-func (r *Recorder) CannotRun(e *Exec, answered time.Time, missing bool) (periods int, retry bool) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if e.probe == nil {
-		return 0, false
-	}
-	e.probe.missing = missing
-	return e.probe.record.CannotRun(e.Arrived, answered, r.lastRan)
 }
 
 // FellBack notes that a call was left to the runtime, and logs why once for each container.

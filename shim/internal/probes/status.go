@@ -81,13 +81,14 @@ type Probe struct {
 	// HungIn is the program in which its latest timeout hung, if that was seen.
 	HungIn string
 	// Missing is true while the runtime cannot find its program.
-	Missing bool
+	Missing  bool
+	Erroring Erroring
 }
 
 // Probes returns the record of each probe, by namespace, pod and container.
 func (r *Recorder) Probes() (probes []Probe) {
 	r.eachProbe(func(p *probe) {
-		probes = append(probes, Probe{p.command, p.record.Summary(time.Now()), p.hungIn, p.missing})
+		probes = append(probes, Probe{p.command, p.record.Summary(time.Now()), p.hungIn, p.missing, p.erroring})
 	})
 	return probes
 }

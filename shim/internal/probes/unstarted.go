@@ -40,12 +40,3 @@ func (r *Recorder) Unstarted(d time.Duration) []string {
 	slices.Sort(names)
 	return names
 }
-
-// Stalled reports whether the container's latest exec was seen not to start,
-// however long ago: kubelet sends no more probes once it has chosen to restart it.
-func (r *Recorder) Stalled(containerID string) bool {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	c := r.containers[containerID]
-	return c != nil && !c.stall.until.IsZero()
-}

@@ -101,3 +101,13 @@ func soleRequest(method string, caller grpc.ServerStream) ([]byte, error) {
 	}
 	return request, nil
 }
+
+// Chain returns a handler that passes a call through outer, and then through inner unless that is nil.
+func Chain(outer, inner Handler) Handler {
+	if inner == nil {
+		return outer
+	}
+	return func(ctx context.Context, raw []byte, forward Forward) Reply {
+		return outer(ctx, raw, func(ctx context.Context, raw []byte) Reply { return inner(ctx, raw, forward) })
+	}
+}

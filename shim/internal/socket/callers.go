@@ -20,12 +20,15 @@ type Callers struct {
 
 	mu   sync.Mutex
 	seen map[proc.ID]proc.Process
+	// accepted has every connection that is open, and some that are not.
+	accepted []*net.UnixConn
 }
 
 // Accept implements [net.Listener].
 func (c *Callers) Accept() (net.Conn, error) {
 	conn, err := c.Listener.Accept()
-	if unix, ok := conn.(syscall.Conn); ok {
+	if unix, ok := conn.(*net.UnixConn); ok {
+		c.remember(unix)
 		// One that has gone, or is in another PID namespace, stays unknown.
 		_ = rescue.Run(func() {
 			if p, err := proc.Read(peer(unix)); err == nil {
@@ -34,6 +37,27 @@ func (c *Callers) Accept() (net.Conn, error) {
 		})
 	}
 	return conn, err
+}
+
+func (c *Callers) remember(conn *net.UnixConn) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.accepted = append(slices.DeleteFunc(c.accepted, isClosed), conn)
+}
+
+func isClosed(conn *net.UnixConn) bool {
+	raw, err := conn.SyscallConn()
+	return err != nil || raw.Control(func(uintptr) {}) != nil
+}
+
+// Disconnect breaks every caller's connection, so that it dials the socket's path again.
+func (c *Callers) Disconnect() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, conn := range c.accepted {
+		_ = conn.Close()
+	}
+	c.accepted = nil
 }
 
 func peer(conn syscall.Conn) (pid int) {

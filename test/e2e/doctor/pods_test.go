@@ -3,8 +3,11 @@
 package doctor_test
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
+	"os"
+	"os/exec"
 	"slices"
 	"strings"
 	"sync"
@@ -166,4 +169,71 @@ func TestStuckShim(t *testing.T) {
 	if got := r.about("shims", fine); got != "" {
 		t.Errorf("of the other pod: %s", got)
 	}
+}
+
+func TestANodeWhereNoProbeStarts(t *testing.T) {
+	if !suite.OnContainerd() {
+		t.Skip("only containerd's shim needs a temporary file for each exec")
+	}
+	guard := suite.Operate(t, "health: {leaseDuration: 1s}")
+	pods := []*node.Container{suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{}), suite.Pod(t, node.PodOptions{})}
+	probeAll := func(via *node.Client) (passed int) {
+		for _, c := range pods {
+			if suite.Exec(suite.Context(t, time.Minute), via, c.ID, int64(suite.Timeout().Seconds()), "true").Passed() {
+				passed++
+			}
+		}
+		return passed
+	}
+	// The file system's one inode is its root.
+	suite.Must(t, syscall.Mount("tmpfs", os.TempDir(), "tmpfs", 0, "nr_inodes=1"))
+	unmount := sync.OnceFunc(func() { suite.Must(t, syscall.Unmount(os.TempDir(), 0)) })
+	defer unmount()
+	for range 2 {
+		if probeAll(suite.Node.Direct)+probeAll(guard.Client) > 0 {
+			t.Fatal("a probe has started")
+		}
+		time.Sleep(time.Second)
+	}
+	guard.AwaitHealth(t, "stuck", 1, "every probe errors in")
+	r := doctor(t, "--state-dir", guard.StateDir, "--no-trials")
+	if found := r.of("probes"); len(found) != len(pods) || !strings.Contains(found[0].Message, "no space left on device") {
+		t.Errorf("got %+v", found)
+	}
+	if unmount(); probeAll(guard.Client) != len(pods) {
+		t.Error("a probe still fails")
+	}
+	guard.AwaitHealth(t, "stuck", 0, "")
+}
+
+// The chart's agent runs doctor again and again.
+func TestALingeringDoctorKeepsOneCallInAStuckShim(t *testing.T) {
+	if !suite.OnContainerd() {
+		t.Skip("CRI-O has no shims")
+	}
+	c := suite.Pod(t, node.PodOptions{})
+	shim, err := c.Monitor()
+	suite.Must(t, errors.Join(err, syscall.Kill(shim, syscall.SIGSTOP)))
+	defer func() { _ = syscall.Kill(shim, syscall.SIGCONT) }()
+	var exits []chan error
+	for range 3 {
+		cmd := exec.CommandContext(t.Context(), suite.Node.Criguard(), "doctor", "--linger", "--no-trials", "--output", "json", "--state-dir", t.TempDir())
+		_, inputErr := cmd.StdinPipe()
+		output, outputErr := cmd.StdoutPipe()
+		var report json.RawMessage
+		suite.Must(t, errors.Join(inputErr, outputErr, cmd.Start(), json.NewDecoder(output).Decode(&report)))
+		suite.WantText(t, string(report), "gives no stats")
+		exit := make(chan error, 1)
+		go func() { exit <- cmd.Wait() }()
+		exits = append(exits, exit)
+	}
+	// Only a doctor with a call open is still there.
+	<-exits[1]
+	<-exits[2]
+	if len(exits[0]) > 0 {
+		t.Fatal("the first doctor has left its call")
+	}
+	suite.Must(t, syscall.Kill(shim, syscall.SIGCONT))
+	<-exits[0]
+	doctor(t, "--state-dir", t.TempDir(), "--no-trials", "--linger").want(t, "shims", "ok", "")
 }

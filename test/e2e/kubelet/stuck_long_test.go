@@ -28,7 +28,10 @@ func needLongOnContainerd(t *testing.T) {
 
 func sidecarOnly() []corev1.Container {
 	return []corev1.Container{{
-		Name: "sidecar", Image: node.Image, Command: []string{"sleep", "2147483647"}, RestartPolicy: new(corev1.ContainerRestartPolicyAlways),
+		Name: "sidecar", Image: node.Image, RestartPolicy: new(corev1.ContainerRestartPolicyAlways),
+		// It takes 5 s to shut down.
+		Command:      []string{"sh", "-c", `trap '/bin/sleep 5; : >/shared/flushed; exit' TERM; while :; do /bin/sleep 0.2; done`},
+		VolumeMounts: []corev1.VolumeMount{{Name: "shared", MountPath: "/shared"}},
 	}}
 }
 
@@ -58,6 +61,9 @@ func TestAPodWithAStuckShimCanGo(t *testing.T) {
 		"deleted, with a sidecar": func(t *testing.T) {
 			withSidecar.wantGone(t, withSidecar.stickAndDelete(t))
 			withSidecar.wantWholeGrace(t)
+			if !withSidecar.awaitFile(t, "flushed").After(withSidecar.awaitFile(t, "alive")) {
+				t.Error("the sidecar has ended before the app")
+			}
 		},
 		"deleted after a crash that the shim missed": func(t *testing.T) {
 			crashed.stick(t)

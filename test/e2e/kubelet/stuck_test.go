@@ -31,19 +31,20 @@ var notesSignals = []string{"sh", "-c", `trap 'echo term >>/shared/term' TERM; w
 // doomed is a running pod whose shim is about to stick.
 type doomed struct {
 	*pod
-	id    string
-	shim  int
-	grace time.Duration
+	id, sandboxID string
+	// init is its container's main process.
+	init, shim int
+	grace      time.Duration
 	// traces are what its mounts, cgroups and network namespace are known by.
 	traces []string
 }
 
-func (c *cluster) doom(t *testing.T, container corev1.Container, grace int64) *doomed {
+func (c *cluster) doom(t *testing.T, container corev1.Container, grace int64, adjust ...func(*corev1.Pod)) *doomed {
 	t.Helper()
 	if container.Command == nil {
 		container.Command = notesSignals
 	}
-	d := &doomed{pod: c.run(t, container, grace), grace: time.Duration(grace) * time.Second}
+	d := &doomed{pod: c.run(t, container, grace, adjust...), grace: time.Duration(grace) * time.Second}
 	d.id = containerID(d.await(t, "running", running))
 	d.awaitFile(t, "alive")
 	first := node.Processes(d.id)[0]
@@ -58,7 +59,8 @@ func (c *cluster) doom(t *testing.T, container corev1.Container, grace int64) *d
 	listed, err := suite.Node.Direct.ListContainers(t.Context(), &runtimeapi.ListContainersRequest{Filter: &runtimeapi.ContainerFilter{Id: d.id}})
 	suite.Must(t, err)
 	own := listed.GetContainers()[0]
-	d.shim, d.traces = first.Parent, []string{d.id, own.GetPodSandboxId(), own.GetLabels()["io.kubernetes.pod.uid"], network}
+	d.init, d.shim, d.sandboxID = first.PID, first.Parent, own.GetPodSandboxId()
+	d.traces = []string{d.id, own.GetPodSandboxId(), own.GetLabels()["io.kubernetes.pod.uid"], network}
 	for _, trace := range d.traces {
 		if len(leftovers(trace)) == 0 {
 			t.Fatalf("nothing has %q even while the pod runs", trace)
@@ -147,7 +149,8 @@ func (d *doomed) shimRuns() bool {
 func (d *doomed) wantActs(t *testing.T, guard *suite.Operated, want string) {
 	t.Helper()
 	var acts []string
-	for _, a := range guard.Status(t).GetStuckShims().GetActs() {
+	status := guard.Status(t)
+	for _, a := range slices.Concat(status.GetStuckShims().GetActs(), status.GetStops().GetActs()) {
 		if a.GetPod().GetName() == d.name {
 			acts = append(acts, strings.ToLower(strings.TrimPrefix(a.GetMode().String(), "MODE_")+":"+strings.TrimPrefix(a.GetAction().String(), "SHIM_ACTION_")))
 		}

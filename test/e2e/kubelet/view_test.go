@@ -74,7 +74,7 @@ func TestViewOfPods(t *testing.T) {
 
 func (c *viewed) eventsSayWhy(t *testing.T) {
 	t.Helper()
-	const want = `readiness probe "sleep" timed out: "sleep" was waiting on a timer`
+	const want = `readiness probe "sleep" timed out: "sleep" was waiting on a timer; killed`
 	readiness := probe(1, "sh", "-c", "PASSWORD=hunter2; "+hungScript)
 	readiness.PeriodSeconds = seconds(3)
 	p := c.run(t, corev1.Container{ReadinessProbe: readiness}, 1)

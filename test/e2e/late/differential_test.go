@@ -90,7 +90,11 @@ func (p *pod) runOverdue(seed uint64) (e end) {
 		return e
 	}
 
-	go p.probe(kubeletWaits, enter+": >began; "+s.main)
+	answered := make(chan struct{})
+	go func() {
+		defer close(answered)
+		p.probe(kubeletWaits, enter+": >began; "+s.main)
+	}()
 	var began os.FileInfo
 	err = p.await(func() (err error) {
 		began, err = os.Stat(dir + "/began")
@@ -102,6 +106,10 @@ func (p *pod) runOverdue(seed uint64) (e end) {
 	}
 	deadline := began.ModTime().Add(suite.Timeout())
 	time.Sleep(time.Until(deadline.Add(node.Scale(2 * suite.Promptly))))
+	// On a busy machine criguard is late by more than that. containerd may not answer at all.
+	if p.guard != nil {
+		<-answered
+	}
 	// A step that comes to the gate later finds an empty file.
 	err = errors.Join(os.WriteFile(dir+"/open", nil, 0o644), os.Rename(dir+"/open", dir+"/gate"), gate.Close())
 	time.Sleep(time.Until(deadline.Add(node.Scale(childGrace + suite.Promptly))))

@@ -157,6 +157,25 @@ func TestFailsOpen(t *testing.T) {
 		s.awaitStandbyExit(t)
 	})
 
+	t.Run("a wrong runtime endpoint", func(t *testing.T) {
+		s.setFlags(t, "--runtime-endpoint=/run/nothing.sock")
+		s.run(t, "restart", service)
+		kubelet.awaitFailedOpen(t)
+		// criguard's watchdog would take the socket back every 3 s.
+		pid := s.mainPID(t)
+		for range 40 {
+			time.Sleep(node.Scale(100 * time.Millisecond))
+			suite.Must(t, connectAsKubelet(t, unitSocket).version(ctx))
+		}
+		if s.mainPID(t) != pid {
+			t.Error("criguard has been restarted")
+		}
+		s.setFlags(t, "")
+		s.run(t, "restart", service)
+		kubelet.awaitGuarded(t)
+		s.awaitStandbyExit(t)
+	})
+
 	t.Run("units stopped and no binary", func(t *testing.T) {
 		suite.Must(t, os.Remove(s.program()))
 		s.run(t, "stop", socketUnit, service)

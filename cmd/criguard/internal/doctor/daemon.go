@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -40,6 +41,14 @@ func judgeDaemon(status *criguardv1.GetStatusResponse) []Finding {
 	}
 	for _, problem := range status.GetProblems() {
 		found = append(found, warning(problem, "Fix the cause that is named. criguard's log shows when it began.")...)
+	}
+	for _, stall := range status.GetStops().GetStalled() {
+		found = append(found, Finding{
+			Level:   Failure,
+			Pod:     stall.GetPod().GetNamespace() + "/" + stall.GetPod().GetName(),
+			Message: fmt.Sprintf("container %s cannot be stopped, as %s", cmp.Or(stall.GetContainer().GetName(), "pause"), stall.GetCause()),
+			Fix:     stall.GetNextStep(),
+		})
 	}
 	for _, c := range status.GetChecks() {
 		// The check of the endpoint reports that one.

@@ -24,6 +24,8 @@ type Options struct {
 	NodeMonitorGrace time.Duration
 	// NoTrials skips the checks that use ptrace or load an eBPF program.
 	NoTrials bool
+	// OpenCalls is nil if the calls that have no answer are to end with the exam.
+	OpenCalls *OpenCalls
 	// Status asks the daemon. Its reply is nil if none runs.
 	Status func(context.Context) (*criguardv1.GetStatusResponse, error)
 	// Probes and Timeouts ask the daemon for those that it has seen.
@@ -65,7 +67,7 @@ func Examine(ctx context.Context, opts Options) Report {
 		{"containers", e.checkContainers},
 		{"leaks", e.withWorkloads(checkLeaks)},
 		{"zombies", e.withWorkloads(e.checkZombies)},
-		{"shims", e.withWorkloads(checkShims)},
+		{"shims", e.withWorkloads(e.checkShims)},
 		{"hooks", e.checkHooks},
 		{"probes", e.checkProbes},
 		{"cgroups", checkCgroups},

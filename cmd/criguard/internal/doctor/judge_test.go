@@ -2,6 +2,8 @@ package doctor
 
 import (
 	"context"
+	"crypto/rand"
+	"strings"
 	"testing"
 	"time"
 
@@ -140,6 +142,31 @@ func TestNoAllClearForAContainerThatWasNotLookedUp(t *testing.T) {
 	for want, w := range map[Level]*workloads{OK: {}, Skipped: {unknown: []error{context.DeadlineExceeded}}} {
 		wantLevel(t, "leaks", checkLeaks(t.Context(), w), want)
 		wantLevel(t, "zombies", defaultExam().checkZombies(t.Context(), w), want)
-		wantLevel(t, "shims", checkShims(t.Context(), w), want)
+		wantLevel(t, "shims", new(exam).checkShims(t.Context(), w), want)
 	}
+}
+
+func TestAProbeThatOnlyErrors(t *testing.T) {
+	const lease = 40 * time.Second
+	probe := &criguardv1.Probe{Name: "check", ErroringFor: durationpb.New(lease - time.Second), RuntimeError: "no space left"}
+	wantLevel(t, "for less than the lease", judgeProbes([]*criguardv1.Probe{probe}, lease), OK)
+	probe.ErroringFor = durationpb.New(lease)
+	found := judgeProbes([]*criguardv1.Probe{probe, probe}, lease)
+	if wantLevel(t, "for the lease", found, Failure); strings.Count(found[0].Message, `"no space left"`) != 1 {
+		t.Errorf("got %+v", found)
+	}
+}
+
+func TestOnlyOneStatsCallIsOpen(t *testing.T) {
+	var first, later OpenCalls
+	id, answer := rand.Text(), make(chan struct{})
+	ask := func(context.Context) { <-answer }
+	if !first.start(t.Context(), id, ask) || later.start(t.Context(), id, ask) {
+		t.Error("want the first call sent, and no other")
+	}
+	close(answer)
+	if first.Wait(); !later.start(t.Context(), id, ask) {
+		t.Error("no call is sent after the answer")
+	}
+	later.Wait()
 }

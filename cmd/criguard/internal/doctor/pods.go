@@ -25,6 +25,13 @@ func (b byPod) add(c *index.Container, message string) {
 	b[podName(c)] = append(b[podName(c)], message)
 }
 
+// addOnce is for probes, of which several kinds may share a command.
+func (b byPod) addOnce(pod, message string) {
+	if !slices.Contains(b[pod], message) {
+		b[pod] = append(b[pod], message)
+	}
+}
+
 // findings returns one for each pod.
 func (b byPod) findings(level Level, fix string) []Finding {
 	var found []Finding

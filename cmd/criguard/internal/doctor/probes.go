@@ -4,13 +4,17 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 )
 
-const fixProbes = "Fix the probe's command, or add the program to the image. kubelet does not count such a run as a failure, unless criguard enforces failAfterErrors."
+const (
+	fixProbes = "Fix the probe's command, or add the program to the image. kubelet does not count such a run as a failure, unless criguard enforces failAfterErrors."
+	fixErrors = "kubelet discards errors, so the pod keeps its last state. Fix what the runtime names. If other pods have it too, look for a lack of space, inodes or pids on the node."
+)
 
-// checkProbes needs the daemon, as only the runtime's reply tells that a program is missing.
+// checkProbes needs the daemon, as only the runtime's reply tells why a probe does not start.
 func (e *exam) checkProbes(ctx context.Context) []Finding {
 	if why := whyUnseen(e.daemon()); why != "" {
 		return skipped("probes are not seen, as " + why)
@@ -25,21 +29,26 @@ func (e *exam) checkProbes(ctx context.Context) []Finding {
 	if w, err := e.workloads(); err == nil {
 		probes = slices.DeleteFunc(probes, func(p *criguardv1.Probe) bool { return !w.running[p.GetContainer().GetId()] })
 	}
-	return judgeProbes(probes)
+	status, _ := e.daemon()
+	return judgeProbes(probes, status.GetLease().GetDuration().AsDuration())
 }
 
-func judgeProbes(probes []*criguardv1.Probe) []Finding {
+// judgeProbes reports errors once they have lasted as long as the lease.
+func judgeProbes(probes []*criguardv1.Probe, lease time.Duration) []Finding {
 	if len(probes) == 0 {
 		return skipped("criguard has seen no probe of a running container")
 	}
-	missing := byPod{}
+	missing, erroring := byPod{}, byPod{}
 	for _, p := range probes {
 		pod := p.GetPod().GetNamespace() + "/" + p.GetPod().GetName()
-		message := fmt.Sprintf("a probe cannot run, as container %s has no program %q", p.GetContainer().GetName(), p.GetProgram())
-		// Probes of several kinds may share a command.
-		if p.GetProgramMissing() && !slices.Contains(missing[pod], message) {
-			missing[pod] = append(missing[pod], message)
+		container := p.GetContainer().GetName()
+		switch {
+		case p.GetProgramMissing():
+			missing.addOnce(pod, fmt.Sprintf("a probe cannot run, as container %s has no program %q", container, p.GetProgram()))
+		case p.GetErroringFor() != nil && p.GetErroringFor().AsDuration() >= lease:
+			erroring.addOnce(pod, fmt.Sprintf("the probe %q of container %s has only errored for over %s: the runtime says %q", p.GetName(), container, lease, p.GetRuntimeError()))
 		}
 	}
-	return orOK(missing.findings(Warning, fixProbes), "no program is missing for the "+count(len(probes), "probe", "probes")+" that criguard has seen")
+	found := slices.Concat(erroring.findings(Failure, fixErrors), missing.findings(Warning, fixProbes))
+	return orOK(found, "no program is missing, and no error lasts, for the "+count(len(probes), "probe", "probes")+" that criguard has seen")
 }

@@ -23,7 +23,7 @@ type nodeRuntime struct {
 	socket, name, version string
 }
 
-// connect keeps the connection until ctx ends.
+// connect keeps the connection until ctx ends, or for as long as calls are left open.
 func (e *exam) connect(ctx context.Context) (*nodeRuntime, error) {
 	socket, err := e.locateRuntime(ctx)
 	if err != nil {
@@ -33,7 +33,9 @@ func (e *exam) connect(ctx context.Context) (*nodeRuntime, error) {
 	if err != nil {
 		return nil, err
 	}
-	context.AfterFunc(ctx, func() { _ = conn.Close() })
+	if e.OpenCalls == nil {
+		context.AfterFunc(ctx, func() { _ = conn.Close() })
+	}
 	client := runtimeapi.NewRuntimeServiceClient(conn)
 	call, cancel := context.WithTimeout(ctx, callTimeout)
 	defer cancel()

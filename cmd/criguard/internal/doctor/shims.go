@@ -2,26 +2,39 @@ package doctor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"slices"
 	"sync"
-	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
+	"github.com/criguard/criguard/runtime/clock"
 	"github.com/criguard/criguard/runtime/index"
 )
 
 const fixShims = "Send a stopped shim or conmon SIGCONT. For one that runs, look for a hung mount or a process in state D. With criguard in mode enforce, deleting the pod gets rid of its shim."
 
-func checkShims(ctx context.Context, w *workloads) []Finding {
-	// All at once, so that a stuck one takes none of the others' time.
+func (e *exam) checkShims(ctx context.Context, w *workloads) []Finding {
+	// The pods are asked at once, so that a stuck one takes none of the others' time. A stuck
+	// shim keeps every request, so a pod's containers are asked in turn until one is silent.
 	errs := make([]error, len(w.containers))
-	var calls sync.WaitGroup
+	pods := map[string][]int{}
 	for i, c := range w.containers {
-		calls.Go(func() { errs[i] = askStats(ctx, w.client, c.ID) })
+		pods[c.PodID] = append(pods[c.PodID], i)
+	}
+	var calls sync.WaitGroup
+	for _, members := range pods {
+		calls.Go(func() {
+			for _, i := range members {
+				errs[i] = e.askStats(ctx, w.client, w.containers[i].ID)
+				if errors.Is(errs[i], errNoAnswer) {
+					return
+				}
+			}
+		})
 	}
 	calls.Wait()
 
@@ -45,14 +58,23 @@ func checkShims(ctx context.Context, w *workloads) []Finding {
 		"every container gives stats, and no shim or conmon is stopped")
 }
 
+var errNoAnswer = status.Error(codes.DeadlineExceeded, "no answer")
+
 // askStats keeps its deadline to itself. containerd, told of it, may answer with another error just before.
-func askStats(ctx context.Context, client runtimeapi.RuntimeServiceClient, id string) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	timer := time.AfterFunc(callTimeout, cancel)
-	_, err := client.ContainerStats(ctx, &runtimeapi.ContainerStatsRequest{ContainerId: id})
-	if !timer.Stop() && err != nil {
-		return status.Error(codes.DeadlineExceeded, "no answer")
+func (e *exam) askStats(ctx context.Context, client runtimeapi.RuntimeServiceClient, id string) error {
+	var err error
+	answered := make(chan struct{})
+	ask := func(ctx context.Context) {
+		defer close(answered)
+		_, err = client.ContainerStats(ctx, &runtimeapi.ContainerStatsRequest{ContainerId: id})
+	}
+	if e.OpenCalls == nil {
+		go ask(ctx)
+	} else if !e.OpenCalls.start(ctx, id, ask) {
+		return errNoAnswer
+	}
+	if !clock.Await(answered, callTimeout) {
+		return errNoAnswer
 	}
 	return err
 }

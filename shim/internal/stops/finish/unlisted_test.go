@@ -1,0 +1,76 @@
+package finish
+
+import (
+	"context"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/criguard/criguard/shim/config"
+)
+
+// In each of these the shim has died, and containerd lists "app" and "other" as exited.
+// Both still run, and their pod has a grace period of 200 s.
+func TestEndingsOfAContainerThatIsNotListed(t *testing.T) {
+	for name, test := range map[string]struct {
+		play                 func(context.Context, *node)
+		events, acts, stalls string
+	}{
+		"its sandbox is stopped": {
+			play: func(ctx context.Context, n *node) {
+				n.containers["other"].dead = true
+				n.stopPod(ctx)
+				n.stopPod(ctx)
+			},
+			events: "criguard signals app at 0, the pod gets Aborted at 119, criguard kills app at 200, criguard kills pod at 200, the pod gets OK at 200",
+			acts:   "enforce:signal enforce:kill_container enforce:kill_container",
+		},
+		"it is stopped": {
+			play:   func(ctx context.Context, n *node) { n.stop(ctx, "app", 5) },
+			events: "criguard signals app at 0, criguard kills app at 5, app gets OK at 5", acts: "enforce:signal enforce:kill_container",
+		},
+		"it is replaced, and obeys": {
+			play: func(ctx context.Context, n *node) {
+				n.containers["app"].obeys = true
+				n.replace(ctx, "app")
+			},
+			events: "criguard signals app at 0, its successor gets OK at 0", acts: "enforce:signal",
+		},
+		"it is replaced, and outlives SIGKILL": {
+			play: func(ctx context.Context, n *node) {
+				n.containers["app"].blocked = true
+				n.replace(ctx, "app")
+				n.replace(ctx, "app")
+			},
+			events: "criguard signals app at 0, criguard kills app at 200, its successor gets OK at 200, its successor gets OK at 200",
+			acts:   "enforce:signal enforce:kill_container", stalls: "app: state D",
+		},
+		"the bypass comes on": {
+			play: func(ctx context.Context, n *node) {
+				n.after(10050*time.Millisecond, func() { n.containers["app"].mode = config.Off })
+				n.replace(ctx, "app")
+			},
+			events: "criguard signals app at 0, its successor gets OK at 10", acts: "enforce:signal",
+		},
+		"in mode audit": {
+			play: func(ctx context.Context, n *node) {
+				n.containers["app"].mode, n.containers["other"].dead = config.Audit, true
+				n.stopPod(ctx)
+			},
+			events: "the pod gets OK at 0", acts: "audit:signal",
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				onNode(t, "app other", func(n *node) {
+					n.stuck, n.pause.exited = false, true
+					n.containers["app"].exited, n.containers["other"].exited = true, true
+					test.play(t.Context(), n)
+					n.want(t, test.events)
+					n.wantReport(t, "", test.acts)
+					n.wantStalls(t, test.stalls)
+				})
+			})
+		})
+	}
+}

@@ -1,0 +1,45 @@
+package preempt
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
+	"github.com/criguard/criguard/runtime/containerd"
+	"github.com/criguard/criguard/runtime/crio"
+	"github.com/criguard/criguard/runtime/evictionsignal"
+	"github.com/criguard/criguard/runtime/kubelet"
+	"github.com/criguard/criguard/shim/config"
+	"github.com/criguard/criguard/shim/internal/proxy"
+)
+
+func TestAPassThatOnlyListsImages(t *testing.T) {
+	for name, test := range map[string]struct {
+		runtime string
+		minor   int
+		isPass  bool
+	}{
+		"CRI-O and 1.30":               {crio.RuntimeName, 30, true},
+		"CRI-O and an unknown version": {crio.RuntimeName, 0, true},
+		"CRI-O and 1.31":               {crio.RuntimeName, 31, false},
+		"containerd and 1.30":          {containerd.RuntimeName, 30, false},
+	} {
+		h := New(Options{
+			RuntimeName: func() string { return test.runtime },
+			Settings:    config.DefaultEviction,
+			Node: func() evictionsignal.Node {
+				return evictionsignal.Node{Kubelet: &kubelet.Settings{Minor: test.minor, Soft: map[string]kubelet.Threshold{"memory.available": {}}}}
+			},
+		})
+		h.passes.TopRead(time.Now())
+		if handle := h.Around(runtimeapi.ImageService_ListImages_FullMethodName, nil); handle != nil {
+			handle(t.Context(), nil, func(context.Context, []byte) proxy.Reply { return proxy.Reply{} })
+		}
+		h.passes.PodsRead(time.Now())
+		if seen := !h.Status().LastPass.IsZero(); seen != test.isPass {
+			t.Errorf("%s: a pass was seen: %t", name, seen)
+		}
+	}
+}
