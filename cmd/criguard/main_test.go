@@ -36,7 +36,7 @@ func TestTheManualHasEachCommandAndFlag(t *testing.T) {
 			documented = append(documented, match[1])
 		}
 		cmd.Flags().VisitAll(func(f *pflag.Flag) {
-			if f.Name != "state-dir" && f.Name != "output" {
+			if !f.Hidden && f.Name != "state-dir" && f.Name != "output" {
 				flags = append(flags, f.Name)
 			}
 		})
