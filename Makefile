@@ -25,7 +25,7 @@ PATIENT := $(PATIENT_eviction)|$(PATIENT_faults)|$(PATIENT_stops)|$(PATIENT_crit
 SUMMARY := grep --line-buffered -vE '^(=== | +--- PASS)'
 SKIPPED := $(TOOLS)/skipped
 
-.PHONY: help build tools tracee-helper demo test suites prebuild test-unit test-eviction test-faults test-stops test-critest test-plugin
+.PHONY: help build tools containerd-2.2 tracee-helper demo test suites prebuild test-unit test-eviction test-faults test-stops test-critest test-plugin
 .PHONY: test-vm test-arm64 test-long soak soak-loaded endurance lint generate check-generated clean
 
 help: ## List the targets
@@ -36,6 +36,8 @@ build: ## Build criguard and its runner into bin/
 
 tools: $(NODE_TOOLS) $(CTR) tracee-helper ## Build the runtimes and helpers for the tests into .tools/
 	go build -o $(TOOLS)/bin/criguard-image ./deploy/image
+
+containerd-2.2: $(CONTAINERD_2_2) ## Build containerd 2.2, for CRIGUARD_TEST_RUNTIMES=containerd-2.2
 
 tracee-helper:
 	go build -o $(TOOLS)/bin/tracee-helper ./test/tracee-helper

@@ -78,17 +78,18 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 	s.leftovers = leftovers.New(s.control, s.journal)
 	s.probes = probes.New(probes.Options{Containers: s.index, Events: s.control.pods, Circuit: s.circuit, ShowArgs: opts.ShowArgs, Log: opts.Log})
 	s.execs = execsync.New(execsync.Options{
-		Containers: s.index,
-		Pods:       s.control.pods,
-		Runtime:    s.runtime,
-		Control:    s.control,
-		Leftovers:  s.leftovers,
-		Probes:     s.probes,
-		Circuit:    s.circuit,
-		Load:       s.pace,
-		Journal:    s.journal,
-		ShowArgs:   opts.ShowArgs,
-		Log:        opts.Log,
+		Containers:  s.index,
+		Pods:        s.control.pods,
+		Runtime:     s.runtime,
+		Control:     s.control,
+		Leftovers:   s.leftovers,
+		Probes:      s.probes,
+		Circuit:     s.circuit,
+		Load:        s.pace,
+		OwnsProcess: opts.Daemon,
+		Journal:     s.journal,
+		ShowArgs:    opts.ShowArgs,
+		Log:         opts.Log,
 	})
 	s.makeStops(client, inspector, own)
 	s.relist = relist.New(client, opts.Log)
@@ -116,7 +117,7 @@ func (s *Shim) makeStops(client runtimeapi.RuntimeServiceClient, inspector *cont
 	s.finisher = finish.New(finish.Options{
 		Table:   s.stops,
 		Runtime: client,
-		Node:    finish.Host{Runtime: s.runtime, Inspector: inspector, Index: s.index},
+		Node:    finish.Host{Runtime: s.runtime, CRI: client, Inspector: inspector, Index: s.index},
 		Control: s.control,
 		Pods:    s.control.pods,
 		Log:     s.log,

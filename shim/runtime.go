@@ -61,6 +61,7 @@ func newNodeRuntime(locator *cri.Locator, own string, control *control, log *zap
 		return nil, err
 	}
 	tasks := containerd.NewRunner(conn, own+execsSuffix)
+	tasks.Daemon = locator
 	return &nodeRuntime{
 		locator: locator, conn: conn, own: own, log: log, control: control,
 		tasks: tasks, resident: resident.NewRunner(tasks, log), identified: make(chan struct{}),

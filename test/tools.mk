@@ -3,6 +3,8 @@
 # containerd is the one that the plugin is built on, and shares its compiled packages.
 
 CONTAINERD_VERSION := $(shell awk '$$1 == "github.com/containerd/containerd/v2" { print $$2 }' go.mod)
+# Most managed clusters run this release, or one close to it.
+CONTAINERD_2_2_VERSION := v2.2.10
 RUNC_VERSION := v1.5.3
 CRI_TOOLS_VERSION := v1.37.0
 CNI_VERSION := v1.10.0
@@ -26,6 +28,7 @@ RUNC_ENV := $(if $(SECCOMP_ARCHIVE),PKG_CONFIG=true CGO_CFLAGS='-O2 -I$(TOOLS)/d
 CONTAINERD := $(call stamp,containerd-$(CONTAINERD_VERSION))
 RUNC := $(call stamp,runc-$(RUNC_VERSION)$(RUNC_TAGS))
 NODE_TOOLS := $(CONTAINERD) $(RUNC) $(call stamp,crictl-$(CRI_TOOLS_VERSION)) $(call stamp,cni-$(CNI_VERSION))
+CONTAINERD_2_2 := $(call stamp,containerd-$(CONTAINERD_2_2_VERSION))
 CTR := $(call stamp,ctr-$(CONTAINERD_VERSION))
 CRITEST := $(call stamp,critest-$(CRI_TOOLS_VERSION))
 
@@ -33,6 +36,12 @@ $(CONTAINERD):
 	@echo "==> Building containerd $(CONTAINERD_VERSION) (once; about 2 minutes)"
 	@$(INSTALL) github.com/containerd/containerd/v2/cmd/containerd
 	@$(INSTALL) github.com/containerd/containerd/v2/cmd/containerd-shim-runc-v2@$(CONTAINERD_VERSION)
+	$(finish)
+
+$(CONTAINERD_2_2):
+	@echo "==> Building containerd $(CONTAINERD_2_2_VERSION) (once; about 2 minutes)"
+	@GOBIN=$(TOOLS)/bin/containerd-2.2 CGO_ENABLED=0 go install \
+		$(foreach p,containerd containerd-shim-runc-v2,github.com/containerd/containerd/v2/cmd/$(p)@$(CONTAINERD_2_2_VERSION))
 	$(finish)
 
 $(CTR):

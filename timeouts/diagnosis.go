@@ -72,6 +72,9 @@ func place(d *criguardv1.ExecTimeout) string {
 }
 
 func processes(d *criguardv1.ExecTimeout) string {
+	if d.GetProcessesUnseen() {
+		return ": its processes cannot be seen from the node"
+	}
 	all := d.GetProcesses()
 	if len(all) == 0 {
 		return ""

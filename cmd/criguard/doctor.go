@@ -69,7 +69,7 @@ or in the pod of 'kubectl debug node --profile=sysadmin'.`,
 	}
 	admin.register(cmd)
 	flags := cmd.Flags()
-	flags.StringVar(&endpoint, "runtime-endpoint", "", "the runtime's `socket` (default: the daemon's, or find it)")
+	flags.StringVar(&endpoint, "runtime-endpoint", "", "the runtime's `socket` (default: the daemon's, or kubelet's, or find it)")
 	flags.StringVar(&opts.KubeletConfig, "kubelet-config", "", "kubelet's configuration `file`, or directory of drop-ins (default: ask the running kubelet)")
 	flags.StringVar(&opts.ConfigFile, "config", "", "criguard's `file`, read if the daemon does not run (default: "+config.SystemFile+", if it exists)")
 	flags.BoolVar(&opts.NoTrials, "no-trials", false, "do not try ptrace or eBPF, which a security agent may report")

@@ -50,6 +50,9 @@ func Status(w io.Writer, s *criguardv1.GetStatusResponse) error {
 	}
 	t.row("Execs in flight:", fmt.Sprint(s.GetExecsInFlight()))
 	t.row("Timeouts:", fmt.Sprintf("%d enforced, %d in audit", s.GetTimeouts(), s.GetAuditedTimeouts()))
+	for _, reason := range slices.Sorted(maps.Keys(s.GetUnguardedExecs())) {
+		t.row("Unguarded execs:", fmt.Sprintf("%d were only forwarded, for the reason %s", s.GetUnguardedExecs()[reason], reason))
+	}
 	if s.GetKubeletDiscardsTimeouts() {
 		t.row("TIMEOUTS ARE DISCARDED:", discarded)
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/containerd/containerd/api/types/runc/options"
 	"google.golang.org/protobuf/proto"
 
+	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/process"
 )
 
@@ -25,8 +26,8 @@ type attached struct {
 // discarded, and its input ends with this process at the latest.
 // Ending ctx leaves the exec to the next criguard.
 func (r *Runner) Attach(ctx context.Context, request process.Request) (process.Attached, error) {
-	if err := underRunc(request.Container); err != nil {
-		return nil, err
+	if request.Container.Host == nil {
+		return nil, process.ErrUnseen
 	}
 	e := r.newExec(newState(request))
 	e.host = request.Container.Host
@@ -62,6 +63,6 @@ func (r *Runner) Unsandboxed(ctx context.Context, podID string) bool {
 	reply, _ := r.containers.Get(inNamespace(ctx), &containersapi.GetContainerRequest{ID: podID})
 	runtime := reply.GetContainer().GetRuntime()
 	var opts options.Options
-	return strings.HasPrefix(runtime.GetName(), runcShim) && proto.Unmarshal(runtime.GetOptions().GetValue(), &opts) == nil &&
+	return index.IsRuncShim(runtime.GetName()) && proto.Unmarshal(runtime.GetOptions().GetValue(), &opts) == nil &&
 		!strings.HasPrefix(filepath.Base(opts.GetBinaryName()), "runsc")
 }

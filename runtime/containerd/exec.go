@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strings"
 	"sync"
 	"time"
 
@@ -15,6 +16,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/anypb"
 
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/proc"
@@ -29,7 +31,7 @@ const retryInterval = time.Second
 type exec struct {
 	runner          *Runner
 	containerID, id string
-	// host is nil if the container had stopped when the exec was resumed.
+	// host is nil if the container's processes cannot be seen, or it had stopped when the exec was resumed.
 	host *index.Host
 	// ctx ends when the exec has been released.
 	ctx     context.Context
@@ -80,7 +82,8 @@ func (e *exec) run(starting context.Context, r process.Request) {
 	e.setStarted(leader)
 
 	exit, err := e.runner.tasks.Wait(e.ctx, &tasksapi.WaitRequest{ContainerID: e.containerID, ExecID: e.id})
-	if err == nil && !exit.GetExitedAt().AsTime().After(time.Unix(0, 0)) {
+	// runc's shim says exit 0, with no time, of a command that it has lost. Another may never give a time.
+	if err == nil && e.host != nil && !exit.GetExitedAt().AsTime().After(time.Unix(0, 0)) {
 		err = status.Error(codes.Unknown, "containerd gave no exit status")
 	}
 	if err != nil {
@@ -103,15 +106,21 @@ func (e *exec) create(ctx context.Context, r process.Request) error {
 		return notStarted(err)
 	case reply.GetProcess().GetStatus() != task.Status_RUNNING && reply.GetProcess().GetStatus() != task.Status_UNKNOWN:
 		return notStarted(index.ErrNotRunning)
+	case strings.Contains(reply.GetProcess().GetStdout(), "://"):
+		return notStarted(process.Because(process.StreamingIO, errors.New("its runtime handler has io_type streaming")))
 	}
 
-	spec, err := execSpec(r.Container.ProcessSpec, r.Command, e.state.tag(), e.host.LockLimit)
+	spec, err := e.spec(r)
 	if err != nil {
 		return notStarted(err)
 	}
-	f, err := createFIFOs(filepath.Join(e.runner.dir, e.state.name()), e.host.Monitor)
+	opener, err := e.fifoOpener(ctx)
 	if err != nil {
-		return notStarted(err)
+		return notStarted(process.Because(process.Unseen, err))
+	}
+	f, err := createFIFOs(filepath.Join(e.runner.dir, e.state.name()), opener)
+	if err != nil {
+		return notStarted(process.Because(process.NoFIFOs, err))
 	}
 	e.mu.Lock()
 	e.fifos = f
@@ -134,6 +143,23 @@ func (e *exec) create(ctx context.Context, r process.Request) error {
 		return notStarted(err)
 	}
 	return nil
+}
+
+// spec has a tag only where that could be read.
+func (e *exec) spec(r process.Request) (*anypb.Any, error) {
+	if e.host == nil {
+		return execSpec(r.Container.ProcessSpec, r.Command, 0, unix.Rlimit{})
+	}
+	return execSpec(r.Container.ProcessSpec, r.Command, e.state.tag(), e.host.LockLimit)
+}
+
+// fifoOpener returns a process that sees the files which the shim does. Any shim
+// has to see containerd's, as that is where CRI makes its FIFOs.
+func (e *exec) fifoOpener(ctx context.Context) (pid int, err error) {
+	if e.host == nil {
+		return e.runner.Daemon.PID(ctx)
+	}
+	return e.host.Monitor, nil
 }
 
 // start runs an exec that the shim has added, and returns its pid. Only now does it
@@ -165,8 +191,11 @@ func (e *exec) setStarted(leader int) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.phase, e.times = process.Running, process.Times{Started: time.Now(), Seen: true}
-	e.state.Leader, e.state.Started = leader, proc.Now()
-	e.fifos.rename(e.state.name())
+	// Another shim's pid means nothing here, and that shim may have yet to open the FIFOs.
+	if e.host != nil {
+		e.state.Leader, e.state.Started = leader, proc.Now()
+		e.fifos.rename(e.state.name())
+	}
 }
 
 func (e *exec) setExited(code int32) {
@@ -224,7 +253,7 @@ func (e *exec) Result() process.Result {
 // keepDrainer has the drainer stand by until the exec has been released.
 func (e *exec) keepDrainer() {
 	e.mu.Lock()
-	started := e.state.Leader != 0
+	started := e.state.Leader != 0 || e.times.Seen
 	e.mu.Unlock()
 	if started {
 		drop := e.runner.drainer.keep()

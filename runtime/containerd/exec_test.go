@@ -88,7 +88,7 @@ func (f *fakeTasks) DeleteProcess(ctx context.Context, _ *tasksapi.DeleteProcess
 	return &tasksapi.DeleteResponse{}, f.note(ctx)
 }
 
-func serve(t *testing.T, tasks *fakeTasks) (*grpc.ClientConn, process.Request) {
+func serve(t *testing.T, tasks tasksapi.TasksServer) (*grpc.ClientConn, process.Request) {
 	t.Helper()
 	// A test's own directory can be too long a path for a socket.
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", "@"+rand.Text())
@@ -216,13 +216,5 @@ func TestOnlyAnExecThatNobodyReadsIsAnOrphan(t *testing.T) {
 	resumed.Release(t.Context())
 	if left, _ := os.ReadDir(dir); len(left) > 0 || !strings.HasSuffix(tasks.called(), "Wait DeleteProcess") {
 		t.Errorf("left %v after %q", left, tasks.called())
-	}
-}
-
-func TestContainersThatCannotBeSeen(t *testing.T) {
-	for _, c := range []*index.Container{{RuntimeType: "io.containerd.runc.v2"}, {RuntimeType: "io.containerd.runsc.v1", Host: &index.Host{}}} {
-		if _, err := NewRunner(nil, t.TempDir()).Start(t.Context(), process.Request{Container: c}); !errors.Is(err, process.ErrUnseen) {
-			t.Errorf("%+v: got %v", c, err)
-		}
 	}
 }

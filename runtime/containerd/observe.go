@@ -50,8 +50,8 @@ type candidate struct {
 
 // Observe implements [process.Runner].
 func (r *Runner) Observe(ctx context.Context, request process.Request) (process.Process, error) {
-	if err := underRunc(request.Container); err != nil {
-		return nil, err
+	if request.Container.Host == nil {
+		return nil, process.ErrUnseen
 	}
 	o := &observed{tasks: r.tasks, container: request.Container, notBefore: proc.Now()}
 	subscribed, unsubscribe := context.WithCancel(inNamespace(ctx))

@@ -76,7 +76,7 @@ func (e *exec) resume(c *index.Container) (process.Process, error) {
 		e.host = c.Host
 	}
 	switch {
-	case e.host == nil:
+	case c == nil:
 		e.phase = process.Exited
 		e.workers.Go(e.fifos.awaitEnd)
 	case e.state.Leader != 0:
@@ -98,11 +98,15 @@ func (e *exec) reattach() {
 			continue
 		}
 		leader := int(reply.GetProcess().GetPid())
-		if leader == 0 || reply.GetProcess().GetStatus() == task.Status_STOPPED {
-			// The shim forgets a command whose start fails after runc has run it.
-			leader = proctree.FindLeader(*e.host, e.state.tag())
+		runs := reply.GetProcess().GetStatus() == task.Status_RUNNING
+		if e.host != nil {
+			if leader == 0 || reply.GetProcess().GetStatus() == task.Status_STOPPED {
+				// The shim forgets a command whose start fails after runc has run it.
+				leader = proctree.FindLeader(*e.host, e.state.tag())
+			}
+			runs = leader != 0
 		}
-		if leader != 0 {
+		if runs {
 			e.setStarted(leader)
 			return
 		}
@@ -116,8 +120,8 @@ func (e *exec) reattach() {
 // Resume takes up a record in journal.v1 of an exec that was forwarded through
 // CRI. containerd killed its leader when the call broke, unless it died too.
 func (r *Runner) Resume(c *index.Container, from process.Checkpoint) (process.Process, error) {
-	if err := underRunc(c); err != nil {
-		return nil, err
+	if c.Host == nil {
+		return nil, process.ErrUnseen
 	}
 	if from.Leader == 0 || from.Exited {
 		return nil, errors.New("its command was not running")

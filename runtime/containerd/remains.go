@@ -4,10 +4,11 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"strings"
 
 	containersapi "github.com/containerd/containerd/api/services/containers/v1"
 	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
+
+	"github.com/criguard/criguard/runtime/index"
 )
 
 // CgroupsPath returns that of a container's OCI spec, whether or not the container
@@ -18,7 +19,7 @@ func (i *Inspector) CgroupsPath(ctx context.Context, id string) (string, error) 
 	if err != nil {
 		return "", fmt.Errorf("get the container: %w", err)
 	}
-	if name := record.GetContainer().GetRuntime().GetName(); !strings.HasPrefix(name, runcShim) {
+	if name := record.GetContainer().GetRuntime().GetName(); !index.IsRuncShim(name) {
 		return "", fmt.Errorf("the container's shim is %s", name)
 	}
 	var spec struct {

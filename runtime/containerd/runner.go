@@ -6,8 +6,6 @@ package containerd
 import (
 	"context"
 	"errors"
-	"fmt"
-	"strings"
 	"sync"
 	"time"
 
@@ -17,7 +15,6 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
 
-	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/proc"
 	"github.com/criguard/criguard/runtime/process"
 	"github.com/criguard/criguard/runtime/rescue"
@@ -30,14 +27,21 @@ const (
 
 	// namespace is the containerd namespace of every CRI container.
 	namespace = "k8s.io"
-	// runcShim begins the name of each version of the shim for runc and crun.
-	runcShim = "io.containerd.runc."
 	// turnLength is several times what a start takes, which is tens of milliseconds of runc's CPU time.
 	turnLength = 200 * time.Millisecond
 )
 
-// Runner is a [process.Runner].
+// Daemon is a [cri.Locator].
+type Daemon interface {
+	PID(context.Context) (int, error)
+}
+
+// Runner is a [process.Runner]. It runs commands under any shim. Where a container has no
+// Host, all that it knows of a command is what the task API tells.
 type Runner struct {
+	// Daemon must be set before a command is started in a container that has no Host.
+	Daemon Daemon
+
 	tasks      tasksapi.TasksClient
 	events     eventsapi.EventsClient
 	containers containersapi.ContainersClient
@@ -62,32 +66,17 @@ func NewRunner(conn grpc.ClientConnInterface, dir string) *Runner {
 
 // Start implements [process.Runner].
 func (r *Runner) Start(ctx context.Context, request process.Request) (process.Process, error) {
-	c := request.Container
-	if err := underRunc(c); err != nil {
-		return nil, err
-	}
 	if len(request.Command) == 0 {
 		return nil, errors.New("the request is not one that criguard can run")
 	}
 	e := r.newExec(newState(request))
-	e.host = c.Host
+	e.host = request.Container.Host
 	e.workers.Go(func() {
 		if err := rescue.Run(func() { e.run(inNamespace(ctx), request) }); err != nil {
 			e.finish(err, true)
 		}
 	})
 	return e, nil
-}
-
-func underRunc(c *index.Container) error {
-	switch {
-	case c.Host == nil:
-		return process.ErrUnseen
-	case !strings.HasPrefix(c.RuntimeType, runcShim):
-		return fmt.Errorf("%w: its shim is %q", process.ErrUnseen, c.RuntimeType)
-	default:
-		return nil
-	}
 }
 
 func inNamespace(ctx context.Context) context.Context {

@@ -28,7 +28,7 @@ type rlimit struct {
 //
 // The tag becomes the soft RLIMIT_LOCKS. The hard limit stays as the spec has it,
 // or else as inherited, so that su and ulimit can still raise the soft one. If
-// that leaves no room for the tag, the exec goes without.
+// that leaves no room for the tag, the exec goes without, as it does if the tag is zero.
 func execSpec(container json.RawMessage, command []string, tag proctree.Tag, inherited unix.Rlimit) (*anypb.Any, error) {
 	var (
 		fields map[string]json.RawMessage
@@ -48,7 +48,7 @@ func execSpec(container json.RawMessage, command []string, tag proctree.Tag, inh
 	}
 
 	// Strings and numbers always encode.
-	if limits[i].Soft = uint64(tag); limits[i].Soft <= limits[i].Hard {
+	if limits[i].Soft = uint64(tag); tag != 0 && limits[i].Soft <= limits[i].Hard {
 		fields["rlimits"], _ = json.Marshal(limits)
 	}
 	fields["args"], _ = json.Marshal(command)

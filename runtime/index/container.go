@@ -25,7 +25,8 @@ type Container struct {
 	Started time.Time
 	// PodID is the id of its sandbox.
 	PodID string
-	// PID is that of its main process, as the runtime tells it. It may be of another PID namespace.
+	// PID is that of its main process, as the runtime tells it. It may be of another PID
+	// namespace, and is zero under a shim other than runc's.
 	PID int
 	// OfKubelet is true if kubelet has made it.
 	OfKubelet bool
@@ -33,8 +34,8 @@ type Container struct {
 	preStop []string
 	// PreStopSleep is nil unless that hook is a sleep.
 	PreStopSleep *time.Duration
-	// Host is nil if the container's processes cannot be seen from here: it
-	// runs in a sandbox, or the runtime is in another PID namespace.
+	// Host is nil if the container's processes cannot be seen from here: it runs in a
+	// sandbox or under a shim other than runc's, or the runtime is in another PID namespace.
 	Host *Host
 	// RuntimeType names containerd's shim, as in "io.containerd.runc.v2". CRI-O has none.
 	RuntimeType string
@@ -42,6 +43,11 @@ type Container struct {
 	ProcessSpec json.RawMessage
 	// RunnerFile is the node's file that it has as its resident runner, or empty.
 	RunnerFile string
+}
+
+// IsRuncShim reports whether a runtime type is a version of containerd's shim for runc and crun.
+func IsRuncShim(runtimeType string) bool {
+	return strings.HasPrefix(runtimeType, "io.containerd.runc.")
 }
 
 // Pod names a container's pod.
@@ -138,6 +144,11 @@ func (x *Index) describe(ctx context.Context, id string) (*Container, error) {
 	c.preStop, c.PreStopSleep = preStop(status.GetAnnotations())
 	c.Pod.Grace = Grace(status.GetAnnotations())
 	_, c.OfKubelet = status.GetAnnotations()[graceAnnotation]
+	// The pid that another shim tells may be a VM's, or mean nothing on the host.
+	if c.RuntimeType != "" && !IsRuncShim(c.RuntimeType) {
+		c.PID = 0
+		return c, nil
+	}
 	c.Host, err = x.host(c.ID, info.PID)
 	if err != nil && !errors.Is(err, errHidden) && !errors.Is(err, proc.ErrGone) {
 		return nil, err

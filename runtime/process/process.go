@@ -21,7 +21,7 @@ const MaxTimeout = math.MaxInt32 / 2
 
 var (
 	// ErrUnseen means that a runner cannot follow the container's processes.
-	ErrUnseen = errors.New("the container's processes cannot be seen")
+	ErrUnseen = Because(Unseen, errors.New("the container's processes cannot be seen"))
 	// ErrNotStarted means that a runner failed before it asked for the start, so
 	// the call can be forwarded without running the command twice.
 	ErrNotStarted = errors.New("the exec could not be prepared")

@@ -95,7 +95,7 @@ func (c *Container) DelayExecs(d time.Duration) error {
 
 // Freeze freezes or thaws the container's cgroup behind the runtime's back.
 func (c *Container) Freeze(frozen bool) error {
-	dir, v1, err := c.cgroup("freezer")
+	dir, v1, err := c.Cgroup("freezer")
 	if err != nil {
 		return err
 	}
@@ -104,7 +104,7 @@ func (c *Container) Freeze(frozen bool) error {
 
 // PodFreezer returns the directory in which the cgroup of the container's pod is frozen.
 func (c *Container) PodFreezer() (dir string, v1 bool, err error) {
-	dir, v1, err = c.cgroup("freezer")
+	dir, v1, err = c.Cgroup("freezer")
 	return filepath.Dir(strings.TrimSuffix(dir, "/container")), v1, err
 }
 
@@ -131,7 +131,7 @@ func FreezeGroup(dir string, v1, frozen bool) error {
 
 // LimitPIDs limits the container's processes and threads, zombies included.
 func (c *Container) LimitPIDs(n int) error {
-	dir, _, err := c.cgroup("pids")
+	dir, _, err := c.Cgroup("pids")
 	if err != nil {
 		return err
 	}
@@ -139,8 +139,8 @@ func (c *Container) LimitPIDs(n int) error {
 	return writeExisting(filepath.Join(strings.TrimSuffix(dir, "/container"), "pids.max"), strconv.Itoa(n))
 }
 
-// cgroup returns the container's directory for a controller.
-func (c *Container) cgroup(controller string) (dir string, v1 bool, err error) {
+// Cgroup returns the container's directory for a controller.
+func (c *Container) Cgroup(controller string) (dir string, v1 bool, err error) {
 	cgroups, err := os.ReadFile(fmt.Sprintf("/proc/%d/cgroup", c.Init))
 	for line := range strings.Lines(string(cgroups)) {
 		switch fields := strings.SplitN(strings.TrimSpace(line), ":", 3); {

@@ -72,7 +72,7 @@ func (n *Node) setEnvironment() error {
 		err = errors.Join(err, os.Unsetenv(name))
 	}
 	// containerd looks for its shim on PATH before it looks beside itself.
-	path := []string{filepath.Dir(n.plan.Daemon), n.plan.Tools, os.Getenv("PATH")}
+	path := []string{filepath.Dir(n.plan.Daemon), n.plan.Tools, Dir, os.Getenv("PATH")}
 	crictlConfig := filepath.Join(Dir, "crictl.yaml")
 	return errors.Join(err,
 		os.Setenv("PATH", strings.Join(path, ":")),
@@ -82,7 +82,7 @@ func (n *Node) setEnvironment() error {
 	)
 }
 
-// Runtime is Containerd, SystemContainerd, Plugin or CRIO.
+// Runtime is Containerd, Containerd22, SystemContainerd, Plugin or CRIO.
 func (n *Node) Runtime() string {
 	return n.plan.Runtime
 }

@@ -16,6 +16,8 @@ import (
 const (
 	// Containerd is the pinned containerd that make builds.
 	Containerd = "containerd"
+	// Containerd22 is the pinned containerd 2.2. It runs only when asked for.
+	Containerd22 = "containerd-2.2"
 	// SystemContainerd is the containerd on PATH.
 	SystemContainerd = "system-containerd"
 	// Plugin is containerd-criguard. It runs only when asked for.
@@ -91,7 +93,7 @@ func findPlans(tools string) ([]plan, error) {
 	if len(asked) == 0 {
 		names = known
 	}
-	known = append(known, Plugin)
+	known = append(known, Containerd22, Plugin)
 
 	var plans []plan
 	for _, name := range names {
@@ -112,6 +114,12 @@ func findDaemon(tools, runtime string) (string, error) {
 	switch runtime {
 	case Containerd:
 		return filepath.Join(tools, "containerd"), nil
+	case Containerd22:
+		daemon, err := exec.LookPath(filepath.Join(tools, Containerd22, "containerd"))
+		if err != nil {
+			return "", fmt.Errorf("%w; run make %s", err, Containerd22)
+		}
+		return daemon, nil
 	case Plugin:
 		return filepath.Join(tools, "containerd-criguard"), nil
 	case SystemContainerd:

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"syscall"
 	"text/template"
@@ -19,6 +20,8 @@ import (
 var configTemplates embed.FS
 
 const (
+	// OtherShim is a runtime handler whose type criguard does not know. Its shim is runc's under another name.
+	OtherShim = "other"
 	// GVisor is the runtime handler for runsc, which must be on PATH.
 	GVisor = "runsc"
 	// slowHandler is the one whose execs can be delayed.
@@ -56,6 +59,12 @@ func (n *Node) configureRuntime() error {
 			os.MkdirAll(filepath.Dir(path), 0o755),
 			os.WriteFile(path, text.Bytes(), 0o755),
 		); err != nil {
+			return err
+		}
+	}
+	if n.plan.Runtime != CRIO {
+		shim, err := exec.LookPath("containerd-shim-runc-v2")
+		if err := errors.Join(err, os.Symlink(shim, filepath.Join(Dir, "containerd-shim-other-v1"))); err != nil {
 			return err
 		}
 	}

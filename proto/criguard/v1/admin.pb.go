@@ -440,6 +440,9 @@ type GetStatusResponse struct {
 	PodView        *PodView        `protobuf:"bytes,25,opt,name=pod_view,json=podView,proto3" json:"pod_view,omitempty"`
 	ResidentRunner *ResidentRunner `protobuf:"bytes,26,opt,name=resident_runner,json=residentRunner,proto3" json:"resident_runner,omitempty"`
 	Stops          *Stops          `protobuf:"bytes,27,opt,name=stops,proto3" json:"stops,omitempty"`
+	// The execs with a deadline that were only forwarded in mode enforce, since the start, by
+	// reason: unseen, streaming_io, lookup, fifos or other.
+	UnguardedExecs map[string]uint64 `protobuf:"bytes,28,rep,name=unguarded_execs,json=unguardedExecs,proto3" json:"unguarded_execs,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
 }
@@ -659,6 +662,13 @@ func (x *GetStatusResponse) GetResidentRunner() *ResidentRunner {
 func (x *GetStatusResponse) GetStops() *Stops {
 	if x != nil {
 		return x.Stops
+	}
+	return nil
+}
+
+func (x *GetStatusResponse) GetUnguardedExecs() map[string]uint64 {
+	if x != nil {
+		return x.UnguardedExecs
 	}
 	return nil
 }
@@ -2959,7 +2969,8 @@ var File_criguard_v1_admin_proto protoreflect.FileDescriptor
 const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\n" +
 	"\x17criguard/v1/admin.proto\x12\vcriguard.v1\x1a\x18criguard/v1/health.proto\x1a\x19criguard/v1/timeout.proto\x1a\x17criguard/v1/usage.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x12\n" +
-	"\x10GetStatusRequest\"\xb6\t\n" +
+	"\x10GetStatusRequest\"\xd6\n" +
+	"\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x124\n" +
 	"\astarted\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\astarted\x12\x16\n" +
@@ -2990,7 +3001,11 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"stuckShims\x12/\n" +
 	"\bpod_view\x18\x19 \x01(\v2\x14.criguard.v1.PodViewR\apodView\x12D\n" +
 	"\x0fresident_runner\x18\x1a \x01(\v2\x1b.criguard.v1.ResidentRunnerR\x0eresidentRunner\x12(\n" +
-	"\x05stops\x18\x1b \x01(\v2\x12.criguard.v1.StopsR\x05stops\"p\n" +
+	"\x05stops\x18\x1b \x01(\v2\x12.criguard.v1.StopsR\x05stops\x12[\n" +
+	"\x0funguarded_execs\x18\x1c \x03(\v22.criguard.v1.GetStatusResponse.UnguardedExecsEntryR\x0eunguardedExecs\x1aA\n" +
+	"\x13UnguardedExecsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"p\n" +
 	"\x0eResidentRunner\x12\x1c\n" +
 	"\n" +
 	"not_in_use\x18\x01 \x01(\tR\bnotInUse\x12\x18\n" +
@@ -3222,7 +3237,7 @@ func file_criguard_v1_admin_proto_rawDescGZIP() []byte {
 }
 
 var file_criguard_v1_admin_proto_enumTypes = make([]protoimpl.EnumInfo, 6)
-var file_criguard_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
+var file_criguard_v1_admin_proto_msgTypes = make([]protoimpl.MessageInfo, 38)
 var file_criguard_v1_admin_proto_goTypes = []any{
 	(StopCause)(0),                // 0: criguard.v1.StopCause
 	(ShimAction)(0),               // 1: criguard.v1.ShimAction
@@ -3266,133 +3281,135 @@ var file_criguard_v1_admin_proto_goTypes = []any{
 	(*SetBypassResponse)(nil),     // 39: criguard.v1.SetBypassResponse
 	(*GetMetricsRequest)(nil),     // 40: criguard.v1.GetMetricsRequest
 	(*GetMetricsResponse)(nil),    // 41: criguard.v1.GetMetricsResponse
-	nil,                           // 42: criguard.v1.Kills.ZombiesEntry
-	(*timestamppb.Timestamp)(nil), // 43: google.protobuf.Timestamp
-	(*Stats)(nil),                 // 44: criguard.v1.Stats
-	(*Kubelet)(nil),               // 45: criguard.v1.Kubelet
-	(*Lease)(nil),                 // 46: criguard.v1.Lease
-	(*ShortCircuit)(nil),          // 47: criguard.v1.ShortCircuit
-	(*Check)(nil),                 // 48: criguard.v1.Check
-	(*Caller)(nil),                // 49: criguard.v1.Caller
-	(*Pod)(nil),                   // 50: criguard.v1.Pod
-	(*Container)(nil),             // 51: criguard.v1.Container
-	(*durationpb.Duration)(nil),   // 52: google.protobuf.Duration
-	(*Process)(nil),               // 53: criguard.v1.Process
-	(DelayCause)(0),               // 54: criguard.v1.DelayCause
-	(*ExecTimeout)(nil),           // 55: criguard.v1.ExecTimeout
-	(ProbeKind)(0),                // 56: criguard.v1.ProbeKind
-	(*Signal)(nil),                // 57: criguard.v1.Signal
-	(*PodUsage)(nil),              // 58: criguard.v1.PodUsage
+	nil,                           // 42: criguard.v1.GetStatusResponse.UnguardedExecsEntry
+	nil,                           // 43: criguard.v1.Kills.ZombiesEntry
+	(*timestamppb.Timestamp)(nil), // 44: google.protobuf.Timestamp
+	(*Stats)(nil),                 // 45: criguard.v1.Stats
+	(*Kubelet)(nil),               // 46: criguard.v1.Kubelet
+	(*Lease)(nil),                 // 47: criguard.v1.Lease
+	(*ShortCircuit)(nil),          // 48: criguard.v1.ShortCircuit
+	(*Check)(nil),                 // 49: criguard.v1.Check
+	(*Caller)(nil),                // 50: criguard.v1.Caller
+	(*Pod)(nil),                   // 51: criguard.v1.Pod
+	(*Container)(nil),             // 52: criguard.v1.Container
+	(*durationpb.Duration)(nil),   // 53: google.protobuf.Duration
+	(*Process)(nil),               // 54: criguard.v1.Process
+	(DelayCause)(0),               // 55: criguard.v1.DelayCause
+	(*ExecTimeout)(nil),           // 56: criguard.v1.ExecTimeout
+	(ProbeKind)(0),                // 57: criguard.v1.ProbeKind
+	(*Signal)(nil),                // 58: criguard.v1.Signal
+	(*PodUsage)(nil),              // 59: criguard.v1.PodUsage
 }
 var file_criguard_v1_admin_proto_depIdxs = []int32{
-	43, // 0: criguard.v1.GetStatusResponse.started:type_name -> google.protobuf.Timestamp
+	44, // 0: criguard.v1.GetStatusResponse.started:type_name -> google.protobuf.Timestamp
 	2,  // 1: criguard.v1.GetStatusResponse.state:type_name -> criguard.v1.State
 	19, // 2: criguard.v1.GetStatusResponse.runtime:type_name -> criguard.v1.Runtime
 	20, // 3: criguard.v1.GetStatusResponse.config:type_name -> criguard.v1.Config
 	17, // 4: criguard.v1.GetStatusResponse.kills:type_name -> criguard.v1.Kills
-	44, // 5: criguard.v1.GetStatusResponse.stats:type_name -> criguard.v1.Stats
-	45, // 6: criguard.v1.GetStatusResponse.kubelet:type_name -> criguard.v1.Kubelet
+	45, // 5: criguard.v1.GetStatusResponse.stats:type_name -> criguard.v1.Stats
+	46, // 6: criguard.v1.GetStatusResponse.kubelet:type_name -> criguard.v1.Kubelet
 	15, // 7: criguard.v1.GetStatusResponse.eviction:type_name -> criguard.v1.Eviction
-	46, // 8: criguard.v1.GetStatusResponse.lease:type_name -> criguard.v1.Lease
-	47, // 9: criguard.v1.GetStatusResponse.short_circuit:type_name -> criguard.v1.ShortCircuit
-	48, // 10: criguard.v1.GetStatusResponse.checks:type_name -> criguard.v1.Check
-	49, // 11: criguard.v1.GetStatusResponse.callers:type_name -> criguard.v1.Caller
+	47, // 8: criguard.v1.GetStatusResponse.lease:type_name -> criguard.v1.Lease
+	48, // 9: criguard.v1.GetStatusResponse.short_circuit:type_name -> criguard.v1.ShortCircuit
+	49, // 10: criguard.v1.GetStatusResponse.checks:type_name -> criguard.v1.Check
+	50, // 11: criguard.v1.GetStatusResponse.callers:type_name -> criguard.v1.Caller
 	23, // 12: criguard.v1.GetStatusResponse.delayed:type_name -> criguard.v1.Exec
 	23, // 13: criguard.v1.GetStatusResponse.long_hooks:type_name -> criguard.v1.Exec
 	10, // 14: criguard.v1.GetStatusResponse.stuck_shims:type_name -> criguard.v1.StuckShims
 	9,  // 15: criguard.v1.GetStatusResponse.pod_view:type_name -> criguard.v1.PodView
 	8,  // 16: criguard.v1.GetStatusResponse.resident_runner:type_name -> criguard.v1.ResidentRunner
 	13, // 17: criguard.v1.GetStatusResponse.stops:type_name -> criguard.v1.Stops
-	11, // 18: criguard.v1.StuckShims.unresponsive:type_name -> criguard.v1.UnresponsiveShim
-	12, // 19: criguard.v1.StuckShims.acts:type_name -> criguard.v1.ShimAct
-	50, // 20: criguard.v1.UnresponsiveShim.pod:type_name -> criguard.v1.Pod
-	43, // 21: criguard.v1.UnresponsiveShim.since:type_name -> google.protobuf.Timestamp
-	43, // 22: criguard.v1.ShimAct.time:type_name -> google.protobuf.Timestamp
-	3,  // 23: criguard.v1.ShimAct.mode:type_name -> criguard.v1.Mode
-	1,  // 24: criguard.v1.ShimAct.action:type_name -> criguard.v1.ShimAction
-	50, // 25: criguard.v1.ShimAct.pod:type_name -> criguard.v1.Pod
-	51, // 26: criguard.v1.ShimAct.container:type_name -> criguard.v1.Container
-	0,  // 27: criguard.v1.ShimAct.cause:type_name -> criguard.v1.StopCause
-	14, // 28: criguard.v1.Stops.stalled:type_name -> criguard.v1.StalledStop
-	12, // 29: criguard.v1.Stops.acts:type_name -> criguard.v1.ShimAct
-	50, // 30: criguard.v1.StalledStop.pod:type_name -> criguard.v1.Pod
-	51, // 31: criguard.v1.StalledStop.container:type_name -> criguard.v1.Container
-	43, // 32: criguard.v1.StalledStop.since:type_name -> google.protobuf.Timestamp
-	3,  // 33: criguard.v1.Eviction.mode:type_name -> criguard.v1.Mode
-	43, // 34: criguard.v1.Eviction.last_pass:type_name -> google.protobuf.Timestamp
-	16, // 35: criguard.v1.Eviction.cuts:type_name -> criguard.v1.Cut
-	43, // 36: criguard.v1.Cut.time:type_name -> google.protobuf.Timestamp
-	3,  // 37: criguard.v1.Cut.mode:type_name -> criguard.v1.Mode
-	50, // 38: criguard.v1.Cut.pod:type_name -> criguard.v1.Pod
-	52, // 39: criguard.v1.Cut.grace_left:type_name -> google.protobuf.Duration
-	42, // 40: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
-	18, // 41: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
-	51, // 42: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
-	50, // 43: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
-	53, // 44: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
-	43, // 45: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
-	43, // 46: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
-	3,  // 47: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
-	23, // 48: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
-	51, // 49: criguard.v1.Exec.container:type_name -> criguard.v1.Container
-	50, // 50: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
-	4,  // 51: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
-	3,  // 52: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
-	52, // 53: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
-	52, // 54: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
-	54, // 55: criguard.v1.Exec.delayed_by:type_name -> criguard.v1.DelayCause
-	52, // 56: criguard.v1.Exec.finishing_for:type_name -> google.protobuf.Duration
-	28, // 57: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
-	28, // 58: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
-	43, // 59: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
-	3,  // 60: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
-	4,  // 61: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
-	55, // 62: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
-	31, // 63: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
-	51, // 64: criguard.v1.Probe.container:type_name -> criguard.v1.Container
-	50, // 65: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
-	3,  // 66: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
-	52, // 67: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
-	52, // 68: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
-	32, // 69: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
-	32, // 70: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
-	32, // 71: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
-	32, // 72: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
-	56, // 73: criguard.v1.Probe.kind:type_name -> criguard.v1.ProbeKind
-	5,  // 74: criguard.v1.Probe.verdict:type_name -> criguard.v1.Verdict
-	52, // 75: criguard.v1.Probe.erroring_for:type_name -> google.protobuf.Duration
-	52, // 76: criguard.v1.Span.length:type_name -> google.protobuf.Duration
-	45, // 77: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
-	57, // 78: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
-	58, // 79: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
-	51, // 80: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
-	50, // 81: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
-	2,  // 82: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
-	37, // 83: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
-	2,  // 84: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
-	6,  // 85: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
-	21, // 86: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
-	24, // 87: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
-	26, // 88: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
-	29, // 89: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
-	33, // 90: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
-	35, // 91: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
-	38, // 92: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
-	40, // 93: criguard.v1.AdminService.GetMetrics:input_type -> criguard.v1.GetMetricsRequest
-	7,  // 94: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
-	22, // 95: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
-	25, // 96: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
-	27, // 97: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
-	30, // 98: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
-	34, // 99: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
-	36, // 100: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
-	39, // 101: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
-	41, // 102: criguard.v1.AdminService.GetMetrics:output_type -> criguard.v1.GetMetricsResponse
-	94, // [94:103] is the sub-list for method output_type
-	85, // [85:94] is the sub-list for method input_type
-	85, // [85:85] is the sub-list for extension type_name
-	85, // [85:85] is the sub-list for extension extendee
-	0,  // [0:85] is the sub-list for field type_name
+	42, // 18: criguard.v1.GetStatusResponse.unguarded_execs:type_name -> criguard.v1.GetStatusResponse.UnguardedExecsEntry
+	11, // 19: criguard.v1.StuckShims.unresponsive:type_name -> criguard.v1.UnresponsiveShim
+	12, // 20: criguard.v1.StuckShims.acts:type_name -> criguard.v1.ShimAct
+	51, // 21: criguard.v1.UnresponsiveShim.pod:type_name -> criguard.v1.Pod
+	44, // 22: criguard.v1.UnresponsiveShim.since:type_name -> google.protobuf.Timestamp
+	44, // 23: criguard.v1.ShimAct.time:type_name -> google.protobuf.Timestamp
+	3,  // 24: criguard.v1.ShimAct.mode:type_name -> criguard.v1.Mode
+	1,  // 25: criguard.v1.ShimAct.action:type_name -> criguard.v1.ShimAction
+	51, // 26: criguard.v1.ShimAct.pod:type_name -> criguard.v1.Pod
+	52, // 27: criguard.v1.ShimAct.container:type_name -> criguard.v1.Container
+	0,  // 28: criguard.v1.ShimAct.cause:type_name -> criguard.v1.StopCause
+	14, // 29: criguard.v1.Stops.stalled:type_name -> criguard.v1.StalledStop
+	12, // 30: criguard.v1.Stops.acts:type_name -> criguard.v1.ShimAct
+	51, // 31: criguard.v1.StalledStop.pod:type_name -> criguard.v1.Pod
+	52, // 32: criguard.v1.StalledStop.container:type_name -> criguard.v1.Container
+	44, // 33: criguard.v1.StalledStop.since:type_name -> google.protobuf.Timestamp
+	3,  // 34: criguard.v1.Eviction.mode:type_name -> criguard.v1.Mode
+	44, // 35: criguard.v1.Eviction.last_pass:type_name -> google.protobuf.Timestamp
+	16, // 36: criguard.v1.Eviction.cuts:type_name -> criguard.v1.Cut
+	44, // 37: criguard.v1.Cut.time:type_name -> google.protobuf.Timestamp
+	3,  // 38: criguard.v1.Cut.mode:type_name -> criguard.v1.Mode
+	51, // 39: criguard.v1.Cut.pod:type_name -> criguard.v1.Pod
+	53, // 40: criguard.v1.Cut.grace_left:type_name -> google.protobuf.Duration
+	43, // 41: criguard.v1.Kills.zombies:type_name -> criguard.v1.Kills.ZombiesEntry
+	18, // 42: criguard.v1.Kills.survivors:type_name -> criguard.v1.Survivor
+	52, // 43: criguard.v1.Survivor.container:type_name -> criguard.v1.Container
+	51, // 44: criguard.v1.Survivor.pod:type_name -> criguard.v1.Pod
+	54, // 45: criguard.v1.Survivor.process:type_name -> criguard.v1.Process
+	44, // 46: criguard.v1.Survivor.since:type_name -> google.protobuf.Timestamp
+	44, // 47: criguard.v1.Config.loaded:type_name -> google.protobuf.Timestamp
+	3,  // 48: criguard.v1.Config.mode:type_name -> criguard.v1.Mode
+	23, // 49: criguard.v1.ListExecsResponse.execs:type_name -> criguard.v1.Exec
+	52, // 50: criguard.v1.Exec.container:type_name -> criguard.v1.Container
+	51, // 51: criguard.v1.Exec.pod:type_name -> criguard.v1.Pod
+	4,  // 52: criguard.v1.Exec.kind:type_name -> criguard.v1.ExecKind
+	3,  // 53: criguard.v1.Exec.mode:type_name -> criguard.v1.Mode
+	53, // 54: criguard.v1.Exec.timeout:type_name -> google.protobuf.Duration
+	53, // 55: criguard.v1.Exec.elapsed:type_name -> google.protobuf.Duration
+	55, // 56: criguard.v1.Exec.delayed_by:type_name -> criguard.v1.DelayCause
+	53, // 57: criguard.v1.Exec.finishing_for:type_name -> google.protobuf.Duration
+	28, // 58: criguard.v1.ListTimeoutsResponse.timeouts:type_name -> criguard.v1.Timeout
+	28, // 59: criguard.v1.WatchTimeoutsResponse.timeout:type_name -> criguard.v1.Timeout
+	44, // 60: criguard.v1.Timeout.time:type_name -> google.protobuf.Timestamp
+	3,  // 61: criguard.v1.Timeout.mode:type_name -> criguard.v1.Mode
+	4,  // 62: criguard.v1.Timeout.kind:type_name -> criguard.v1.ExecKind
+	56, // 63: criguard.v1.Timeout.detail:type_name -> criguard.v1.ExecTimeout
+	31, // 64: criguard.v1.ListProbesResponse.probes:type_name -> criguard.v1.Probe
+	52, // 65: criguard.v1.Probe.container:type_name -> criguard.v1.Container
+	51, // 66: criguard.v1.Probe.pod:type_name -> criguard.v1.Pod
+	3,  // 67: criguard.v1.Probe.mode:type_name -> criguard.v1.Mode
+	53, // 68: criguard.v1.Probe.timeout:type_name -> google.protobuf.Duration
+	53, // 69: criguard.v1.Probe.period:type_name -> google.protobuf.Duration
+	32, // 70: criguard.v1.Probe.p50:type_name -> criguard.v1.Span
+	32, // 71: criguard.v1.Probe.p99:type_name -> criguard.v1.Span
+	32, // 72: criguard.v1.Probe.longest:type_name -> criguard.v1.Span
+	32, // 73: criguard.v1.Probe.suggested_timeout:type_name -> criguard.v1.Span
+	57, // 74: criguard.v1.Probe.kind:type_name -> criguard.v1.ProbeKind
+	5,  // 75: criguard.v1.Probe.verdict:type_name -> criguard.v1.Verdict
+	53, // 76: criguard.v1.Probe.erroring_for:type_name -> google.protobuf.Duration
+	53, // 77: criguard.v1.Span.length:type_name -> google.protobuf.Duration
+	46, // 78: criguard.v1.GetUsageResponse.kubelet:type_name -> criguard.v1.Kubelet
+	58, // 79: criguard.v1.GetUsageResponse.signals:type_name -> criguard.v1.Signal
+	59, // 80: criguard.v1.GetUsageResponse.pods:type_name -> criguard.v1.PodUsage
+	52, // 81: criguard.v1.ExplainConfigResponse.container:type_name -> criguard.v1.Container
+	51, // 82: criguard.v1.ExplainConfigResponse.pod:type_name -> criguard.v1.Pod
+	2,  // 83: criguard.v1.ExplainConfigResponse.state:type_name -> criguard.v1.State
+	37, // 84: criguard.v1.ExplainConfigResponse.settings:type_name -> criguard.v1.Setting
+	2,  // 85: criguard.v1.SetBypassResponse.state:type_name -> criguard.v1.State
+	6,  // 86: criguard.v1.AdminService.GetStatus:input_type -> criguard.v1.GetStatusRequest
+	21, // 87: criguard.v1.AdminService.ListExecs:input_type -> criguard.v1.ListExecsRequest
+	24, // 88: criguard.v1.AdminService.ListTimeouts:input_type -> criguard.v1.ListTimeoutsRequest
+	26, // 89: criguard.v1.AdminService.WatchTimeouts:input_type -> criguard.v1.WatchTimeoutsRequest
+	29, // 90: criguard.v1.AdminService.ListProbes:input_type -> criguard.v1.ListProbesRequest
+	33, // 91: criguard.v1.AdminService.GetUsage:input_type -> criguard.v1.GetUsageRequest
+	35, // 92: criguard.v1.AdminService.ExplainConfig:input_type -> criguard.v1.ExplainConfigRequest
+	38, // 93: criguard.v1.AdminService.SetBypass:input_type -> criguard.v1.SetBypassRequest
+	40, // 94: criguard.v1.AdminService.GetMetrics:input_type -> criguard.v1.GetMetricsRequest
+	7,  // 95: criguard.v1.AdminService.GetStatus:output_type -> criguard.v1.GetStatusResponse
+	22, // 96: criguard.v1.AdminService.ListExecs:output_type -> criguard.v1.ListExecsResponse
+	25, // 97: criguard.v1.AdminService.ListTimeouts:output_type -> criguard.v1.ListTimeoutsResponse
+	27, // 98: criguard.v1.AdminService.WatchTimeouts:output_type -> criguard.v1.WatchTimeoutsResponse
+	30, // 99: criguard.v1.AdminService.ListProbes:output_type -> criguard.v1.ListProbesResponse
+	34, // 100: criguard.v1.AdminService.GetUsage:output_type -> criguard.v1.GetUsageResponse
+	36, // 101: criguard.v1.AdminService.ExplainConfig:output_type -> criguard.v1.ExplainConfigResponse
+	39, // 102: criguard.v1.AdminService.SetBypass:output_type -> criguard.v1.SetBypassResponse
+	41, // 103: criguard.v1.AdminService.GetMetrics:output_type -> criguard.v1.GetMetricsResponse
+	95, // [95:104] is the sub-list for method output_type
+	86, // [86:95] is the sub-list for method input_type
+	86, // [86:86] is the sub-list for extension type_name
+	86, // [86:86] is the sub-list for extension extendee
+	0,  // [0:86] is the sub-list for field type_name
 }
 
 func init() { file_criguard_v1_admin_proto_init() }
@@ -3409,7 +3426,7 @@ func file_criguard_v1_admin_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_criguard_v1_admin_proto_rawDesc), len(file_criguard_v1_admin_proto_rawDesc)),
 			NumEnums:      6,
-			NumMessages:   37,
+			NumMessages:   38,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -258,7 +258,7 @@ const (
 	// The kill was still under way.
 	Kill_KILL_PENDING Kill = 2
 	// No more was killed than the runtime alone kills, as the exec's processes
-	// could not be proved or traced, or the bypass went on.
+	// could not be seen, proved or traced, or the bypass went on.
 	Kill_KILL_LEFT_TO_RUNTIME Kill = 3
 	// The main process runs no more, and its children may finish within child_grace.
 	Kill_KILL_CHILDREN_FINISHING Kill = 4
@@ -354,9 +354,11 @@ type ExecTimeout struct {
 	// For how long past the timeout its children may run on. Unset if they may not.
 	ChildGrace *durationpb.Duration `protobuf:"bytes,19,opt,name=child_grace,json=childGrace,proto3" json:"child_grace,omitempty"`
 	// How many of its processes had detached, and are left running as they may be the app.
-	Spared        uint32 `protobuf:"varint,20,opt,name=spared,proto3" json:"spared,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Spared uint32 `protobuf:"varint,20,opt,name=spared,proto3" json:"spared,omitempty"`
+	// The container's processes cannot be seen from the node, as under gVisor or Kata.
+	ProcessesUnseen bool `protobuf:"varint,21,opt,name=processes_unseen,json=processesUnseen,proto3" json:"processes_unseen,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *ExecTimeout) Reset() {
@@ -527,6 +529,13 @@ func (x *ExecTimeout) GetSpared() uint32 {
 		return x.Spared
 	}
 	return 0
+}
+
+func (x *ExecTimeout) GetProcessesUnseen() bool {
+	if x != nil {
+		return x.ProcessesUnseen
+	}
+	return false
 }
 
 // Delay is back-pressure on a probe whose runs leave what criguard cannot remove.
@@ -868,7 +877,7 @@ var File_criguard_v1_timeout_proto protoreflect.FileDescriptor
 
 const file_criguard_v1_timeout_proto_rawDesc = "" +
 	"\n" +
-	"\x19criguard/v1/timeout.proto\x12\vcriguard.v1\x1a\x1egoogle/protobuf/duration.proto\"\xd8\x06\n" +
+	"\x19criguard/v1/timeout.proto\x12\vcriguard.v1\x1a\x1egoogle/protobuf/duration.proto\"\x83\a\n" +
 	"\vExecTimeout\x12+\n" +
 	"\x06reason\x18\x01 \x01(\x0e2\x13.criguard.v1.ReasonR\x06reason\x124\n" +
 	"\tcontainer\x18\x02 \x01(\v2\x16.criguard.v1.ContainerR\tcontainer\x12\"\n" +
@@ -892,7 +901,8 @@ const file_criguard_v1_timeout_proto_rawDesc = "" +
 	"\x0fprogram_missing\x18\x12 \x01(\bR\x0eprogramMissing\x12:\n" +
 	"\vchild_grace\x18\x13 \x01(\v2\x19.google.protobuf.DurationR\n" +
 	"childGrace\x12\x16\n" +
-	"\x06spared\x18\x14 \x01(\rR\x06spared\"i\n" +
+	"\x06spared\x18\x14 \x01(\rR\x06spared\x12)\n" +
+	"\x10processes_unseen\x18\x15 \x01(\bR\x0fprocessesUnseen\"i\n" +
 	"\x05Delay\x12-\n" +
 	"\x05cause\x18\x01 \x01(\x0e2\x17.criguard.v1.DelayCauseR\x05cause\x121\n" +
 	"\x06length\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x06length\"k\n" +

@@ -54,6 +54,10 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		Pid:           int32(os.Getpid()),
 
 		ResidentRunner: a.Resident(),
+		UnguardedExecs: map[string]uint64{},
+	}
+	for reason, n := range totals.Unguarded {
+		reply.UnguardedExecs[string(reason)] = n
 	}
 	if view := a.Pods.Status(); view.Kubeconfig != "" {
 		reply.PodView = &criguardv1.PodView{

@@ -6,6 +6,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/process"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/health"
@@ -41,6 +42,7 @@ var (
 	failedStatuses    = newDesc("status_calls_failed_total", "ContainerStatus and PodSandboxStatus calls that criguard failed, as they hung while others did not.")
 	shimActs          = newDesc("stuck_shim_actions_total", "What criguard did to finish stopping a pod whose shim is unresponsive, or in audit mode would have.", "mode", "action")
 	stopActs          = newDesc("stop_actions_total", "What criguard did to finish a stop for any other cause, or in audit mode would have.", "mode", "action", "cause")
+	unguardedExecs    = newDesc("unguarded_execs_total", "Execs with a deadline that were only forwarded, though they were to be enforced.", "reason")
 	stalledStops      = newDesc("stalled_stops", "Containers whose stop nothing can finish.")
 	unresponsiveShims = newDesc("unresponsive_shims", "Shims that have been silent since a stop was asked of them.")
 	residentRunners   = newDesc("resident_runners", "Resident runners that run now.")
@@ -116,6 +118,9 @@ func (c collector) collect(e emitter) {
 
 	totals := c.Probes.Totals()
 	e.gauge(inFlight, float64(totals.InFlight))
+	for _, reason := range process.Reasons {
+		e.counter(unguardedExecs, totals.Unguarded[reason], string(reason))
+	}
 	for _, mode := range []config.Mode{config.Enforce, config.Audit} {
 		for _, reason := range []timeouts.Reason{timeouts.RanTooLong, timeouts.NeverStarted, timeouts.NoReply, timeouts.CannotRun} {
 			e.counter(nodeTotal, totals.Timeouts[probes.Cause{Mode: mode, Reason: reason}], string(mode), strings.ToLower(string(reason)))

@@ -78,6 +78,7 @@ func (h *Handler) newCall(ctx context.Context, raw []byte, forward proxy.Forward
 	container, err := h.opts.Containers.Lookup(ctx, c.request.GetContainerId())
 	if err != nil {
 		if c.request.GetTimeout() > 0 && !failsAnyway(err) {
+			h.opts.Probes.CountUnguarded(process.Lookup)
 			h.opts.Log.Warn("exec forwarded unguarded", zap.String("container", describe.Truncate(c.request.GetContainerId(), maxIDLength)), zap.Error(err))
 		}
 		return nil

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
@@ -24,8 +25,9 @@ const (
 	maxDiagnosisWait = time.Second
 	// fateWait is how long the answer then waits to be able to say what became of them.
 	fateWait = 100 * time.Millisecond
-	// killTimeout bounds the request that the runtime kill a command.
+	// killTimeout bounds a request that the runtime kill a command, and killRetry is the pause while the runtime is away.
 	killTimeout = 30 * time.Second
+	killRetry   = time.Second
 
 	stuckRuntime    = criguardv1.DelayCause_DELAY_CAUSE_STUCK_RUNTIME
 	leakedProcesses = criguardv1.DelayCause_DELAY_CAUSE_LEAKED_PROCESSES
@@ -211,10 +213,7 @@ func (e *exec) endOverrun(ctx context.Context, status process.Status) bool {
 	e.handler.opts.Load.Raise()
 	f := finding{reason: timeouts.RanTooLong, started: status.Started}
 	if status.Exec == nil {
-		e.outlive(leakedProcesses)
-		f.fate = leftovers.Fate{Kill: criguardv1.Kill_KILL_LEFT_TO_RUNTIME}
-		e.timeOut(f)
-		e.askRuntimeToKill(ctx)
+		e.endUnseen(ctx, f)
 		return true
 	}
 
@@ -231,6 +230,7 @@ func (e *exec) endOverrun(ctx context.Context, status process.Status) bool {
 	e.process.Result() // the output is of no more use
 	<-follower.Done()
 	if follower.Fate().Kill == criguardv1.Kill_KILL_LEFT_TO_RUNTIME && status.Exec.LeaderRuns() {
+		e.handler.logger(e.call).Warn("the exec's main process could not be signalled: the kill is left to the runtime")
 		e.askRuntimeToKill(ctx)
 	}
 	if e.call.record != nil {
@@ -239,12 +239,33 @@ func (e *exec) endOverrun(ctx context.Context, status process.Status) bool {
 	return true
 }
 
-// askRuntimeToKill is for a main process that cannot be proved or signalled.
+// endUnseen has the runtime kill a command whose processes cannot be seen, as it would
+// have by itself. Its children are bounded only by back-pressure, until its output ends.
+func (e *exec) endUnseen(ctx context.Context, f finding) {
+	e.outlive(leakedProcesses)
+	killed := make(chan struct{})
+	rescue.Go(func() {
+		defer close(killed)
+		e.askRuntimeToKill(ctx)
+	})
+	clock.Await(killed, e.call.limits().within(time.Now(), fateWait))
+	f.fate = leftovers.Fate{Kill: criguardv1.Kill_KILL_LEFT_TO_RUNTIME}
+	e.timeOut(f)
+	e.process.Result() // the output is of no more use
+	<-killed
+}
+
+// askRuntimeToKill is for a main process that cannot be seen, proved or signalled. It
+// waits for a runtime that is away, as an exec that criguard started has no other timer.
 func (e *exec) askRuntimeToKill(ctx context.Context) {
-	e.handler.logger(e.call).Warn("the exec's main process could not be signalled: the kill is left to the runtime")
-	ctx, cancel := context.WithTimeout(ctx, killTimeout)
-	defer cancel()
-	_ = e.process.Kill(ctx) // a runtime that cannot be asked has a timer
+	for {
+		asking, cancel := context.WithTimeout(ctx, killTimeout)
+		err := e.process.Kill(asking)
+		cancel()
+		if status.Code(err) != codes.Unavailable || !clock.Sleep(e.handler.stopping, killRetry) {
+			return
+		}
+	}
 }
 
 // answerHeld answers with the result of a command whose output a child holds open, and sees that child through.

@@ -82,6 +82,8 @@ type Options struct {
 	// Journal gets the probes in flight that the runtime runs.
 	Journal *journal.Journal
 	Load    Load
+	// OwnsProcess allows garbage collections to be forced. A plugin leaves its host's Go runtime alone.
+	OwnsProcess bool
 	// ShowArgs puts command arguments, which may hold secrets, in errors and logs.
 	ShowArgs bool
 	Log      *zap.Logger

@@ -48,7 +48,9 @@ func (h *Handler) read(c *call, r process.Result) reading {
 	case r.Err == nil:
 		o.reply = encode(r)
 	}
-	h.reclaim.after(size)
+	if h.opts.OwnsProcess {
+		h.reclaim.after(size)
+	}
 
 	switch code := status.Code(o.reply.Err); {
 	case code == codes.DeadlineExceeded || code == codes.OK && exitCode == -1 && bytes.Contains(o.reply.Body(), []byte("command timed out")):

@@ -67,19 +67,20 @@ func (h *Handler) diagnose(c *call, finder processFinder, wait time.Duration) di
 func (h *Handler) timeoutError(c *call, f finding) *timeouts.Error {
 	command := c.record.Command
 	detail := &criguardv1.ExecTimeout{
-		Reason:         criguardv1.Reason(criguardv1.Reason_value["REASON_"+string(f.reason)]),
-		Container:      describe.Container(c.Container),
-		Pod:            describe.Pod(c.Container.Pod),
-		Name:           command.Name,
-		Program:        command.Program,
-		Command:        command.Args,
-		Timeout:        durationpb.New(c.Timeout),
-		Elapsed:        durationpb.New(time.Since(c.Arrived)),
-		Processes:      f.diagnosis.processes,
-		ProcessCount:   uint32(f.diagnosis.count),
-		RuntimeError:   f.runtimeError,
-		ProgramMissing: f.programMissing,
-		Hold:           describeHold(h.hold(c, f.reason)),
+		Reason:          criguardv1.Reason(criguardv1.Reason_value["REASON_"+string(f.reason)]),
+		Container:       describe.Container(c.Container),
+		Pod:             describe.Pod(c.Container.Pod),
+		Name:            command.Name,
+		Program:         command.Program,
+		Command:         command.Args,
+		Timeout:         durationpb.New(c.Timeout),
+		Elapsed:         durationpb.New(time.Since(c.Arrived)),
+		Processes:       f.diagnosis.processes,
+		ProcessCount:    uint32(f.diagnosis.count),
+		RuntimeError:    f.runtimeError,
+		ProgramMissing:  f.programMissing,
+		ProcessesUnseen: c.Container.Host == nil,
+		Hold:            describeHold(h.hold(c, f.reason)),
 	}
 	detail.Pod.Workload = command.Workload
 	for _, kind := range c.record.Kinds {

@@ -17,6 +17,7 @@ import (
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/process"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/breaker"
 	"github.com/criguard/criguard/shim/internal/describe"
@@ -70,6 +71,7 @@ type Recorder struct {
 	results    map[ResultsKey]Results
 	causes     map[Cause]uint64
 	delays     map[criguardv1.DelayCause]uint64
+	unguarded  map[process.Reason]uint64
 	// lastRan is when the latest exec arrived that the runtime is known to have run.
 	lastRan time.Time
 }
@@ -143,6 +145,7 @@ func New(opts Options) *Recorder {
 		results:    map[ResultsKey]Results{},
 		causes:     map[Cause]uint64{},
 		delays:     map[criguardv1.DelayCause]uint64{},
+		unguarded:  map[process.Reason]uint64{},
 	}
 	for cause := range delayReasons {
 		r.delays[cause] = 0
@@ -250,6 +253,9 @@ func (r *Recorder) timeOut(e *Exec, timeout *timeouts.Error) {
 
 // FellBack notes that a call was left to the runtime, and logs why once for each container.
 func (r *Recorder) FellBack(e *Exec, why error) {
+	if e.Mode == config.Enforce {
+		r.CountUnguarded(process.ReasonOf(why))
+	}
 	r.mu.Lock()
 	c := r.container(e.Container)
 	first := !c.fellBack
@@ -258,6 +264,13 @@ func (r *Recorder) FellBack(e *Exec, why error) {
 	if first {
 		r.logger(e).Warn("the runtime keeps the deadlines of this container's execs, and kills them", zap.Error(why))
 	}
+}
+
+// CountUnguarded counts a call that was only forwarded, though it has a deadline.
+func (r *Recorder) CountUnguarded(reason process.Reason) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.unguarded[reason]++
 }
 
 func (r *Recorder) logger(e *Exec) *zap.Logger {

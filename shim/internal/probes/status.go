@@ -8,6 +8,7 @@ import (
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/process"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/probestats"
 )
@@ -18,9 +19,10 @@ type Totals struct {
 	// Counts and Results hold those that still have a container.
 	Counts  map[CountsKey]Counts
 	Results map[ResultsKey]Results
-	// Timeouts and Delays are all since the start.
-	Timeouts map[Cause]uint64
-	Delays   map[criguardv1.DelayCause]uint64
+	// These are all since the start.
+	Timeouts  map[Cause]uint64
+	Delays    map[criguardv1.DelayCause]uint64
+	Unguarded map[process.Reason]uint64
 }
 
 // Totals returns the counters.
@@ -29,7 +31,7 @@ func (r *Recorder) Totals() Totals {
 	defer r.mu.Unlock()
 	return Totals{
 		InFlight: len(r.inFlight), Counts: maps.Clone(r.counts), Results: maps.Clone(r.results),
-		Timeouts: maps.Clone(r.causes), Delays: maps.Clone(r.delays),
+		Timeouts: maps.Clone(r.causes), Delays: maps.Clone(r.delays), Unguarded: maps.Clone(r.unguarded),
 	}
 }
 

@@ -31,6 +31,17 @@ type upstream struct {
 
 type upstreamKey struct{}
 
+// Caller stands for one connection to the proxy. Two are equal if they stand for the same one.
+type Caller struct {
+	connection *upstream
+}
+
+// CallerOf returns the caller that ctx derives from.
+func CallerOf(ctx context.Context) Caller {
+	connection, _ := ctx.Value(upstreamKey{}).(*upstream)
+	return Caller{connection}
+}
+
 // NewStream makes a call on the connection of the caller that ctx derives from.
 func (u Upstreams) NewStream(ctx context.Context, desc *grpc.StreamDesc, method string, opts ...grpc.CallOption) (grpc.ClientStream, error) {
 	caller, ok := ctx.Value(upstreamKey{}).(*upstream)

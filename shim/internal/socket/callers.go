@@ -6,10 +6,8 @@ import (
 	"net"
 	"slices"
 	"sync"
-	"syscall"
 
-	"golang.org/x/sys/unix"
-
+	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/proc"
 	"github.com/criguard/criguard/runtime/rescue"
 )
@@ -31,7 +29,7 @@ func (c *Callers) Accept() (net.Conn, error) {
 		c.remember(unix)
 		// One that has gone, or is in another PID namespace, stays unknown.
 		_ = rescue.Run(func() {
-			if p, err := proc.Read(peer(unix)); err == nil {
+			if p, err := proc.Read(cri.PeerPID(unix)); err == nil {
 				c.note(p)
 			}
 		})
@@ -58,17 +56,6 @@ func (c *Callers) Disconnect() {
 		_ = conn.Close()
 	}
 	c.accepted = nil
-}
-
-func peer(conn syscall.Conn) (pid int) {
-	if raw, err := conn.SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) {
-			if credentials, err := unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); err == nil {
-				pid = int(credentials.Pid)
-			}
-		})
-	}
-	return pid
 }
 
 func (c *Callers) note(p proc.Process) {

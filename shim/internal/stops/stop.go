@@ -13,6 +13,7 @@ import (
 	"github.com/criguard/criguard/runtime/clock"
 	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/shim/internal/proxy"
 )
 
 // callerMargin is how far ahead of the caller's deadline a call that is held gets its answer.
@@ -42,7 +43,10 @@ type Stop struct {
 	// Command is that of a hook.
 	Command []string
 
-	grace atomic.Int64
+	caller proxy.Caller
+	grace  atomic.Int64
+	// shortened is nil unless the grace period has been.
+	shortened atomic.Pointer[time.Time]
 	// container may be read once lookedUp is closed.
 	container          *index.Container
 	lookedUp, answered chan struct{}
@@ -83,6 +87,23 @@ func decode(kind Kind, raw []byte) *Stop {
 // Grace returns the time from the container's stop signal to its kill. Only a StopContainer has any.
 func (s *Stop) Grace() time.Duration {
 	return time.Duration(s.grace.Load())
+}
+
+func (s *Stop) shorten(grace time.Duration) {
+	if grace < s.Grace() {
+		s.shortened.Store(new(time.Now()))
+		s.grace.Store(int64(grace))
+	}
+}
+
+// PastGrace returns how long ago the runtime's grace period ended, given when the
+// container had its stop signal. One that was shortened counts from that moment.
+func (s *Stop) PastGrace(signalled time.Time) time.Duration {
+	grace := s.Grace()
+	if shortened := s.shortened.Load(); shortened != nil && shortened.After(signalled) {
+		signalled = *shortened
+	}
+	return time.Since(signalled) - grace
 }
 
 // Container returns the one that is being stopped, or nil if that does not run.

@@ -45,13 +45,19 @@ type Table struct {
 
 	mu       sync.Mutex
 	inFlight map[*Stop]struct{}
-	// sandboxes has when each was last asked to stop, by id.
-	sandboxes map[string]time.Time
+	// sandboxes has when each of these was last sent.
+	sandboxes map[sandboxStop]time.Time
+}
+
+// sandboxStop is one caller's wish that a sandbox stop.
+type sandboxStop struct {
+	caller proxy.Caller
+	id     string
 }
 
 // NewTable returns an empty table. If containers is nil, no stop's container is looked up.
 func NewTable(containers Containers) *Table {
-	return &Table{containers: containers, inFlight: map[*Stop]struct{}{}, sandboxes: map[string]time.Time{}}
+	return &Table{containers: containers, inFlight: map[*Stop]struct{}{}, sandboxes: map[sandboxStop]time.Time{}}
 }
 
 // Handler returns the handler of one kind of call, which passes it through the readers
@@ -62,6 +68,7 @@ func (t *Table) Handler(kind Kind, readers ...Reader) proxy.Handler {
 		if stop == nil {
 			return forward(ctx, raw)
 		}
+		stop.caller = proxy.CallerOf(ctx)
 		ctx, cancel := context.WithCancel(ctx)
 		defer cancel()
 		t.enter(ctx, stop)
@@ -84,8 +91,8 @@ func (t *Table) enter(ctx context.Context, stop *Stop) {
 	defer t.mu.Unlock()
 	t.inFlight[stop] = struct{}{}
 	if stop.Kind == OfSandbox {
-		maps.DeleteFunc(t.sandboxes, func(_ string, asked time.Time) bool { return time.Since(asked) > sandboxMemory })
-		t.sandboxes[stop.ID] = stop.Asked
+		maps.DeleteFunc(t.sandboxes, func(_ sandboxStop, asked time.Time) bool { return time.Since(asked) > sandboxMemory })
+		t.sandboxes[sandboxStop{stop.caller, stop.ID}] = stop.Asked
 	}
 }
 
@@ -115,13 +122,13 @@ func (t *Table) InFlight() []*Stop {
 	return slices.SortedFunc(maps.Keys(t.inFlight), func(a, b *Stop) int { return a.Asked.Compare(b.Asked) })
 }
 
-// SandboxAsked reports whether a sandbox has been asked to stop. Then its whole pod
-// is going: kubelet does not send that call to restart a container.
-func (t *Table) SandboxAsked(id string) bool {
+// SandboxAsked reports whether the caller of a stop has lately asked that a sandbox stop.
+// Then the whole pod is going: kubelet does not send that call to restart a container. What
+// another caller has asked, such as an operator, tells nothing of what kubelet means to do.
+func (t *Table) SandboxAsked(by *Stop, id string) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	_, asked := t.sandboxes[id]
-	return asked
+	return time.Since(t.sandboxes[sandboxStop{by.caller, id}]) <= sandboxMemory
 }
 
 // Shorten lowers the grace period of a container's stops, as a second StopContainer
@@ -131,7 +138,7 @@ func (t *Table) Shorten(containerID string, grace time.Duration) {
 	defer t.mu.Unlock()
 	for stop := range t.inFlight {
 		if stop.ID == containerID {
-			stop.grace.Store(int64(min(stop.Grace(), grace)))
+			stop.shorten(grace)
 		}
 	}
 }

@@ -95,18 +95,21 @@ func TestWhatIsNoStopIsOnlyForwarded(t *testing.T) {
 	}
 }
 
-func TestASandboxThatWasAskedToStopIsRememberedForAWhile(t *testing.T) {
+func TestASandboxsStopCountsForItsCallerAndForAWhile(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		table := NewTable(nil)
-		stop := func(id string) {
-			table.Handler(OfSandbox)(t.Context(), encode(t, &runtimeapi.StopPodSandboxRequest{PodSandboxId: id}),
-				func(context.Context, []byte) proxy.Reply { return proxy.Reply{Err: errors.New("stuck")} })
+		kubelet, operator := proxy.Upstreams{}.TagConn(t.Context(), nil), proxy.Upstreams{}.TagConn(t.Context(), nil)
+		table.Handler(OfSandbox)(operator, encode(t, &runtimeapi.StopPodSandboxRequest{PodSandboxId: "pod"}),
+			func(context.Context, []byte) proxy.Reply { return proxy.Reply{Err: errors.New("stuck")} })
+		asked := func(caller context.Context) bool {
+			return table.SandboxAsked(&Stop{caller: proxy.CallerOf(caller)}, "pod")
 		}
-		stop("old")
+		if !asked(operator) || asked(kubelet) {
+			t.Error("want it to count for the operator alone")
+		}
 		time.Sleep(2 * sandboxMemory)
-		stop("new")
-		if table.SandboxAsked("old") || !table.SandboxAsked("new") {
-			t.Errorf("got %v", table.sandboxes)
+		if asked(operator) {
+			t.Error("it counts for good")
 		}
 	})
 }

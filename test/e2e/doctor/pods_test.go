@@ -196,11 +196,12 @@ func TestANodeWhereNoProbeStarts(t *testing.T) {
 		time.Sleep(time.Second)
 	}
 	guard.AwaitHealth(t, "stuck", 1, "every probe errors in")
+	unmount()
 	r := doctor(t, "--state-dir", guard.StateDir, "--no-trials")
 	if found := r.of("probes"); len(found) != len(pods) || !strings.Contains(found[0].Message, "no space left on device") {
 		t.Errorf("got %+v", found)
 	}
-	if unmount(); probeAll(guard.Client) != len(pods) {
+	if probeAll(guard.Client) != len(pods) {
 		t.Error("a probe still fails")
 	}
 	guard.AwaitHealth(t, "stuck", 0, "")

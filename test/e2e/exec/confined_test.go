@@ -105,16 +105,17 @@ func TestGVisor(t *testing.T) {
 	if r := suite.Exec(ctx, guard.Client, c.ID, 10, "sh", "-c", "[ ! -e /dev/criguard-runner ] && dmesg"); !r.Passed() || !strings.Contains(string(r.Reply.GetStdout()), "gVisor") {
 		t.Fatal(r)
 	}
-	// The runtime keeps the deadline. Under the shim for runc it cannot kill in the sandbox, and answers when the command ends.
-	overrun := fmt.Sprint("exec sleep ", 3*suite.Timeout().Seconds())
+	// Under the shim for runc the runtime cannot kill in the sandbox, and answers when the command ends.
+	overrun := fmt.Sprint("sleep ", 3*suite.Timeout().Seconds(), "; true")
 	send := func(via *node.Client) suite.Result { return suite.Probe{Script: overrun}.Run(ctx, via, c) }
 	direct, guarded := send(suite.Node.Direct), send(guard.Client)
 	t.Logf("direct: %s\nguarded: %s", direct, guarded)
-	if status.Code(direct.Err) != codes.DeadlineExceeded {
-		t.Error("want a timeout directly")
+	if status.Code(direct.Err) != codes.DeadlineExceeded || direct.Answered.Sub(direct.Sent) < 3*suite.Timeout() {
+		t.Error("want a late timeout directly")
 	}
-	if guarded.WantTimeout(t, timeouts.RanTooLong); guarded.Answered.Sub(guarded.Sent) > direct.Answered.Sub(direct.Sent)+node.Scale(time.Second) {
-		t.Error("the answer came later than directly")
+	wantUnseenTimeout(t, guarded)
+	if r := suite.Exec(ctx, guard.Client, c.ID, int64(suite.Timeout().Seconds()), "sh", "-c", "sleep 5 & echo up"); !r.Passed() || string(r.Reply.GetStdout()) != "up\n" {
+		t.Errorf("a command whose child holds its output: %s", r)
 	}
 
 	usage := func(via *node.Client) (workingSet, cpu float64) {

@@ -95,3 +95,11 @@ func (d *doomed) block(t *testing.T) (mend func()) {
 	suite.Must(t, errors.Join(os.Mkdir(dir, 0o755), os.WriteFile(dir+"/cgroup.procs", []byte(strconv.Itoa(d.init)), 0), node.FreezeGroup(dir, true, true)))
 	return mendLater(t, func() { _ = node.FreezeGroup(dir, true, false) })
 }
+
+// nest moves PID 1 into a child of its container's cgroup, as an app can under cgroup_writable.
+func (d *doomed) nest(t *testing.T) {
+	t.Helper()
+	dir, _, err := (&node.Container{Init: d.init}).Cgroup("pids")
+	child := filepath.Join(dir, "child")
+	suite.Must(t, errors.Join(err, os.Mkdir(child, 0o755), os.WriteFile(child+"/cgroup.procs", []byte(strconv.Itoa(d.init)), 0)))
+}

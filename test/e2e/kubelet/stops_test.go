@@ -4,6 +4,7 @@ package kubelet_test
 
 import (
 	"errors"
+	"fmt"
 	"os"
 	"regexp"
 	"slices"
@@ -36,6 +37,8 @@ type stopsNode struct {
 
 func TestStops(t *testing.T) {
 	control := startCluster(t)
+	// Before 2.3 containerd waits for a stuck shim for as long as kubelet does.
+	config := fmt.Sprintf("exec: {startAllowance: %s}", node.Scale(4*time.Second))
 	run := func(name string, start func(*testing.T) stopsNode) {
 		t.Run(name, func(t *testing.T) {
 			n := start(t)
@@ -58,14 +61,14 @@ func TestStops(t *testing.T) {
 	}
 	run("with the pod watch", func(t *testing.T) stopsNode {
 		t.Helper()
-		return stopsNode{guard: suite.Operate(t, "exec: {startAllowance: 2s}", "--kubeconfig", control.NodeKubeconfig()), watched: true}
+		return stopsNode{guard: suite.Operate(t, config, "--kubeconfig", control.NodeKubeconfig()), watched: true}
 	})
 	if !suite.Long() {
 		return
 	}
 	run("with no pod watch", func(t *testing.T) stopsNode {
 		t.Helper()
-		return stopsNode{guard: suite.Operate(t, "exec: {startAllowance: 2s}")}
+		return stopsNode{guard: suite.Operate(t, config)}
 	})
 	run("directly", func(*testing.T) stopsNode { return stopsNode{} })
 }
@@ -116,6 +119,7 @@ func (n stopsNode) lostPodGoes(t *testing.T) {
 		t.Skip("the report is containerd's")
 	}
 	d := n.readyPod(t)
+	d.nest(t)
 	d.loseState(t)
 	if n.guard == nil {
 		d.wantTerminating(t, d.delete(t))

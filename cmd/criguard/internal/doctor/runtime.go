@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
@@ -57,7 +58,16 @@ func (e *exam) locateRuntime(ctx context.Context) (string, error) {
 	if status, _ := e.daemon(); status.GetRuntime().GetSocket() != "" {
 		return status.GetRuntime().GetSocket(), nil
 	}
-	return cri.NewLocator(cri.WellKnownSockets(), e.ownSocket()).Locate(ctx)
+	if k, err := e.kubelet(); err == nil && k.RuntimeEndpoint != "" {
+		// One that does not exist may be kubelet's default, which a flag that cannot be seen has overridden.
+		socket, _ := cri.SocketPath(k.RuntimeEndpoint)
+		if _, err := os.Stat(socket); err == nil && cri.NotSelf(socket, e.ownSocket()) == nil {
+			return socket, nil
+		}
+	}
+	// MicroK8s has its kubelet built in, and tells no settings.
+	candidates := append(cri.WellKnownSockets(), "/run/k0s/containerd.sock", "/var/snap/microk8s/common/run/containerd.sock")
+	return cri.NewLocator(candidates, e.ownSocket()).Locate(ctx)
 }
 
 func (e *exam) ownSocket() string {

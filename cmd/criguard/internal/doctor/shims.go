@@ -15,7 +15,7 @@ import (
 	"github.com/criguard/criguard/runtime/index"
 )
 
-const fixShims = "Send a stopped shim or conmon SIGCONT. For one that runs, look for a hung mount or a process in state D. With criguard in mode enforce, deleting the pod gets rid of its shim."
+const fixShims = "Send a stopped shim or conmon SIGCONT. For one that runs, look for a hung mount or a process in state D. With criguard in mode enforce, deleting the pod gets rid of its shim, if that is the one for runc."
 
 func (e *exam) checkShims(ctx context.Context, w *workloads) []Finding {
 	// The pods are asked at once, so that a stuck one takes none of the others' time. A stuck

@@ -38,8 +38,9 @@ var errCannotFinish = status.Error(codes.DeadlineExceeded, "criguard: the stop c
 // call is one try at a stop.
 type call struct {
 	*stops.Stop
-	// failed is set once the runtime has failed the call.
-	failed atomic.Bool
+	// failed is set once the runtime has failed the call. refused is set before it, if the
+	// error has no code, like those of the OCI runtime.
+	failed, refused atomic.Bool
 	// left is closed when the try is over or the caller has gone.
 	left <-chan struct{}
 	// watch is nil until one has taken the call up.
@@ -53,6 +54,11 @@ func (c *call) decide(o outcome) {
 	case c.outcome <- o:
 	default:
 	}
+}
+
+func (c *call) noteFailure(err error) {
+	c.refused.Store(status.Code(err) == codes.Unknown)
+	c.failed.Store(true)
 }
 
 func (c *call) over() bool {
@@ -74,10 +80,17 @@ func (f *Finisher) StopContainer(ctx context.Context, stop *stops.Stop, forward 
 // StopPodSandbox is a [stops.Reader]. It is all that kubelet sends for a pod in which no container is listed as running.
 func (f *Finisher) StopPodSandbox(ctx context.Context, stop *stops.Stop, forward proxy.Forward) proxy.Reply {
 	// The containers keep their network for their grace period.
-	if err := f.endUnlistedPod(ctx, stop.ID); err != nil {
+	if err := f.endUnlistedPod(ctx, stop.ID, hasExited); err != nil {
 		return proxy.Reply{Err: err}
 	}
-	return f.seeThrough(ctx, stop, forward)
+	reply := f.seeThrough(ctx, stop, forward)
+	if reply.Err != nil {
+		return reply
+	}
+	if err := f.endUnlistedPod(ctx, stop.ID, mayRun); err != nil {
+		return proxy.Reply{Err: err}
+	}
+	return reply
 }
 
 func (f *Finisher) seeThrough(ctx context.Context, stop *stops.Stop, forward proxy.Forward) proxy.Reply {
@@ -124,12 +137,12 @@ func (f *Finisher) try(ctx context.Context, stop *stops.Stop, forward proxy.Forw
 	case <-time.After(watchAfter):
 	case <-f.whenFrozen(ctx, stop):
 	}
-	// The errors of the OCI runtime have no code. The others are not about the container.
 	if clock.IsClosed(replied) {
+		// So soon, an error with a code is not about the container.
 		if status.Code(reply.Err) != codes.Unknown {
 			return reply, passOn
 		}
-		c.failed.Store(true)
+		c.noteFailure(reply.Err)
 	}
 	f.background.Go(ctx, func(ctx context.Context) { f.enlist(ctx, c) })
 
@@ -145,7 +158,7 @@ func (f *Finisher) try(ctx context.Context, stop *stops.Stop, forward proxy.Forw
 	if reply.Err == nil {
 		return reply, passOn
 	}
-	c.failed.Store(true)
+	c.noteFailure(reply.Err)
 	c.watch.Load().wake()
 	select {
 	case o := <-c.outcome:

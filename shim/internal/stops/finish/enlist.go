@@ -32,6 +32,10 @@ type stop struct {
 // what the others have left of the pod's grace period, and a silent shim has used it all up.
 func (s *stop) grace() time.Duration {
 	grace := s.Grace()
+	if s.waitedOut {
+		// No more is left of the caller's time.
+		return min(grace, longestHold-overtime)
+	}
 	if s.cause == SilentShim {
 		for _, earlier := range s.follows {
 			grace = max(grace, earlier.Grace())

@@ -42,12 +42,16 @@ type node struct {
 	// killHangs is set if runc kill does. killFails is what it answers instead, or nil.
 	killHangs bool
 	killFails error
+	// triedSignal is set if an earlier stop has used up the runtime's one try at the stop signal.
+	triedSignal bool
 	// deleteFails keeps dead containers listed as running.
 	deleteFails bool
 	// deleted is what the pod watch says.
 	deleted bool
 	// frozen keeps the pod's processes from acting on any signal.
 	frozen, checkpointing bool
+	// listLags has the runtime report each stop as done, though it lists the container as running.
+	listLags bool
 	// isCRIO is set if the runtime is not containerd.
 	isCRIO bool
 	// pause is the sandbox's own container.

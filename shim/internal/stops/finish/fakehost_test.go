@@ -3,6 +3,9 @@ package finish
 import (
 	"context"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/pods"
@@ -44,7 +47,14 @@ func (n *node) Remains(_ context.Context, c index.Container) *index.Container {
 	return &c
 }
 
-func (n *node) CheckSignal(context.Context, *index.Container) error { return n.killFails }
+// CheckSignal passes where a real signal is refused, as under AppArmor.
+func (n *node) CheckSignal(context.Context, *index.Container) (err error) {
+	n.locked(func() { err = n.killFails })
+	if status.Code(err) == codes.Unknown {
+		return nil
+	}
+	return err
+}
 
 func (n *node) Alive(c *index.Container) (alive bool) {
 	n.locked(func() { alive = !n.byID(c.ID).dead })

@@ -87,21 +87,28 @@ func (n *node) forwardStopPod(ctx context.Context, _ []byte) proxy.Reply {
 
 func (n *node) stopContainer(ctx context.Context, id string, grace time.Duration) error {
 	exited := func() bool { return n.hasExited(id) }
-	if err := n.reachShim(ctx); err != nil || n.until(ctx, 0, exited) {
+	if err := n.reachShim(ctx); err != nil || n.listLags || n.until(ctx, 0, exited) {
 		return err
 	}
-	if status.Code(n.killFails) == codes.Unknown {
-		return n.killFails
+	killFails := func() (err error) {
+		n.locked(func() { err = n.killFails })
+		return err
+	}
+	if status.Code(killFails()) == codes.Unknown {
+		if n.triedSignal {
+			n.until(ctx, grace+tick/2, exited)
+		}
+		return killFails()
 	}
 	if grace > 0 && n.is(&n.killHangs) {
 		n.until(ctx, forever, func() bool { return false })
 	} else if grace > 0 {
-		if n.killFails == nil {
+		if killFails() == nil {
 			n.locked(func() { n.signal("containerd", id) })
 		}
 		n.until(ctx, grace, exited)
 	}
-	if n.until(ctx, forever, n.answers) && ctx.Err() == nil && n.killFails == nil {
+	if n.until(ctx, forever, n.answers) && ctx.Err() == nil && killFails() == nil {
 		n.locked(func() { n.kill("containerd", id) })
 	}
 	n.until(ctx, forever, exited)

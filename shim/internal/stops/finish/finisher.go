@@ -81,8 +81,8 @@ type Finisher struct {
 	mu sync.Mutex
 	// watches are by the sandbox's id.
 	watches map[string]*watch
-	// ending has a channel for each unlisted container in its grace period. It and stalls are by the container's id.
-	ending map[string]chan struct{}
+	// ending has the unlisted containers that are in their grace period. It and stalls are by the container's id.
+	ending map[string]*ending
 	stalls map[string]Stall
 	latest []Act
 	counts map[Kind]uint64
@@ -94,7 +94,7 @@ func New(opts Options) *Finisher {
 		opts:       opts,
 		background: proxy.NewBackground(),
 		watches:    map[string]*watch{},
-		ending:     map[string]chan struct{}{},
+		ending:     map[string]*ending{},
 		stalls:     map[string]Stall{},
 		counts:     map[Kind]uint64{},
 	}

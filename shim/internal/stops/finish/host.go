@@ -5,6 +5,8 @@ import (
 	"errors"
 	"fmt"
 
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
 	"github.com/criguard/criguard/runtime/containerd"
 	"github.com/criguard/criguard/runtime/crio"
 	"github.com/criguard/criguard/runtime/index"
@@ -21,6 +23,7 @@ type Runtime interface {
 // Host is the [Node] that criguard runs on.
 type Host struct {
 	Runtime   Runtime
+	CRI       runtimeapi.RuntimeServiceClient
 	Inspector *containerd.Inspector
 	Index     *index.Index
 }
@@ -36,7 +39,7 @@ func (h Host) FindShim(podID string, c *index.Container) (Shim, error) {
 	case h.IsContainerd():
 		return h.Inspector.Shim(podID, c)
 	case h.Runtime.Name() == crio.RuntimeName && (c.Host != nil || c.ID == podID):
-		return noShim{}, nil
+		return noShim{h.CRI}, nil
 	default:
 		return nil, process.ErrUnseen
 	}
@@ -64,7 +67,7 @@ func (h Host) Remains(ctx context.Context, c index.Container) *index.Container {
 
 // CheckSignal fails as the runtime would if it sent the container a signal.
 func (h Host) CheckSignal(ctx context.Context, c *index.Container) error {
-	if !h.IsContainerd() || c.Host == nil {
+	if c.Host == nil {
 		return nil
 	}
 	err := h.Inspector.CheckSignal(ctx, c.ID)
@@ -96,9 +99,9 @@ func (Host) Kill(ctx context.Context, c *index.Container) error {
 	return kernel.Kill(ctx, c)
 }
 
-// PodFrozen reports whether the cgroup of a container's pod is.
+// PodFrozen reports whether the cgroup of a container's pod is, other than for a checkpoint.
 func (Host) PodFrozen(c *index.Container) bool {
-	return c.Host != nil && c.Host.PodFreezer.Frozen()
+	return c.Host != nil && c.Host.PodFreezer.Frozen() && !kernel.Traced(c)
 }
 
 // ThawPod thaws that cgroup.
@@ -142,13 +145,18 @@ func isZombie(pid int) bool {
 	return p.State == "Z"
 }
 
-// noShim stands for conmon, without whose help CRI-O stops a container. It always answers.
-type noShim struct{}
+// noShim stands for conmon, without whose help CRI-O stops a container. It answers when CRI-O does.
+type noShim struct {
+	runtime runtimeapi.RuntimeServiceClient
+}
 
 var errNoShim = errors.New("the runtime has no shims")
 
+func (s noShim) Ping(ctx context.Context) {
+	_, _ = s.runtime.Version(ctx, &runtimeapi.VersionRequest{})
+}
+
 func (noShim) PID() int                                          { return 0 }
-func (noShim) Ping(context.Context)                              {}
 func (noShim) CouldAnswer(context.Context) bool                  { return false }
 func (noShim) IgnoresState(context.Context) bool                 { return false }
 func (noShim) AnswersFor(context.Context, *index.Container) bool { return true }

@@ -56,8 +56,16 @@ func (f *Finisher) hasEnded(ctx context.Context, c *index.Container) bool {
 	return err == nil && !slices.ContainsFunc(listed, mayRun)
 }
 
+func hasStarted(c *runtimeapi.Container) bool {
+	return c.GetState() != runtimeapi.ContainerState_CONTAINER_CREATED
+}
+
+func hasExited(c *runtimeapi.Container) bool {
+	return c.GetState() == runtimeapi.ContainerState_CONTAINER_EXITED
+}
+
 func mayRun(c *runtimeapi.Container) bool {
-	return c.GetState() != runtimeapi.ContainerState_CONTAINER_EXITED && c.GetState() != runtimeapi.ContainerState_CONTAINER_CREATED
+	return hasStarted(c) && !hasExited(c)
 }
 
 // memberOf has enough of a listed container to tell its mode by.

@@ -29,7 +29,8 @@ func (w *watch) answered(ctx context.Context, prompt bool) {
 	for _, s := range w.stops {
 		s.silence, s.heard = 0, true
 		s.sawSilence = s.sawSilence || !prompt
-		if prompt && s.cause == runtimes && s.graceFrom.IsZero() {
+		s.failureChecked = s.failed.Load()
+		if prompt && s.cause == runtimes && (s.graceFrom.IsZero() || s.failureChecked) {
 			w.checkSignal(ctx, s)
 		}
 	}
@@ -37,21 +38,25 @@ func (w *watch) answered(ctx context.Context, prompt bool) {
 
 // checkSignal finds out whether the runtime has got its signal through to a container.
 func (w *watch) checkSignal(ctx context.Context, s *stop) {
-	if s.Kind == stops.OfSandbox && !w.opts.Node.IsContainerd() {
-		// CRI-O gives a sandbox's containers a grace period that is not in the call.
+	if !w.opts.Node.IsContainerd() {
+		// CRI-O tells nothing of its signal. It gives a sandbox's containers a grace period that is not in the call.
+		if s.Kind == stops.OfContainer && !s.failureChecked && !w.opts.Control.Checkpointing() {
+			s.graceFrom = time.Now()
+		}
 		return
 	}
 	if s.Kind == stops.OfContainer && !w.shim.AnswersFor(ctx, s.target) {
 		return
 	}
-	failed := s.failed.Load()
-	// containerd takes NotFound to mean that the container is about to exit, and waits.
+	refused := s.failureChecked && s.refused.Load() && !s.sawSilence
 	code := status.Code(w.opts.Node.CheckSignal(ctx, s.target))
-	unreachable := code == codes.NotFound || code == codes.Unknown && failed
+	// containerd takes NotFound to mean that the container is about to exit, and waits.
+	unreachable := refused || code == codes.NotFound
 	switch {
 	case unreachable && len(s.running) == 0 && w.opts.Node.Alive(s.target):
-		s.cause = Unreachable
-	case !failed:
+		// containerd tries a container's stop signal only once, so even a stop that it has waited out may have had none.
+		s.cause, s.waitedOut, s.graceFrom = Unreachable, !s.graceFrom.IsZero(), time.Time{}
+	case !s.failureChecked && code != codes.DeadlineExceeded:
 		s.graceFrom = time.Now()
 	}
 }
@@ -59,7 +64,7 @@ func (w *watch) checkSignal(ctx context.Context, s *stop) {
 // advanceAnswering also goes on with a stop that was taken over while the shim was silent.
 func (w *watch) advanceAnswering(ctx context.Context) {
 	for _, s := range w.stops {
-		if s.cause == runtimes && !s.graceFrom.IsZero() && time.Since(s.graceFrom)-overtime >= s.Grace() {
+		if s.cause == runtimes && !s.graceFrom.IsZero() && s.PastGrace(s.graceFrom) >= overtime {
 			s.cause = Overdue
 		}
 	}

@@ -55,6 +55,26 @@ func TestEndingsOfAStopThatTheShimAnswers(t *testing.T) {
 			events: "criguard signals app at 1, criguard kills app at 31, app gets OK at 31, criguard kills pod at 32, the pod gets OK at 32",
 			acts:   "enforce:signal enforce:kill_container enforce:kill_container",
 		},
+		"runc fails only at the kill, as the signal was tried before": {
+			arrange: func(n *node) {
+				n.killFails, n.triedSignal = errRefused, true
+			},
+			events: "criguard signals app at 32, criguard kills app at 62, app gets OK at 62", acts: "enforce:signal enforce:kill_container",
+		},
+		"a preempted stop keeps its last 2 s": {
+			arrange: func(n *node) {
+				time.AfterFunc(14900*time.Millisecond, func() { n.table.Shorten("app", 2*time.Second) })
+				n.after(16900*time.Millisecond, func() { n.kill("the second stop", "app") })
+			},
+			events: "containerd signals app at 0, the second stop kills app at 16, app gets OK at 16",
+		},
+		"CRI-O is late with the signal, for a checkpoint": {
+			arrange: func(n *node) {
+				n.isCRIO, n.killHangs, n.checkpointing = true, true, true
+				n.after(50500*time.Millisecond, func() { n.checkpointing = false })
+			},
+			events: "criguard kills app at 91, app gets DeadlineExceeded at 150", acts: "enforce:kill_container",
+		},
 		"runc has lost it, in mode audit": {
 			arrange: func(n *node) { n.killFails, n.containers["app"].mode = errLost, config.Audit },
 			events:  "app gets DeadlineExceeded at 150", acts: "audit:signal audit:kill_container",

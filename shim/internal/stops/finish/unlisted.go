@@ -18,8 +18,9 @@ import (
 
 // When a shim dies, containerd 2.0 to 2.3.4 list its containers as exited and leave them
 // running. kubelet would start a second copy of the app beside the first. This file ends
-// such a container when it is stopped or replaced. If the runtime cannot be asked about
-// one, the call goes on as it would without criguard.
+// such a container when it is stopped or replaced. Their list can lag: they report a stop
+// as done, and list the container as running for a while yet. If the runtime cannot be
+// asked about a container, the call goes on as it would without criguard.
 
 const (
 	podUIDLabel = "io.kubernetes.pod.uid"
@@ -27,7 +28,7 @@ const (
 	exitPoll = 100 * time.Millisecond
 )
 
-// unlisted is a container that has processes, though the runtime lists it as exited.
+// unlisted is a container that has processes, though the runtime says that it has stopped.
 type unlisted struct {
 	*index.Container
 	grace time.Duration
@@ -45,7 +46,7 @@ func (f *Finisher) CreateContainer(ctx context.Context, raw []byte, forward prox
 		filter = &runtimeapi.ContainerFilter{LabelSelector: map[string]string{podUIDLabel: uid}}
 	}
 	name := request.GetConfig().GetMetadata().GetName()
-	replaced := slices.DeleteFunc(f.findUnlisted(ctx, filter), func(u unlisted) bool { return u.Name != name })
+	replaced := slices.DeleteFunc(f.findUnlisted(ctx, filter, hasExited), func(u unlisted) bool { return u.Name != name })
 	if err := f.end(ctx, replaced); err != nil {
 		return proxy.Reply{Err: err}
 	}
@@ -54,7 +55,7 @@ func (f *Finisher) CreateContainer(ctx context.Context, raw []byte, forward prox
 
 // endUnlistedContainer follows a StopContainer that the runtime says is done.
 func (f *Finisher) endUnlistedContainer(ctx context.Context, stop *stops.Stop) error {
-	found := f.findUnlisted(ctx, &runtimeapi.ContainerFilter{Id: stop.ID})
+	found := f.findUnlisted(ctx, &runtimeapi.ContainerFilter{Id: stop.ID}, hasStarted)
 	for i := range found {
 		found[i].grace = stop.Grace()
 	}
@@ -62,11 +63,11 @@ func (f *Finisher) endUnlistedContainer(ctx context.Context, stop *stops.Stop) e
 }
 
 // endUnlistedPod ends the pause container last, as the others may be in its PID namespace.
-func (f *Finisher) endUnlistedPod(ctx context.Context, podID string) error {
+func (f *Finisher) endUnlistedPod(ctx context.Context, podID string, stopped func(*runtimeapi.Container) bool) error {
 	if !f.opts.Node.IsContainerd() {
 		return nil
 	}
-	found := f.findUnlisted(ctx, &runtimeapi.ContainerFilter{PodSandboxId: podID})
+	found := f.findUnlisted(ctx, &runtimeapi.ContainerFilter{PodSandboxId: podID}, stopped)
 	if err := f.end(ctx, found); err != nil {
 		return err
 	}
@@ -75,21 +76,27 @@ func (f *Finisher) endUnlistedPod(ctx context.Context, podID string) error {
 		return nil //nolint:nilerr // the runtime will say what is wrong
 	}
 	remains := f.opts.Node.Remains(ctx, pause)
-	spared := slices.ContainsFunc(found, func(u unlisted) bool { return f.opts.Control.Mode(u.Container) != config.Enforce })
-	if remains == nil || spared {
+	if remains == nil {
+		return nil
+	}
+	others := f.findUnlisted(ctx, &runtimeapi.ContainerFilter{PodSandboxId: podID}, hasStarted)
+	if slices.ContainsFunc(others, func(u unlisted) bool { return f.opts.Node.Alive(u.Container) }) {
 		return nil
 	}
 	return f.end(ctx, []unlisted{{Container: remains}})
 }
 
-func (f *Finisher) findUnlisted(ctx context.Context, filter *runtimeapi.ContainerFilter) []unlisted {
+// findUnlisted looks at the containers for which stopped is true.
+func (f *Finisher) findUnlisted(ctx context.Context, filter *runtimeapi.ContainerFilter, stopped func(*runtimeapi.Container) bool) []unlisted {
 	if !f.opts.Node.IsContainerd() {
 		return nil
 	}
-	filter.State = &runtimeapi.ContainerStateValue{State: runtimeapi.ContainerState_CONTAINER_EXITED}
-	exited, _ := f.containers(ctx, filter)
+	all, _ := f.containers(ctx, filter)
 	var found []unlisted
-	for _, listed := range exited {
+	for _, listed := range all {
+		if !stopped(listed) {
+			continue
+		}
 		c := f.opts.Node.Remains(ctx, *memberOf(index.Pod{}, listed.GetPodSandboxId(), listed))
 		if c == nil {
 			continue
@@ -124,56 +131,75 @@ func (u unlisted) firstAction() Action {
 	return KillContainer
 }
 
-// beginEnd ends a container in the background, once however many calls wait for that.
+// ending is the grace period of an unlisted container.
+type ending struct {
+	// deadline is under the Finisher's lock.
+	deadline time.Time
+	over     chan struct{}
+}
+
+// beginEnd ends a container in the background, once however many calls wait for that. As
+// with the runtime, a later call can shorten the grace period.
 func (f *Finisher) beginEnd(ctx context.Context, u unlisted) <-chan struct{} {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if ended := f.ending[u.ID]; ended != nil {
-		return ended
+	deadline := time.Now().Add(u.grace)
+	if e := f.ending[u.ID]; e != nil {
+		if deadline.Before(e.deadline) {
+			e.deadline = deadline
+		}
+		return e.over
 	}
-	ended := make(chan struct{})
+	e := &ending{deadline: deadline, over: make(chan struct{})}
 	if _, killed := f.stalls[u.ID]; killed {
-		close(ended)
-		return ended
+		close(e.over)
+		return e.over
 	}
-	f.ending[u.ID] = ended
+	f.ending[u.ID] = e
 	f.background.Go(ctx, func(ctx context.Context) {
 		defer func() {
 			f.mu.Lock()
 			defer f.mu.Unlock()
 			delete(f.ending, u.ID)
-			close(ended)
+			close(e.over)
 		}()
-		if err := f.stopUnlisted(ctx, u); err != nil {
-			f.opts.Log.Error("cannot end a container that the runtime lists as exited", zap.String("containerID", u.ID), zap.Error(err))
-		}
+		f.stopUnlisted(ctx, u, e)
 	})
-	return ended
+	return e.over
 }
 
-func (f *Finisher) stopUnlisted(ctx context.Context, u unlisted) error {
+func (f *Finisher) stopUnlisted(ctx context.Context, u unlisted, e *ending) {
 	goesOn := func() bool {
-		return f.opts.Node.Alive(u.Container) && f.opts.Control.Mode(u.Container) == config.Enforce
+		return ctx.Err() == nil && f.opts.Node.Alive(u.Container) && f.opts.Control.Mode(u.Container) == config.Enforce
 	}
+	act := func(action Action) {
+		if err := f.act(ctx, Kind{config.Enforce, action, Unlisted}, u.Container, 0); err != nil {
+			f.opts.Log.Error("cannot signal a container that the runtime lists as exited", zap.String("containerID", u.ID), zap.Error(err))
+		}
+	}
+	// One that cannot be given its signal is killed all the same, or two copies would run.
 	if u.grace > 0 && goesOn() {
-		if err := f.act(ctx, Kind{config.Enforce, Signal, Unlisted}, u.Container, 0); err != nil {
-			return err
-		}
-		for began := time.Now(); time.Since(began) < u.grace && goesOn(); {
-			if !clock.Sleep(ctx, exitPoll) {
-				return ctx.Err()
-			}
-		}
+		act(Signal)
+	}
+	for f.inGrace(u, e) && goesOn() {
+		clock.Sleep(ctx, exitPoll)
 	}
 	if !goesOn() {
-		return nil
+		return
 	}
-	if err := f.act(ctx, Kind{config.Enforce, KillContainer, Unlisted}, u.Container, 0); err != nil {
-		return err
-	}
+	act(KillContainer)
 	// What outlives SIGKILL runs none of its own code again, so its successor may start.
 	if f.opts.Node.Alive(u.Container) {
 		f.reportStall(u.Container, f.opts.Node.Obstacle(u.Container))
 	}
-	return nil
+}
+
+// inGrace also heeds a deletion that asks for less than the pod's own grace period.
+func (f *Finisher) inGrace(u unlisted, e *ending) bool {
+	if pod := f.opts.Pods.Pod(u.Pod); pod.Deleted() && time.Since(pod.GraceEnds) > overtime {
+		return false
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return time.Now().Before(e.deadline)
 }

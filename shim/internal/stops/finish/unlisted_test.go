@@ -2,6 +2,7 @@ package finish
 
 import (
 	"context"
+	"errors"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -29,6 +30,21 @@ func TestEndingsOfAContainerThatIsNotListed(t *testing.T) {
 			play:   func(ctx context.Context, n *node) { n.stop(ctx, "app", 5) },
 			events: "criguard signals app at 0, criguard kills app at 5, app gets OK at 5", acts: "enforce:signal enforce:kill_container",
 		},
+		"it is stopped, and still listed as running": {
+			play: func(ctx context.Context, n *node) {
+				n.listLags, n.containers["app"].exited = true, false
+				n.stop(ctx, "app", 5)
+			},
+			events: "criguard signals app at 0, criguard kills app at 5, app gets OK at 5", acts: "enforce:signal enforce:kill_container",
+		},
+		"its sandbox is stopped, and it is still listed as running": {
+			play: func(ctx context.Context, n *node) {
+				n.listLags, n.containers["other"].dead = true, true
+				*n.containers["app"] = container{mode: config.Enforce, obeys: true}
+				n.stopPod(ctx)
+			},
+			events: "criguard signals app at 0, criguard kills pod at 0, the pod gets OK at 0", acts: "enforce:signal enforce:kill_container",
+		},
 		"it is replaced, and obeys": {
 			play: func(ctx context.Context, n *node) {
 				n.containers["app"].obeys = true
@@ -44,6 +60,27 @@ func TestEndingsOfAContainerThatIsNotListed(t *testing.T) {
 			},
 			events: "criguard signals app at 0, criguard kills app at 200, its successor gets OK at 200, its successor gets OK at 200",
 			acts:   "enforce:signal enforce:kill_container", stalls: "app: state D",
+		},
+		"it is replaced, and cannot be signalled": {
+			play: func(ctx context.Context, n *node) {
+				n.signalErr = errors.New("unknown")
+				n.replace(ctx, "app")
+			},
+			events: "criguard kills app at 200, its successor gets OK at 200", acts: "enforce:kill_container",
+		},
+		"an operator shortens its grace period": {
+			play: func(ctx context.Context, n *node) {
+				time.AfterFunc(10050*time.Millisecond, func() { n.stop(ctx, "app", 0) })
+				n.replace(ctx, "app")
+			},
+			events: "criguard signals app at 0, criguard kills app at 10, app gets OK at 10, its successor gets OK at 10", acts: "enforce:signal enforce:kill_container",
+		},
+		"its pod is deleted with no grace": {
+			play: func(ctx context.Context, n *node) {
+				n.deleted = true
+				n.replace(ctx, "app")
+			},
+			events: "criguard signals app at 0, criguard kills app at 10, its successor gets OK at 10", acts: "enforce:signal enforce:kill_container",
 		},
 		"the bypass comes on": {
 			play: func(ctx context.Context, n *node) {

@@ -19,12 +19,14 @@ type progress struct {
 	// silence is that since the stop arrived or the shim last answered. sawSilence stays set after an answer.
 	silence    time.Duration
 	sawSilence bool
-	// heard is set once the shim has answered a ping since the stop arrived.
-	heard bool
+	// heard is set once the shim has answered a ping since the stop arrived, and failureChecked once it has since the stop failed.
+	heard, failureChecked bool
 	// graceFrom is zero until the container is known to have had its stop signal, from whomever.
 	graceFrom time.Time
 	// cause says why criguard has taken the stop over, if it has.
 	cause Cause
+	// waitedOut is set if the runtime had used up the grace period by then.
+	waitedOut bool
 	// done is set at doneAt, once the container has no processes to wait for.
 	done   bool
 	doneAt time.Time

@@ -174,7 +174,7 @@ func (w *watch) prune() {
 		case s.sawSilence:
 			return repeat, true
 		default:
-			return passOn, s.heard
+			return passOn, s.failureChecked
 		}
 	})
 }
@@ -259,5 +259,6 @@ func (w *watch) take(ctx context.Context, s *stop, next step) error {
 
 // isGoing reports whether the whole pod is known to be, whichever stops are in flight.
 func (w *watch) isGoing() bool {
-	return w.opts.Table.SandboxAsked(w.podID) || w.opts.Pods.Pod(w.pod).Deleted()
+	sandboxAsked := slices.ContainsFunc(w.stops, func(s *stop) bool { return w.opts.Table.SandboxAsked(s.Stop, w.podID) })
+	return sandboxAsked || w.opts.Pods.Pod(w.pod).Deleted()
 }
