@@ -93,7 +93,7 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 	})
 	s.makeStops(client, inspector, own)
 	s.relist = relist.New(client, opts.Log)
-	s.residents = newResidents(s.runtime, s.control, s.problems)
+	s.residents = &residents{runtime: s.runtime, control: s.control, index: s.index, problems: s.problems}
 	s.health = health.New(health.Options{
 		Runtime:      client,
 		Settings:     s.control.health,
@@ -152,7 +152,7 @@ func (s *Shim) listenAdmin(ctx context.Context, opts Options, own string) *admin
 		Health:         s.health,
 		Control:        s.control,
 		Runtime:        s.runtime.status,
-		Resident:       s.residents.status,
+		Residents:      s.residents,
 		Index:          s.index,
 		Pods:           s.control.pods,
 		Probes:         s.probes,
@@ -179,20 +179,17 @@ func (s *Shim) handler(method string) proxy.Handler {
 	case method == runtimeapi.RuntimeService_ExecSync_FullMethodName:
 		return s.preemptor.Around(method, s.execs.Handle)
 	case method == runtimeapi.RuntimeService_StopContainer_FullMethodName:
-		return s.stops.Handler(stops.OfContainer, s.preemptor.Read, s.resumer.StopContainer, s.finisher.StopContainer)
+		return s.stops.Handler(stops.OfContainer, s.residents.leave, s.preemptor.Read, s.resumer.StopContainer, s.finisher.StopContainer)
 	case method == runtimeapi.RuntimeService_StopPodSandbox_FullMethodName:
 		return s.stops.Handler(stops.OfSandbox, s.resumer.StopPodSandbox, s.finisher.StopPodSandbox)
 	case method == runtimeapi.RuntimeService_CreateContainer_FullMethodName:
-		return proxy.Chain(s.finisher.CreateContainer, s.residents.handler(method))
+		return s.finisher.CreateContainer
 	case method == runtimeapi.RuntimeService_ContainerStatus_FullMethodName:
 		return s.relist.ContainerStatus
 	case method == runtimeapi.RuntimeService_PodSandboxStatus_FullMethodName:
 		return s.relist.PodSandboxStatus
 	case method == runtimeapi.RuntimeService_CheckpointContainer_FullMethodName || method == runtimeapi.RuntimeService_CheckpointPod_FullMethodName:
 		return s.checkpoint
-	}
-	if handler := s.residents.handler(method); handler != nil {
-		return handler
 	}
 	return s.preemptor.Around(method, s.stats.For(method))
 }

@@ -204,7 +204,8 @@ func (s *Shim) sweep(ctx context.Context) {
 		case <-time.After(sweepInterval):
 		}
 		s.control.followFile()
-		if s.residents.sweep(s.index.Has); s.control.bypass.Load() {
+		s.residents.sweep(ctx)
+		if s.control.bypass.Load() {
 			continue
 		}
 		listing, cancel := context.WithTimeout(ctx, time.Minute)

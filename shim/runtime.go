@@ -47,6 +47,7 @@ type nodeRuntime struct {
 	control *control
 	// tasks exists before the runtime is known, to take over the execs of a criguard that crashed.
 	tasks    *containerd.Runner
+	joiner   resident.Joiner
 	resident *resident.Runner
 	// identified is closed once runner is set. That stays nil for an unknown runtime.
 	identified chan struct{}
@@ -62,9 +63,10 @@ func newNodeRuntime(locator *cri.Locator, own string, control *control, log *zap
 	}
 	tasks := containerd.NewRunner(conn, own+execsSuffix)
 	tasks.Daemon = locator
+	joiner := newJoiner(own, tasks)
 	return &nodeRuntime{
 		locator: locator, conn: conn, own: own, log: log, control: control,
-		tasks: tasks, resident: resident.NewRunner(tasks, log), identified: make(chan struct{}),
+		tasks: tasks, joiner: joiner, resident: resident.NewRunner(joiner, log), identified: make(chan struct{}),
 	}, nil
 }
 
@@ -215,6 +217,9 @@ func (r *nodeRuntime) Observe(ctx context.Context, request process.Request) (pro
 
 // Resume implements [process.Runner].
 func (r *nodeRuntime) Resume(c *index.Container, from process.Checkpoint) (process.Process, error) {
+	if resident.Made(from) {
+		return resident.Resume(c, from)
+	}
 	runner, err := r.awaitRunner(context.Background())
 	if err != nil {
 		return nil, err

@@ -6,11 +6,20 @@
 // a command's output is open: a daemon that writes there would get SIGPIPE.
 package main
 
-import "syscall"
+import (
+	"syscall"
+	"unsafe"
+
+	"github.com/criguard/criguard/runtime/resident/wire"
+)
 
 const prSetChildSubreaper = 36
 
+// name ends in a zero byte, for the kernel.
+var name = []byte(wire.Name + "\x00")
+
 func main() {
+	prctl(syscall.PR_SET_NAME, uintptr(unsafe.Pointer(&name[0])))
 	// Otherwise any process of the same user that can see this one could write to its input.
 	prctl(syscall.PR_SET_DUMPABLE, 0)
 	environment, probes, renewed := resume(syscall.Environ())

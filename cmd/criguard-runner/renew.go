@@ -43,7 +43,8 @@ func renew(environment []string, probes []probe) error {
 	for _, variable := range environment {
 		own = append(own, savedPrefix+variable)
 	}
-	return syscall.Exec(wire.Path, []string{wire.Path}, own)
+	// The program is no longer at any path.
+	return syscall.Exec("/proc/self/exe", []string{wire.Name}, own)
 }
 
 // resume undoes renew. It reports false in a runner that the runtime has just started.

@@ -238,7 +238,7 @@ func (r *runner) run(id uint32, payload []byte) {
 	}
 	switch p, err := r.start(c); {
 	case err == nil:
-		p.id, p.deadline = id, time.Now().Add(c.Timeout)
+		p.id, p.deadline = id, time.Now().Add(c.Timeout+wire.Backstop)
 		r.probes, r.out = append(r.probes, p), wire.AppendNumber(r.out, wire.Started, id, uint32(p.pid))
 	case errors.Is(err, errUnfit):
 		r.tell(wire.Unfit, id)

@@ -34,6 +34,9 @@ func newConfigCheck() *cobra.Command {
 			if err != nil {
 				return err
 			}
+			if c.Exec.Anywhere(func(s config.Settings) bool { return s.Runner == config.Resident && s.Mode != config.Enforce }) {
+				fmt.Fprintln(cmd.ErrOrStderr(), "criguard: runner: resident has no effect on containers in mode audit or off")
+			}
 			_, err = fmt.Fprintf(cmd.OutOrStdout(), "ok (default mode: %s, rules: %d)\n", c.Exec.Base().Mode, len(c.Exec.Rules))
 			return err
 		},

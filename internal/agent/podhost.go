@@ -107,7 +107,8 @@ func (h *PodHost) source() string {
 // linger after that, for as long as its input is open, and is not waited for.
 func ask[Reply any](ctx context.Context, h *PodHost, input []byte, args ...string) (reply Reply, err error) {
 	var stderr strings.Builder
-	cmd := exec.CommandContext(context.WithoutCancel(ctx), filepath.Join(h.dir, "criguard"), args...)
+	running, kill := context.WithCancel(context.WithoutCancel(ctx))
+	cmd := exec.CommandContext(running, filepath.Join(h.dir, "criguard"), args...)
 	// systemctl would otherwise take the node's root for an image that is being built.
 	cmd.Env = []string{hostPath, "SYSTEMD_IGNORE_CHROOT=1"}
 	cmd.Stderr, cmd.WaitDelay = &stderr, time.Second
@@ -119,20 +120,25 @@ func ask[Reply any](ctx context.Context, h *PodHost, input []byte, args ...strin
 	}
 	stdout, outputErr := cmd.StdoutPipe()
 	if err := cmp.Or(inputErr, outputErr, cmd.Start()); err != nil {
+		kill()
 		return reply, fmt.Errorf("criguard %s: %w", args[0], err)
 	}
 	ctx, cancel := context.WithTimeout(ctx, childTimeout)
 	defer cancel()
 	spare := context.AfterFunc(ctx, func() {
-		_ = cmd.Process.Kill()
+		kill()
 		_ = stdout.Close()
 	})
 	defer spare()
 	if err := json.NewDecoder(stdout).Decode(&reply); err != nil {
+		defer kill()
 		runErr := cmd.Wait()
 		return reply, fmt.Errorf("criguard %s: %s", args[0], cmp.Or(strings.TrimSpace(stderr.String()), cmp.Or(runErr, err).Error()))
 	}
-	go func() { _ = cmd.Wait() }()
+	go func() {
+		defer kill()
+		_ = cmd.Wait()
+	}()
 	return reply, nil
 }
 

@@ -51,6 +51,13 @@ var probeColumns = []probeColumn{
 		}
 		return fmt.Sprint(p.GetSuggestedTimeout().GetLength().GetSeconds())
 	}},
+	{"RUNNER", false, (*criguardv1.Probe).GetRunner},
+	{"START CPU", false, func(p *criguardv1.Probe) string {
+		if p.GetStartCores() == 0 {
+			return absent
+		}
+		return fmt.Sprintf("~%.2gm", 1000*p.GetStartCores())
+	}},
 	{"COMMAND", false, func(p *criguardv1.Probe) string { return commandLine(p.GetName(), p.GetCommand()) }},
 	{"NOTE", false, note},
 }
@@ -102,6 +109,9 @@ func note(p *criguardv1.Probe) string {
 		notes = append(notes, "hung in "+p.GetHungIn())
 	case p.GetTimeouts() > 0 && p.GetLongest().GetAtLeast():
 		notes = append(notes, "hung")
+	}
+	if why := p.GetRunnerRefusalText(); why != "" {
+		notes = append(notes, "no resident runner: "+why)
 	}
 	if p.GetThresholdReached() {
 		notes = append(notes, "has reached its threshold")

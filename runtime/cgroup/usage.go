@@ -91,6 +91,14 @@ func (m Meter) TaskLimit() *uint64 {
 	return m.pids.limit("pids.max")
 }
 
+// MemoryLimit returns how many bytes the group may have, or nil for any number.
+func (m Meter) MemoryLimit() *uint64 {
+	if m.v2 {
+		return m.memory.limit("memory.max")
+	}
+	return m.memory.limit("memory.limit_in_bytes")
+}
+
 // HasRoom reports whether the group is not known to have fewer than n tasks left under its limit.
 func (m Meter) HasRoom(n uint64) bool {
 	limit := m.TaskLimit()

@@ -4,15 +4,9 @@ import (
 	"context"
 	"io"
 	"os"
-	"path/filepath"
-	"strings"
 
-	containersapi "github.com/containerd/containerd/api/services/containers/v1"
 	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
-	"github.com/containerd/containerd/api/types/runc/options"
-	"google.golang.org/protobuf/proto"
 
-	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/process"
 )
 
@@ -57,12 +51,3 @@ func (r *Runner) Attach(ctx context.Context, request process.Request) (process.A
 func (a attached) PID() int          { return a.pid }
 func (a attached) Stdin() *os.File   { return a.fifos.input }
 func (a attached) Stdout() io.Reader { return a.fifos.readers[0] }
-
-// Unsandboxed reports whether a pod is known to have the shim for runc and crun, and no sandbox below that.
-func (r *Runner) Unsandboxed(ctx context.Context, podID string) bool {
-	reply, _ := r.containers.Get(inNamespace(ctx), &containersapi.GetContainerRequest{ID: podID})
-	runtime := reply.GetContainer().GetRuntime()
-	var opts options.Options
-	return index.IsRuncShim(runtime.GetName()) && proto.Unmarshal(runtime.GetOptions().GetValue(), &opts) == nil &&
-		!strings.HasPrefix(filepath.Base(opts.GetBinaryName()), "runsc")
-}

@@ -9,7 +9,6 @@ import (
 	"sync"
 	"time"
 
-	containersapi "github.com/containerd/containerd/api/services/containers/v1"
 	eventsapi "github.com/containerd/containerd/api/services/events/v1"
 	tasksapi "github.com/containerd/containerd/api/services/tasks/v1"
 	"google.golang.org/grpc"
@@ -42,9 +41,8 @@ type Runner struct {
 	// Daemon must be set before a command is started in a container that has no Host.
 	Daemon Daemon
 
-	tasks      tasksapi.TasksClient
-	events     eventsapi.EventsClient
-	containers containersapi.ContainersClient
+	tasks  tasksapi.TasksClient
+	events eventsapi.EventsClient
 	// dir has a directory for each exec in flight.
 	dir     string
 	created proc.Ticks
@@ -59,7 +57,7 @@ type Runner struct {
 // creates on first use.
 func NewRunner(conn grpc.ClientConnInterface, dir string) *Runner {
 	return &Runner{
-		tasks: tasksapi.NewTasksClient(conn), events: eventsapi.NewEventsClient(conn), containers: containersapi.NewContainersClient(conn),
+		tasks: tasksapi.NewTasksClient(conn), events: eventsapi.NewEventsClient(conn),
 		dir: dir, created: proc.Now(), turns: turns.NewQueue(turnLength), drainer: drainer{dir: dir},
 	}
 }

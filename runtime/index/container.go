@@ -14,7 +14,6 @@ import (
 
 	"github.com/criguard/criguard/runtime/cgroup"
 	"github.com/criguard/criguard/runtime/proc"
-	"github.com/criguard/criguard/runtime/resident/wire"
 )
 
 // Container is what never changes about a running container.
@@ -41,8 +40,10 @@ type Container struct {
 	RuntimeType string
 	// ProcessSpec is the "process" of its OCI spec, as JSON. It is nil without a RuntimeType.
 	ProcessSpec json.RawMessage
-	// RunnerFile is the node's file that it has as its resident runner, or empty.
-	RunnerFile string
+	// OwnDev is true if its /dev is a file system in memory that only it has.
+	OwnDev bool
+	// OwnSeccomp is true if its seccomp profile is not the runtime's default, nor none.
+	OwnSeccomp bool
 }
 
 // IsRuncShim reports whether a runtime type is a version of containerd's shim for runc and crun.
@@ -82,10 +83,19 @@ type verboseInfo struct {
 	SandboxID   string `json:"sandboxID"`
 	PID         int    `json:"pid"`
 	RuntimeType string `json:"runtimeType"`
-	Spec        struct {
+	Config      struct {
+		Linux struct {
+			Security struct {
+				Seccomp struct {
+					Type runtimeapi.SecurityProfile_ProfileType `json:"profile_type"`
+				} `json:"seccomp"`
+			} `json:"security_context"`
+		} `json:"linux"`
+	} `json:"config"`
+	Spec struct {
 		Process json.RawMessage `json:"process"`
 		Mounts  []struct {
-			Source      string `json:"source"`
+			Type        string `json:"type"`
 			Destination string `json:"destination"`
 		} `json:"mounts"`
 		Linux struct {
@@ -137,10 +147,12 @@ func (x *Index) describe(ctx context.Context, id string) (*Container, error) {
 		c.ProcessSpec = info.Spec.Process
 	}
 	for _, mount := range info.Spec.Mounts {
-		if mount.Destination == wire.Path {
-			c.RunnerFile = mount.Source
+		// A later mount covers an earlier one.
+		if at := path.Join("/", mount.Destination); at == "/dev" || at == "/" {
+			c.OwnDev = at == "/dev" && mount.Type == "tmpfs"
 		}
 	}
+	c.OwnSeccomp = info.Config.Linux.Security.Seccomp.Type == runtimeapi.SecurityProfile_Localhost
 	c.preStop, c.PreStopSleep = preStop(status.GetAnnotations())
 	c.Pod.Grace = Grace(status.GetAnnotations())
 	_, c.OfKubelet = status.GetAnnotations()[graceAnnotation]

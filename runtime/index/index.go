@@ -29,6 +29,11 @@ const (
 // ErrNotRunning means that the container exists but does not run.
 var ErrNotRunning = errors.New("not running")
 
+// IsGone reports whether an error of a lookup means that the container has stopped, or does not exist.
+func IsGone(err error) bool {
+	return errors.Is(err, ErrNotRunning) || status.Code(err) == codes.NotFound
+}
+
 // Index is safe for concurrent use.
 type Index struct {
 	runtime runtimeapi.RuntimeServiceClient

@@ -8,6 +8,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/criguard/criguard/runtime/thread"
+
 	"github.com/criguard/criguard/runtime/proc"
 )
 
@@ -57,7 +59,7 @@ func Cleanly(ctx context.Context, target Target) (Result, error) {
 	if target.Held != nil {
 		done = target.Held.finishWith(run)
 	} else {
-		done = onOwnThread(run)
+		done = thread.Disposable(run)
 	}
 	select {
 	case <-done:

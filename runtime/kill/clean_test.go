@@ -12,6 +12,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/criguard/criguard/runtime/thread"
+
 	"github.com/criguard/criguard/runtime/proc"
 )
 
@@ -93,7 +95,7 @@ func TestSeizeDoesNotTouchAStranger(t *testing.T) {
 	stranger, other := sleeper(t)
 	h.PID = other.PID
 	tracee := newTracee(h)
-	<-onOwnThread(func() {
+	<-thread.Disposable(func() {
 		if err := tracee.seize(); err != nil || len(tracee.stopped) > 0 || traced(other.PID) {
 			t.Errorf("the stranger was seized (%v)", err)
 		}

@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"time"
 
+	"github.com/criguard/criguard/runtime/thread"
+
 	"github.com/criguard/criguard/runtime/proc"
 )
 
@@ -40,7 +42,7 @@ func Hold(p proc.Process) (*Held, error) {
 	}
 	h := &Held{process: newTracee(handle), jobs: make(chan func() bool)}
 	seized := make(chan error, 1)
-	h.ended = onOwnThread(func() {
+	h.ended = thread.Disposable(func() {
 		defer handle.close()
 		// The thread's end would let go of a process that has yet to stop.
 		defer h.Kill()
@@ -185,7 +187,7 @@ func (h *Held) finishWith(f func()) <-chan struct{} {
 		case h.jobs <- job:
 			<-h.ended
 		case <-h.ended:
-			<-onOwnThread(f)
+			<-thread.Disposable(f)
 		}
 	}()
 	return done

@@ -38,12 +38,17 @@ func parseLockLimit(limits string) (unix.Rlimit, error) {
 
 // Catches reports whether a process is known to have a handler for sig.
 func Catches(pid int, sig unix.Signal) bool {
-	return inMask(pid, "SigCgt:", sig)
+	return inMask(pid, "SigCgt:", int(sig)-1)
 }
 
 // Ignores reports whether a process is known to ignore sig.
 func Ignores(pid int, sig unix.Signal) bool {
-	return inMask(pid, "SigIgn:", sig)
+	return inMask(pid, "SigIgn:", int(sig)-1)
+}
+
+// MayHave reports whether a capability is known to be in a process's bounding set.
+func MayHave(pid, capability int) bool {
+	return inMask(pid, "CapBnd:", capability)
 }
 
 // InnerPID returns a process's id in its own PID namespace, or 0 if that cannot be read.
@@ -63,10 +68,10 @@ func Traced(pid int) bool {
 	return len(tracer) == 1 && tracer[0] != "0"
 }
 
-func inMask(pid int, label string, sig unix.Signal) bool {
+func inMask(pid int, label string, bit int) bool {
 	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
 	mask, err := strconv.ParseUint(strings.Join(row(string(status), label), ""), 16, 64)
-	return err == nil && mask&(1<<(sig-1)) != 0
+	return err == nil && mask&(1<<bit) != 0
 }
 
 // row returns the fields that follow label, on the first line that begins with it.

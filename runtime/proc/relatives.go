@@ -46,6 +46,13 @@ func SameMounts(a, b int) bool {
 	return errA == nil && errB == nil && nsA == nsB
 }
 
+// SameUsers reports whether two processes are known to be in one user namespace.
+func SameUsers(a, b int) bool {
+	first, firstErr := os.Stat(fmt.Sprintf("/proc/%d/ns/user", a))
+	second, secondErr := os.Stat(fmt.Sprintf("/proc/%d/ns/user", b))
+	return firstErr == nil && secondErr == nil && os.SameFile(first, second)
+}
+
 // OtherPIDs reports whether two processes are known to be in different PID namespaces.
 func OtherPIDs(a, b int) bool {
 	same, known := comparePIDs(a, b)

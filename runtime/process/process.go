@@ -124,6 +124,8 @@ type Times struct {
 	// Started is the start if Seen, and else the earliest that it can have been.
 	Started time.Time
 	Seen    bool
+	// Resident is true if the resident runner has started it.
+	Resident bool
 	// ExitedAt is zero until ExitCode is known.
 	ExitedAt time.Time
 	ExitCode int32

@@ -1,153 +1,152 @@
 package resident
 
 import (
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"os"
 	"path"
-	"path/filepath"
-	"slices"
-	"strings"
-	"sync"
-	"syscall"
 
-	"google.golang.org/protobuf/proto"
-	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+	"golang.org/x/sys/unix"
 
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/proc"
+	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/runtime/resident/wire"
+	"github.com/criguard/criguard/runtime/thread"
 )
 
-// ProgramName is that of the runner's file, which is beside criguard's own.
-const ProgramName = "criguard-runner"
+// A pod can put anything in its /dev at any time. So this file makes one new, empty file
+// there, follows no link, opens nothing that exists, and writes no byte.
 
-// Copy is the file that containers mount as their runner. The node never runs it.
-// It outlasts criguard, as a container that has been created cannot start without it.
-type Copy struct {
-	program, dir string
+// programMode lets a file be run but not read.
+const programMode = 0o111
 
-	mu sync.Mutex
-	// path is empty until the copy has been made.
-	path string
-	held map[string]*os.File
-}
-
-// NewCopy returns a copy of program, which is made in dir on first use.
-func NewCopy(program, dir string) *Copy {
-	return &Copy{program: program, dir: dir, held: map[string]*os.File{}}
-}
-
-// Path returns the copy's, and makes it if it is missing.
-func (c *Copy) Path() (string, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if isFile(c.path) {
-		return c.path, nil
+// CanMount returns why this process cannot mount the program in a container, or nil.
+func CanMount() error {
+	header := unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}
+	var sets [2]unix.CapUserData
+	if err := unix.Capget(&header, &sets[0]); err != nil {
+		return err
 	}
-	program, err := os.ReadFile(c.program)
-	if err != nil {
-		return "", err
+	const needed = 1<<unix.CAP_SYS_ADMIN | 1<<unix.CAP_SYS_CHROOT
+	if sets[0].Effective&needed != needed {
+		return errors.New("criguard lacks CAP_SYS_ADMIN or CAP_SYS_CHROOT, which a restart with the current unit gives it")
 	}
-	c.path = filepath.Join(c.dir, fmt.Sprintf("%s-%.8x", wire.Version, sha256.Sum256(program)))
-	if !isFile(c.path) {
-		_, c.held[c.path] = c.held[c.path].Close(), nil
-		err = write(c.path, program)
-	}
-	c.hold()
-	return c.path, err
+	return nil
 }
 
-// isFile is false of the directory that containerd makes in place of a source that is missing.
-func isFile(path string) bool {
-	info, err := os.Lstat(path)
-	return err == nil && info.Mode().IsRegular()
-}
-
-// Hold keeps every copy open, also those of earlier releases. A pod could otherwise
-// take a lease on one, and hold up the runners of other pods.
-func (c *Copy) Hold() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.hold()
-}
-
-func (c *Copy) hold() {
-	entries, _ := os.ReadDir(c.dir) // there may be none yet
-	for _, entry := range entries {
-		if path := filepath.Join(c.dir, entry.Name()); c.held[path] == nil && speaksOurVersion(path) {
-			// With a lease in place this fails and begins to break it, where a plain open would wait.
-			c.held[path], _ = os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+// mountProgram mounts a file of the node's at [wire.Path] in a container, read-only.
+func mountProgram(c *index.Container, program string) (unmount func(), err error) {
+	var dev int
+	err = inOwnNamespace(func() error {
+		tree, err := cloneReadOnly(program)
+		if err != nil {
+			return err
 		}
+		defer unix.Close(tree)
+		if dev, err = enterDev(c); err != nil {
+			return err
+		}
+		if err := mountInDev(tree, dev); err != nil {
+			_ = unix.Close(dev)
+			return err
+		}
+		return nil
+	})
+	if err != nil {
+		return nil, err
 	}
+	return func() { removeFromDev(dev) }, nil
 }
 
-// write makes a file that can be run but not read. The kernel then hides the
-// process's descriptors from its own user, from the first instruction on.
-func write(name string, program []byte) error {
-	if err := os.MkdirAll(filepath.Dir(name), 0o700); err != nil {
-		return err
-	}
-	file, err := os.CreateTemp(filepath.Dir(name), ".new-")
-	if err != nil {
-		return err
-	}
-	_, err = file.Write(program)
-	if err = errors.Join(err, file.Chmod(0o111), file.Close(), os.RemoveAll(name)); err == nil {
-		err = os.Rename(file.Name(), name)
-	}
-	if err != nil {
-		_ = os.Remove(file.Name())
-	}
+// inOwnNamespace runs f on a thread that has a mount namespace of its own, and ends with f.
+func inOwnNamespace(f func() error) (err error) {
+	<-thread.Disposable(func() {
+		err = rescue.Call(func() error {
+			if err := unix.Unshare(unix.CLONE_NEWNS); err != nil {
+				return fmt.Errorf("unshare: %w", err)
+			}
+			return f()
+		})
+	})
 	return err
 }
 
-// Close leaves the copy where it is.
-func (c *Copy) Close() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, file := range c.held {
-		_ = file.Close()
+// cloneReadOnly returns a mount of a file that is attached nowhere. It is read-only
+// before any pod can see it, and lacks the noexec of the file's own file system.
+func cloneReadOnly(file string) (tree int, err error) {
+	// Without the first of these, the others would reach the node's namespace.
+	if err := unix.Mount("", "/", "", unix.MS_REC|unix.MS_PRIVATE, ""); err != nil {
+		return 0, fmt.Errorf("make the mounts private: %w", err)
+	}
+	if err := unix.Mount(file, file, "", unix.MS_BIND, ""); err != nil {
+		return 0, fmt.Errorf("bind %s: %w", file, err)
+	}
+	if err := unix.Mount("", file, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, ""); err != nil {
+		return 0, fmt.Errorf("make %s read-only: %w", file, err)
+	}
+	tree, err = unix.OpenTree(unix.AT_FDCWD, file, unix.OPEN_TREE_CLONE|unix.OPEN_TREE_CLOEXEC)
+	return tree, os.NewSyscallError("open_tree", err)
+}
+
+// enterDev moves the thread into a container's mount namespace, and opens its /dev.
+func enterDev(c *index.Container) (dev int, err error) {
+	namespace, err := os.Open(fmt.Sprintf("/proc/%d/ns/mnt", c.Host.Init))
+	if err != nil {
+		return 0, err
+	}
+	defer namespace.Close()
+	// In a user namespace the pod could have mounted anything anywhere.
+	if !proc.SameUsers(c.Host.Init, os.Getpid()) {
+		return 0, UserNamespace
+	}
+	if !(proc.ID{PID: c.Host.Init, Start: c.Host.InitStart}).Runs() {
+		return 0, proc.ErrGone
+	}
+	if err := unix.Setns(int(namespace.Fd()), unix.CLONE_NEWNS); err != nil {
+		return 0, fmt.Errorf("setns: %w", err)
+	}
+	dev, err = unix.Open(path.Dir(wire.Path), unix.O_PATH|unix.O_DIRECTORY|unix.O_NOFOLLOW|unix.O_CLOEXEC, 0)
+	return dev, os.NewSyscallError("open /dev", err)
+}
+
+func mountInDev(tree, dev int) error {
+	name := path.Base(wire.Path)
+	target, err := unix.Openat(dev, name, unix.O_CREAT|unix.O_EXCL|unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return fmt.Errorf("create %s: %w", wire.Path, err)
+	}
+	defer unix.Close(target)
+	if err := unix.MoveMount(tree, "", target, "", unix.MOVE_MOUNT_F_EMPTY_PATH|unix.MOVE_MOUNT_T_EMPTY_PATH); err != nil {
+		_ = unix.Unlinkat(dev, name, 0)
+		return fmt.Errorf("move_mount: %w", err)
+	}
+	return nil
+}
+
+// removeFromDev closes dev. From outside a mount namespace, removing a file takes its mount away too.
+func removeFromDev(dev int) {
+	defer unix.Close(dev)
+	name := path.Base(wire.Path)
+	var stat unix.Stat_t
+	if unix.Fstatat(dev, name, &stat, unix.AT_SYMLINK_NOFOLLOW) != nil {
+		return
+	}
+	isProgram := stat.Mode == unix.S_IFREG|programMode
+	isMountPoint := stat.Mode == unix.S_IFREG && stat.Size == 0
+	if isProgram || isMountPoint {
+		_ = unix.Unlinkat(dev, name, 0) // the pod may have been first
 	}
 }
 
-func speaksOurVersion(file string) bool {
-	return strings.HasPrefix(filepath.Base(file), wire.Version+"-")
-}
-
-// Suits reports whether a container may be given a runner.
-func Suits(config *runtimeapi.ContainerConfig) bool {
-	security := config.GetLinux().GetSecurityContext()
-	users := security.GetNamespaceOptions().GetUsernsOptions()
-	added := slices.Concat(security.GetCapabilities().GetAddCapabilities(), security.GetCapabilities().GetAddAmbientCapabilities())
-	switch {
-	// With these a pod could write to the copy, or open other files of its file system.
-	case security.GetPrivileged(), slices.ContainsFunc(added, func(name string) bool {
-		return slices.Contains([]string{"ALL", "SYS_ADMIN", "DAC_READ_SEARCH"}, strings.TrimPrefix(strings.ToUpper(name), "CAP_"))
-	}):
-		return false
-	// The pod's root could not reach the copy, and the container would not start.
-	case users != nil && users.GetMode() != runtimeapi.NamespaceMode_NODE:
-		return false
-	// A profile of the pod's own was not written with the runner in mind.
-	case isLocal(security.GetSeccomp()), isLocal(security.GetApparmor()):
-		return false
-	}
-	// The mount point would have to be made in a volume.
-	return !slices.ContainsFunc(config.GetMounts(), func(m *runtimeapi.Mount) bool {
-		volume := path.Join("/", m.GetContainerPath())
-		return volume == "/" || volume == path.Dir(wire.Path) || strings.HasPrefix(volume+"/", wire.Path+"/")
+// removeStaleMount undoes what [mountProgram] did in another process, as far as that came.
+func removeStaleMount(c *index.Container) {
+	var dev int
+	err := inOwnNamespace(func() (err error) {
+		dev, err = enterDev(c)
+		return err
 	})
-}
-
-func isLocal(profile *runtimeapi.SecurityProfile) bool {
-	return profile.GetProfileType() == runtimeapi.SecurityProfile_Localhost
-}
-
-// WithMount adds the runner to a CreateContainerRequest, and leaves every other
-// byte as it is: protobuf merges two values of a message, and joins their lists.
-func WithMount(request []byte, file string) ([]byte, error) {
-	more, err := proto.Marshal(&runtimeapi.CreateContainerRequest{Config: &runtimeapi.ContainerConfig{
-		Mounts: []*runtimeapi.Mount{{HostPath: file, ContainerPath: wire.Path, Readonly: true}},
-	}})
-	return slices.Concat(request, more), err
+	if err == nil {
+		removeFromDev(dev)
+	}
 }

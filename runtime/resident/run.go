@@ -171,7 +171,7 @@ func (r *run) receive(kind wire.Kind, payload []byte) bool {
 		r.session.remove(r)
 		r.finish(process.ErrDeclined)
 	case kind == wire.Started && r.stage == sent && isNumber && number <= math.MaxInt32:
-		r.stage, r.inner, r.times, r.exec.NotAfter = started, int(number), process.Times{Started: time.Now(), Seen: true}, proc.Now()
+		r.stage, r.inner, r.times, r.exec.NotAfter = started, int(number), process.Times{Started: time.Now(), Seen: true, Resident: true}, proc.Now()
 		r.session.ran.Add(1)
 	case (kind == wire.Stdout || kind == wire.Stderr) && (r.stage == started || r.stage == exited):
 		_, _ = r.output[kind-wire.Stdout].Write(payload)

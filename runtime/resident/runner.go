@@ -7,9 +7,7 @@ package resident
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
 	"sync"
@@ -29,11 +27,9 @@ const (
 	idleTimeout = 5 * time.Minute
 	// retryInterval is how long after a runner's end its container's probes go to the runtime.
 	retryInterval = time.Minute
-	// A runner takes 4 pids. It starts only with startRoom left under the pid limit, and goes below stayRoom.
-	startRoom, stayRoom = 32, 16
 )
 
-// Launcher is the runtime's own exec.
+// Launcher starts a command in a container.
 type Launcher interface {
 	Attach(context.Context, process.Request) (process.Attached, error)
 }
@@ -55,13 +51,15 @@ type Runner struct {
 // container is one whose probes are to go to a runner.
 type container struct {
 	*index.Container
-	// refusal is why they never can. dir is their working directory.
-	refusal error
-	dir     string
+	// dir is their working directory.
+	dir string
+	// never is why they never can, and refusal why the latest did not. Either may be empty.
+	never, refusal Refusal
 	// session is the latest, or nil. No other starts before notBefore.
 	session   *session
 	notBefore time.Time
-	told      bool
+	// told is set once the log has said why they go to the runtime.
+	told bool
 }
 
 // NewRunner returns a runner. Shutdown frees it.
@@ -85,77 +83,90 @@ func (r *Runner) Start(ctx context.Context, request process.Request) (process.Pr
 func (r *Runner) session(request process.Request) (*session, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	c := r.containers[request.Container.ID]
-	if c == nil {
-		c = &container{Container: request.Container}
-		c.dir, c.refusal = inspect(c.Container)
-		r.containers[c.ID] = c
-		_ = r.tell(c, c.refusal)
-	}
+	c := r.container(request.Container)
 	switch {
-	case c.refusal != nil:
-		return nil, c.refusal
+	case c.never != "":
+		c.refusal = c.never
 	case c.session != nil:
-		return c.session, nil
+		c.refusal = ""
 	case time.Now().Before(c.notBefore):
-		return nil, errors.New("its runner has only just exited")
-	case !hasRoom(c.Container, startRoom):
-		return nil, r.tell(c, errors.New("it is close to its pid limit"))
+		c.refusal = Exited
+		return nil, c.refusal
+	default:
+		c.refusal = checkLimits(c.Container, startRoom)
 	}
-	s := newSession(c.Container, c.dir, &r.ran)
-	c.session = s
-	go func() {
-		defer close(s.ended)
-		launch := process.Request{Container: c.Container, Command: []string{wire.Path}, MaxQueueing: request.MaxQueueing}
-		err := rescue.Call(func() error { return s.serve(r.ctx, r.launcher, launch) })
-		s.lose()
-		r.mu.Lock()
-		defer r.mu.Unlock()
-		c.session, c.notBefore = nil, time.Now().Add(retryInterval)
-		// A runner also goes with its container.
-		if !errors.Is(err, errGone) {
-			_ = r.tell(c, err)
-		}
-	}()
-	return s, nil
+	if c.refusal != "" {
+		r.tell(c, c.refusal)
+		return nil, c.refusal
+	}
+	if c.session == nil {
+		c.session = newSession(c.Container, c.dir, &r.ran)
+		go r.serve(c, c.session, request.MaxQueueing)
+	}
+	return c.session, nil
 }
 
-// tell logs the first trouble of each container, and returns err. It needs the lock.
-func (r *Runner) tell(c *container, err error) error {
-	if err != nil && !c.told {
+// container needs the lock.
+func (r *Runner) container(described *index.Container) *container {
+	c := r.containers[described.ID]
+	if c == nil {
+		c = &container{Container: described}
+		c.dir, c.never = inspect(described)
+		r.containers[c.ID] = c
+	}
+	return c
+}
+
+// serve starts a container's runner, and follows it to its end.
+func (r *Runner) serve(c *container, s *session, maxQueueing time.Duration) {
+	defer close(s.ended)
+	launch := process.Request{Container: c.Container, Command: []string{wire.Path}, MaxQueueing: maxQueueing}
+	err := rescue.Call(func() error { return s.serve(r.ctx, r.launcher, launch) })
+	s.lose()
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	c.session = nil
+	if !s.unwanted.Load() {
+		c.notBefore = time.Now().Add(retryInterval)
+	}
+	errors.As(err, &c.never)
+	// A runner also goes with its container.
+	if err != nil && !errors.Is(err, errGone) {
+		r.tell(c, err)
+	}
+}
+
+// tell logs the first trouble of each container. It needs the lock.
+func (r *Runner) tell(c *container, err error) {
+	if !c.told && c.never != Stopping {
 		c.told = true
 		r.log.Info("the container's probes go to the runtime, not to a resident runner",
 			zap.String("namespace", c.Pod.Namespace), zap.String("pod", c.Pod.Name), zap.String("container", c.Name), zap.Error(err))
 	}
-	return err
 }
 
-// inspect returns the working directory of a container's execs, or why a runner would not run them as the runtime does.
-func inspect(c *index.Container) (dir string, err error) {
-	var spec struct {
-		Cwd, ApparmorProfile, SelinuxLabel string
+// Refusal returns why a container's latest probe did not go to a runner as it was to, or nothing.
+func (r *Runner) Refusal(containerID string) Refusal {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if c := r.containers[containerID]; c != nil {
+		return c.refusal
 	}
-	switch {
-	case c.RunnerFile == "":
-		return "", errors.New("it was created without one")
-	case !speaksOurVersion(c.RunnerFile):
-		return "", errors.New("it was created with the runner of another version")
-	case c.Host == nil:
-		return "", process.ErrUnseen
-	case json.Unmarshal(c.ProcessSpec, &spec) != nil:
-		return "", errors.New("its process spec cannot be read")
-	// Such a policy can give a program another label by who starts it.
-	case spec.SelinuxLabel != "":
-		return "", errors.New("it has an SELinux label")
-	case !slices.Contains([]string{"", "unconfined", "cri-containerd.apparmor.d"}, spec.ApparmorProfile):
-		return "", fmt.Errorf("it has the AppArmor profile %q", spec.ApparmorProfile)
-	default:
-		return spec.Cwd, nil
-	}
+	return ""
 }
 
-func hasRoom(c *index.Container, pids uint64) bool {
-	return c.Host.Meter.HasRoom(pids) && c.Host.PodMeter.HasRoom(pids)
+// Leave lets the runner of a container go that is being stopped, and starts no other there.
+// A PID 1 may wait for all other processes to end. Leave does not block.
+func (r *Runner) Leave(stopping *index.Container) {
+	r.mu.Lock()
+	c := r.container(stopping)
+	c.never = Stopping
+	s := c.session
+	r.mu.Unlock()
+	if s != nil {
+		s.retire()
+		s.wakeToExit()
+	}
 }
 
 func (r *Runner) sessions() (all []*session) {
@@ -173,7 +184,8 @@ func (r *Runner) sessions() (all []*session) {
 func (r *Runner) Sweep(exists func(id string) bool, wanted func(*index.Container) bool) {
 	for _, s := range r.sessions() {
 		s.wakeToExit()
-		if s.idleFor(idleTimeout) || !wanted(s.container) || !hasRoom(s.container, stayRoom) {
+		s.unwanted.Store(!wanted(s.container))
+		if s.unwanted.Load() || s.idleFor(idleTimeout) || checkLimits(s.container, stayRoom) != "" {
 			s.retire()
 		}
 	}

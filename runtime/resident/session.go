@@ -46,6 +46,9 @@ type session struct {
 	attached        process.Attached
 	process         proc.ID
 
+	// unwanted is set if the settings no longer ask for the runner.
+	unwanted atomic.Bool
+
 	writing sync.Mutex
 
 	mu sync.Mutex

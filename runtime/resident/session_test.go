@@ -85,7 +85,7 @@ func (f *fake) Release(context.Context) {
 }
 
 func newContainer(dir string) *index.Container {
-	return &index.Container{ID: "c", RunnerFile: "/run/" + wire.Version + "-0", ProcessSpec: []byte(`{"cwd": "/"}`), Host: &index.Host{Cgroup: cgroup.Group(dir)}}
+	return &index.Container{ID: "c", OwnDev: true, ProcessSpec: []byte(`{"cwd": "/"}`), Host: &index.Host{Cgroup: cgroup.Group(dir)}}
 }
 
 func probe(t *testing.T, r *Runner) (process.Result, error) {
@@ -252,4 +252,18 @@ func FuzzWhatARunnerSays(f *testing.F) {
 			t.Errorf("a command that was never sent has %+v", other)
 		}
 	})
+}
+
+func TestARunnerLeavesForGoodWhenItsContainerIsStopped(t *testing.T) {
+	f := &fake{script: slices.Concat(startedFrame, exitedFrame, frame(wire.End, ""))}
+	r := NewRunner(f, zap.NewNop())
+	if _, err := probe(t, r); err != nil {
+		t.Fatal(err)
+	}
+	r.Leave(newContainer(t.TempDir()))
+	awaitEnd(r)
+	r.containers["c"].notBefore = time.Time{}
+	if _, err := probe(t, r); !errors.Is(err, Stopping) || r.Refusal("c") != Stopping || f.launches.Load() != 1 {
+		t.Errorf("got %v after %d launches", err, f.launches.Load())
+	}
 }

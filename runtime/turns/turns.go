@@ -8,6 +8,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/criguard/criguard/runtime/clock"
 	"github.com/criguard/criguard/runtime/proc"
 )
 
@@ -16,11 +17,13 @@ const (
 	perCore = 2
 	// idleInterval is how often the first in line looks for an idle core.
 	idleInterval = 2 * time.Millisecond
+	// blockedInterval is how often one that has stepped out of the line looks again.
+	blockedInterval = 50 * time.Millisecond
 )
 
 // Queue hands out turns. Work that is blocked must not hold up the rest. So a turn is
 // taken back after a while, nobody waits for one while a core is idle, and an owner
-// whose work has outlasted its turn takes no more of them until that work has ended.
+// whose work has outlasted its turn steps out of the line until that work has ended.
 type Queue struct {
 	length time.Duration
 	taken  chan struct{}
@@ -90,23 +93,37 @@ func (q *Queue) isBlocked(owner string) bool {
 
 // await reports whether it has taken a turn.
 func (q *Queue) await(ctx context.Context, owner string) bool {
+	for {
+		if taken, over := q.standInLine(ctx, owner); over {
+			return taken
+		}
+		for q.isBlocked(owner) {
+			if q.idle() || !clock.Sleep(ctx, blockedInterval) {
+				return false
+			}
+		}
+	}
+}
+
+// standInLine reports whether it has taken a turn, and whether the wait is over. It is not if the owner has to step out.
+func (q *Queue) standInLine(ctx context.Context, owner string) (taken, over bool) {
 	select {
 	case q.first <- struct{}{}:
 	case <-ctx.Done():
-		return false
+		return false, true
 	}
 	defer func() { <-q.first }()
 	for !q.isBlocked(owner) {
 		select {
 		case q.taken <- struct{}{}:
-			return true
+			return true, true
 		case <-ctx.Done():
-			return false
+			return false, true
 		case <-time.After(idleInterval):
 			if q.idle() {
-				return false
+				return false, true
 			}
 		}
 	}
-	return false
+	return false, false
 }

@@ -3,6 +3,7 @@ package turns
 import (
 	"context"
 	"crypto/rand"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -36,26 +37,31 @@ func TestBlockedWorkHoldsUpOthersOnlyBriefly(t *testing.T) {
 	})
 }
 
-func TestAnOwnerThatIsBlockedTakesNoMoreTurns(t *testing.T) {
+func TestAnOwnerThatIsBlockedStepsOutOfTheLine(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		t.Helper()
 		const length = 200 * time.Millisecond
 		one := newQueue(length, 1, func() bool { return false })
-		began := time.Now()
 		end := one.Take(t.Context(), "stuck")
 		time.Sleep(length)
 		synctest.Wait()
+		var begun atomic.Int32
 		for range 100 {
-			one.Take(t.Context(), "stuck")
+			go func() {
+				defer one.Take(t.Context(), "stuck")()
+				begun.Add(1)
+			}()
 		}
+		time.Sleep(time.Minute)
+		began := time.Now()
 		one.Take(t.Context(), "healthy")()
-		if waited := time.Since(began); waited != length {
-			t.Errorf("the healthy one began after %s", waited)
+		if waited := time.Since(began); waited > 0 || begun.Load() > 0 {
+			t.Errorf("the healthy one has waited %s, and %d of the others have begun", waited, begun.Load())
 		}
 		end()
-		defer one.Take(t.Context(), "stuck")()
-		if len(one.taken) != 1 {
-			t.Error("it takes no turn after its work has ended")
+		time.Sleep(time.Second)
+		if begun.Load() != 100 {
+			t.Errorf("%d have begun after the blocked work ended", begun.Load())
 		}
 	})
 }

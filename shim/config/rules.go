@@ -117,8 +117,8 @@ func (p Policy) Base() Settings {
 	return Policy{Defaults: p.Defaults}.Resolve(Subject{})
 }
 
-// Anywhere reports whether some container may get settings that satisfy want,
-// which must look at one setting only.
+// Anywhere reports whether some container may get settings that satisfy want. It tries
+// each rule by itself, so it misses what only two rules bring about together.
 func (p Policy) Anywhere(want func(Settings) bool) bool {
 	base := p.Base()
 	return want(base) || slices.ContainsFunc(p.Rules, func(r Rule) bool {

@@ -676,7 +676,7 @@ func (x *GetStatusResponse) GetUnguardedExecs() map[string]uint64 {
 // ResidentRunner is about the setting `runner: resident`.
 type ResidentRunner struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Why new containers get none, for people. Empty if they do.
+	// Why no container gets one, for people. Empty if they do.
 	NotInUse string `protobuf:"bytes,1,opt,name=not_in_use,json=notInUse,proto3" json:"not_in_use,omitempty"`
 	// How many run now.
 	Runners uint32 `protobuf:"varint,2,opt,name=runners,proto3" json:"runners,omitempty"`
@@ -2233,8 +2233,15 @@ type Probe struct {
 	// kubelet has seen the threshold reached as things are.
 	ThresholdReached bool `protobuf:"varint,25,opt,name=threshold_reached,json=thresholdReached,proto3" json:"threshold_reached,omitempty"`
 	// For how long the runtime has started none of its runs, and its latest message. Unset if the latest run started.
-	ErroringFor   *durationpb.Duration `protobuf:"bytes,26,opt,name=erroring_for,json=erroringFor,proto3" json:"erroring_for,omitempty"`
-	RuntimeError  string               `protobuf:"bytes,27,opt,name=runtime_error,json=runtimeError,proto3" json:"runtime_error,omitempty"`
+	ErroringFor  *durationpb.Duration `protobuf:"bytes,26,opt,name=erroring_for,json=erroringFor,proto3" json:"erroring_for,omitempty"`
+	RuntimeError string               `protobuf:"bytes,27,opt,name=runtime_error,json=runtimeError,proto3" json:"runtime_error,omitempty"`
+	// What has started its latest run: "resident" or "runtime".
+	Runner string `protobuf:"bytes,28,opt,name=runner,proto3" json:"runner,omitempty"`
+	// Why that was not the resident runner, though the settings ask for it: as a label, and for people.
+	RunnerRefusal     string `protobuf:"bytes,29,opt,name=runner_refusal,json=runnerRefusal,proto3" json:"runner_refusal,omitempty"`
+	RunnerRefusalText string `protobuf:"bytes,30,opt,name=runner_refusal_text,json=runnerRefusalText,proto3" json:"runner_refusal_text,omitempty"`
+	// An estimate of the cores that starting it keeps busy: its quickest start, over its period. Zero if either is unknown.
+	StartCores    float64 `protobuf:"fixed64,31,opt,name=start_cores,json=startCores,proto3" json:"start_cores,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2456,6 +2463,34 @@ func (x *Probe) GetRuntimeError() string {
 		return x.RuntimeError
 	}
 	return ""
+}
+
+func (x *Probe) GetRunner() string {
+	if x != nil {
+		return x.Runner
+	}
+	return ""
+}
+
+func (x *Probe) GetRunnerRefusal() string {
+	if x != nil {
+		return x.RunnerRefusal
+	}
+	return ""
+}
+
+func (x *Probe) GetRunnerRefusalText() string {
+	if x != nil {
+		return x.RunnerRefusalText
+	}
+	return ""
+}
+
+func (x *Probe) GetStartCores() float64 {
+	if x != nil {
+		return x.StartCores
+	}
+	return 0
 }
 
 type Span struct {
@@ -3118,7 +3153,7 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\tdiagnosis\x18\x06 \x01(\tR\tdiagnosis\"\x13\n" +
 	"\x11ListProbesRequest\"@\n" +
 	"\x12ListProbesResponse\x12*\n" +
-	"\x06probes\x18\x01 \x03(\v2\x12.criguard.v1.ProbeR\x06probes\"\xd1\b\n" +
+	"\x06probes\x18\x01 \x03(\v2\x12.criguard.v1.ProbeR\x06probes\"\xe1\t\n" +
 	"\x05Probe\x124\n" +
 	"\tcontainer\x18\x01 \x01(\v2\x16.criguard.v1.ContainerR\tcontainer\x12\"\n" +
 	"\x03pod\x18\x02 \x01(\v2\x10.criguard.v1.PodR\x03pod\x12\x18\n" +
@@ -3147,7 +3182,12 @@ const file_criguard_v1_admin_proto_rawDesc = "" +
 	"\averdict\x18\x18 \x01(\x0e2\x14.criguard.v1.VerdictR\averdict\x12+\n" +
 	"\x11threshold_reached\x18\x19 \x01(\bR\x10thresholdReached\x12<\n" +
 	"\ferroring_for\x18\x1a \x01(\v2\x19.google.protobuf.DurationR\verroringFor\x12#\n" +
-	"\rruntime_error\x18\x1b \x01(\tR\fruntimeError\"T\n" +
+	"\rruntime_error\x18\x1b \x01(\tR\fruntimeError\x12\x16\n" +
+	"\x06runner\x18\x1c \x01(\tR\x06runner\x12%\n" +
+	"\x0erunner_refusal\x18\x1d \x01(\tR\rrunnerRefusal\x12.\n" +
+	"\x13runner_refusal_text\x18\x1e \x01(\tR\x11runnerRefusalText\x12\x1f\n" +
+	"\vstart_cores\x18\x1f \x01(\x01R\n" +
+	"startCores\"T\n" +
 	"\x04Span\x121\n" +
 	"\x06length\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x06length\x12\x19\n" +
 	"\bat_least\x18\x02 \x01(\bR\aatLeast\"\x11\n" +

@@ -11,12 +11,14 @@ import (
 )
 
 const (
-	// Version begins the name of the runner's file on the node. A container keeps
-	// the runner that it was created with, so change it with any change to this package.
-	Version = "v2"
-	// Path is where a container has the runner. /dev is writable while a
-	// container is set up, whatever its image and its root are like.
-	Path = "/dev/criguard-runner"
+	// Path is where a container has the program while its runner starts. /dev is
+	// writable and the container's own, whatever its image and its root are like.
+	Path = "/dev/criguard"
+	// Name is the runner's name and whole command line. It has no word that a probe may look for among the processes.
+	Name = "criguard"
+	// Backstop is how long after a command's deadline a runner kills it, if criguard has gone.
+	// Until then the next criguard can, and that also sees to the command's children.
+	Backstop = time.Second
 
 	// InputMark is a flag with which the runner opens /dev/null for its commands. It has no
 	// effect, and tells that file from the one that a shell opens for a background job.

@@ -53,7 +53,7 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		HungStatuses:  a.Relist.Status().Hung,
 		Pid:           int32(os.Getpid()),
 
-		ResidentRunner: a.Resident(),
+		ResidentRunner: a.Residents.Status(),
 		UnguardedExecs: map[string]uint64{},
 	}
 	for reason, n := range totals.Unguarded {
@@ -119,6 +119,7 @@ func (a *api) describeProbes(recorded []probes.Probe) (all []*criguardv1.Probe) 
 	discards := a.discardsErrors()
 	for _, p := range recorded {
 		described := describeProbe(p)
+		describeRunner(described, p, a.Residents.Refusal(p.Container))
 		described.KubeletDiscardsTimeouts = discards && a.Control.Settings(p.Container).Report != config.AsExitCode
 		if len(p.Forecasts) == 0 {
 			all = append(all, described)

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/runtime/resident"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/breaker"
 	"github.com/criguard/criguard/shim/internal/describe"
@@ -84,10 +85,27 @@ func describeProbe(p probes.Probe) *criguardv1.Probe {
 	}
 }
 
+// describeRunner adds what starts a probe, and what that costs.
+func describeRunner(described *criguardv1.Probe, p probes.Probe, refusal resident.Refusal) {
+	described.Runner = string(config.Runtime)
+	if p.Quickest.Resident {
+		described.Runner = string(config.Resident)
+	} else {
+		described.RunnerRefusal = string(refusal)
+		described.RunnerRefusalText = refusal.Error()
+	}
+	if p.Period > 0 {
+		described.StartCores = p.Quickest.Took.Seconds() / p.Period.Seconds()
+	}
+}
+
 // withForecast returns a copy of p.
 func withForecast(p *criguardv1.Probe, f probestats.Forecast) *criguardv1.Probe {
 	p = proto.CloneOf(p)
+	// Probes that share a command have their own periods.
+	shared := p.GetPeriod().AsDuration()
 	p.Kind, p.Period, p.FailureThreshold = describe.ProbeKind(f.Kind), durationpb.New(f.Period), uint32(f.Threshold)
+	p.StartCores *= shared.Seconds() / f.Period.Seconds()
 	p.Verdict, p.ThresholdReached = criguardv1.Verdict(criguardv1.Verdict_value["VERDICT_"+strings.ToUpper(string(f.Verdict))]), f.Reached
 	return p
 }

@@ -111,7 +111,7 @@ func (c collector) collect(e emitter) {
 	e.gauge(runtimeUp, oneIf(c.Runtime().GetConnected()))
 	e.counter(droppedLines, c.DroppedLogLines())
 
-	resident := c.Resident()
+	resident := c.Residents.Status()
 	e.gauge(residentRunners, float64(resident.GetRunners()))
 	e.counter(residentAsked, resident.GetAsked())
 	e.counter(residentRan, resident.GetRan())
@@ -140,7 +140,9 @@ func (c collector) collect(e emitter) {
 	recorded := c.Probes.Probes()
 	e.probes(recorded)
 	e.results(totals.Results)
-	e.forecasts(c.describeProbes(recorded))
+	described := c.describeProbes(recorded)
+	e.forecasts(described)
+	e.startCosts(described)
 	c.collectHealth(e)
 	c.collectUsage(e)
 }

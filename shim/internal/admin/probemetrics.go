@@ -18,6 +18,9 @@ var (
 		"namespace", "workload", "container", "kind", "mode", "verdict")
 )
 
+var startCores = newDesc("probe_start_cores", "An estimate of the cores that starting a workload's probes keeps busy, by what starts them, and why that is not the resident runner.",
+	"namespace", "workload", "container", "runner", "refusal")
+
 var resultNames = map[probestats.Result]string{
 	probestats.Passed: "passed", probestats.Failed: "failed", probestats.TimedOut: "timed_out", probestats.Errored: "error",
 }
@@ -88,5 +91,16 @@ func (e emitter) forecasts(probes []*criguardv1.Probe) {
 	}
 	for labels, n := range counts {
 		e.gauge(forecast, n, labels[:]...)
+	}
+}
+
+func (e emitter) startCosts(probes []*criguardv1.Probe) {
+	cores := map[[5]string]float64{}
+	for _, p := range probes {
+		labels := [5]string{p.GetPod().GetNamespace(), p.GetPod().GetWorkload(), p.GetContainer().GetName(), p.GetRunner(), p.GetRunnerRefusal()}
+		cores[labels] += p.GetStartCores()
+	}
+	for labels, sum := range cores {
+		e.gauge(startCores, sum, labels[:]...)
 	}
 }

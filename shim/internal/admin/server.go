@@ -17,6 +17,7 @@ import (
 	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/rescue"
+	"github.com/criguard/criguard/runtime/resident"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/breaker"
 	"github.com/criguard/criguard/shim/internal/health"
@@ -50,6 +51,13 @@ type Control interface {
 	SetBypass(on bool) error
 }
 
+// Residents tells of the resident runners.
+type Residents interface {
+	Status() *criguardv1.ResidentRunner
+	// Refusal returns why a container has none though the settings ask for one, or nothing.
+	Refusal(*index.Container) resident.Refusal
+}
+
 // Options configure a Server.
 type Options struct {
 	// Socket is the path of the admin API's socket.
@@ -65,7 +73,7 @@ type Options struct {
 
 	Control   Control
 	Runtime   func() *criguardv1.Runtime
-	Resident  func() *criguardv1.ResidentRunner
+	Residents Residents
 	Index     *index.Index
 	Pods      *pods.View
 	Probes    *probes.Recorder

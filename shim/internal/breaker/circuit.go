@@ -11,8 +11,9 @@ import (
 )
 
 const (
-	// Retries is how many more times kubelet tries a probe that errors, each within RetryGap of the last.
-	Retries  = 2
+	// Retries is how many more times kubelet tries a probe that errors.
+	Retries = 2
+	// RetryGap is how soon each of those follows the last.
 	RetryGap = time.Second / 2
 )
 

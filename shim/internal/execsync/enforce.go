@@ -12,6 +12,7 @@ import (
 	"github.com/criguard/criguard/runtime/clock"
 	"github.com/criguard/criguard/runtime/process"
 	"github.com/criguard/criguard/runtime/rescue"
+	"github.com/criguard/criguard/runtime/resident"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/journal"
 	"github.com/criguard/criguard/shim/internal/leftovers"
@@ -25,6 +26,8 @@ const (
 	maxDiagnosisWait = time.Second
 	// fateWait is how long the answer then waits to be able to say what became of them.
 	fateWait = 100 * time.Millisecond
+	// slowRun is far longer than a healthy probe takes under the resident runner.
+	slowRun = 100 * time.Millisecond
 	// killTimeout bounds a request that the runtime kill a command, and killRetry is the pause while the runtime is away.
 	killTimeout = 30 * time.Second
 	killRetry   = time.Second
@@ -74,12 +77,19 @@ func (h *Handler) enforce(caller context.Context, c *call) proxy.Reply {
 func (e *exec) run(ctx context.Context) {
 	limits := e.call.limits()
 	next := limits.first()
+	var slow <-chan time.Time
+	if e.call.settings.Runner == config.Resident && e.told == unanswered {
+		slow = time.After(slowRun)
+	}
 	done, left := e.process.Done(), e.caller.Done()
 	for {
 		select {
 		case <-ctx.Done():
 			return
 		case <-clock.At(next):
+		case <-slow:
+			slow = e.saveResident()
+			continue
 		case <-left:
 			left = nil
 			e.callerLeft()
@@ -181,6 +191,19 @@ func (e *exec) save(checkpoint process.Checkpoint) {
 		e.entry = e.handler.opts.Journal.Entry(journal.Exec)
 		e.entry.Set(journal.Content{Time: checkpoint.NotBefore.Add(e.call.Timeout), Container: e.call.Container.ID, Checkpoint: checkpoint})
 	}
+}
+
+// saveResident puts a slow command of the resident runner's in the journal, as nothing
+// else would tell the next criguard of it. It returns when to try again, or nil.
+func (e *exec) saveResident() <-chan time.Time {
+	status := e.process.Status()
+	if status.Phase == process.Starting {
+		return time.After(slowRun)
+	}
+	if status.Resident && status.Phase == process.Running && status.Exec != nil {
+		e.save(resident.Checkpoint(*status.Exec))
+	}
+	return nil
 }
 
 // callerLeft brings the deadline forward, as containerd ends a command whose call is

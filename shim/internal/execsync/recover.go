@@ -5,12 +5,10 @@ import (
 	"errors"
 	"time"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
-
 	"github.com/criguard/criguard/runtime/clock"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/process"
+	"github.com/criguard/criguard/runtime/resident"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/internal/describe"
 	"github.com/criguard/criguard/shim/internal/journal"
@@ -55,8 +53,13 @@ func (h *Handler) Recover(ctx context.Context) {
 
 func (h *Handler) forwardedOrphan(record journal.Content) process.OrphanedExec {
 	from := record.Checkpoint
+	// The record has no caller's deadline. A runtime ends a command whose call breaks, and a resident runner does not.
+	callerDeadline := from.NotBefore
+	if resident.Made(from) {
+		callerDeadline = 0
+	}
 	return process.OrphanedExec{
-		ContainerID: record.Container, Checkpoint: from, Timeout: record.Time.Until() - from.NotBefore.Until(), CallerDeadline: from.NotBefore,
+		ContainerID: record.Container, Checkpoint: from, Timeout: record.Time.Until() - from.NotBefore.Until(), CallerDeadline: callerDeadline,
 		Resume: func(c *index.Container) (process.Process, error) {
 			if c == nil || !h.stillHolds(c, record) {
 				return nil, errors.New("it is left to the runtime")
@@ -122,7 +125,7 @@ func (h *Handler) resumeLeftovers(ctx context.Context, record journal.Record, en
 func (h *Handler) awaitContainer(id string) (container *index.Container, err error) {
 	for {
 		container, err = h.opts.Containers.Lookup(h.stopping, id)
-		if err == nil || status.Code(err) == codes.NotFound || errors.Is(err, index.ErrNotRunning) {
+		if err == nil || index.IsGone(err) {
 			return container, nil
 		}
 		if !clock.Sleep(h.stopping, lookupInterval) {

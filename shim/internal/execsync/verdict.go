@@ -34,6 +34,9 @@ type verdict struct {
 // pass lets a reply stand, unless it is an error that is to count as a failure.
 func (h *Handler) pass(c *call, r reading) verdict {
 	v := verdict{reply: r.reply, outcome: probes.Outcome{Exec: c.record, Run: c.runOf(r)}}
+	if r.Seen {
+		v.outcome.Start = probes.Start{Resident: r.Resident, Took: r.Started.Sub(c.limits().arrived)}
+	}
 	f, fails, retry := h.provesStopped(c, r.reply.Err)
 	if v.outcome.Run.Result == probestats.Errored && !fails {
 		var periods int

@@ -28,7 +28,7 @@ const (
 	// Deletion is the stop of a pod that was deleted. Its container is the pod's sandbox, and
 	// its time is when the stop is surely over.
 	Deletion Kind = "deletion"
-	// Exec is an enforced probe that was forwarded to the runtime. Its time is the earliest that its deadline can be.
+	// Exec is an enforced probe that was forwarded to the runtime, or is slow under the resident runner. Its time is the earliest that its deadline can be.
 	Exec Kind = "exec"
 	// Overdue is a run whose children have yet to end. Its time is when they are to be killed.
 	Overdue Kind = "overdue"

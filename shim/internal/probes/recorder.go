@@ -97,6 +97,8 @@ type probe struct {
 	// ran is when a run of it last ended that had started.
 	ran      time.Time
 	erroring Erroring
+	// quickest is the quickest start by what has started it last. A start keeps a core busy, so that is about its CPU time.
+	quickest Start
 }
 
 // Call is what is known of an exec when it arrives.
@@ -127,10 +129,19 @@ type Exec struct {
 	sequence uint64
 }
 
+// Start is how a command was started.
+type Start struct {
+	// Resident is true if the resident runner did that, and not the runtime.
+	Resident bool
+	Took     time.Duration
+}
+
 // Outcome is how an exec has ended.
 type Outcome struct {
 	Exec *Exec
 	Run  probestats.Run
+	// Start is zero unless the command was seen to start, and has ended in time.
+	Start Start
 	// Timeout is nil unless criguard has failed the exec, or in audit would have.
 	Timeout *timeouts.Error
 }
@@ -188,13 +199,13 @@ func (r *Recorder) Arrive(call Call, command []string) (e *Exec, inFlight int) {
 
 // Record notes how a call has ended. Only its first outcome counts.
 func (r *Recorder) Record(o Outcome) {
-	if r.end(o.Exec, o.Run) && o.Timeout != nil {
+	if r.end(o.Exec, o.Run, o.Start) && o.Timeout != nil {
 		r.timeOut(o.Exec, o.Timeout)
 	}
 }
 
 // end reports false if the call had ended already.
-func (r *Recorder) end(e *Exec, run probestats.Run) bool {
+func (r *Recorder) end(e *Exec, run probestats.Run, start Start) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if _, open := r.inFlight[e]; !open {
@@ -213,10 +224,18 @@ func (r *Recorder) end(e *Exec, run probestats.Run) bool {
 			e.probe.missing = false
 			e.probe.erroring = Erroring{}
 		}
+		e.probe.noteStart(start)
 		e.probe.record.Add(e.complete(run))
 		r.countResult(e, run.Enforced)
 	}
 	return true
+}
+
+func (p *probe) noteStart(start Start) {
+	alike := p.quickest.Took > 0 && p.quickest.Resident == start.Resident
+	if start.Took > 0 && (!alike || start.Took < p.quickest.Took) {
+		p.quickest = start
+	}
 }
 
 // Overdue notes an audited call, still in flight, that enforcement would have failed at due.

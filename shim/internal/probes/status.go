@@ -85,12 +85,14 @@ type Probe struct {
 	// Missing is true while the runtime cannot find its program.
 	Missing  bool
 	Erroring Erroring
+	// Quickest is the quickest start by what has started it last, or zero.
+	Quickest Start
 }
 
 // Probes returns the record of each probe, by namespace, pod and container.
 func (r *Recorder) Probes() (probes []Probe) {
 	r.eachProbe(func(p *probe) {
-		probes = append(probes, Probe{p.command, p.record.Summary(time.Now()), p.hungIn, p.missing, p.erroring})
+		probes = append(probes, Probe{p.command, p.record.Summary(time.Now()), p.hungIn, p.missing, p.erroring, p.quickest})
 	})
 	return probes
 }

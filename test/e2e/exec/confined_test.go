@@ -102,7 +102,7 @@ func TestGVisor(t *testing.T) {
 	suite.Must(t, err)
 	// The shim for runc cannot stop a container of gVisor's, so the pod stays until the node ends.
 	defer func() { suite.Must(t, syscall.Kill(c.Init, syscall.SIGKILL)) }()
-	if r := suite.Exec(ctx, guard.Client, c.ID, 10, "sh", "-c", "[ ! -e /dev/criguard-runner ] && dmesg"); !r.Passed() || !strings.Contains(string(r.Reply.GetStdout()), "gVisor") {
+	if r := suite.Exec(ctx, guard.Client, c.ID, 10, "sh", "-c", "dmesg"); !r.Passed() || !strings.Contains(string(r.Reply.GetStdout()), "gVisor") {
 		t.Fatal(r)
 	}
 	// Under the shim for runc the runtime cannot kill in the sandbox, and answers when the command ends.

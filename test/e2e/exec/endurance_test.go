@@ -17,7 +17,6 @@ import (
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
-	"github.com/criguard/criguard/runtime/resident/wire"
 	"github.com/criguard/criguard/test/e2e/internal/suite"
 	"github.com/criguard/criguard/test/node"
 	"github.com/criguard/criguard/timeouts"
@@ -66,7 +65,7 @@ func TestEndurance(t *testing.T) {
 	var callers sync.WaitGroup
 	var containers []*node.Container
 	for range enduranceContainers {
-		c := suite.Pod(t, node.PodOptions{Via: e.guard.Client, Script: appChild + " & exec sleep 2147483647"})
+		c := suite.Pod(t, node.PodOptions{Script: appChild + " & exec sleep 2147483647"})
 		containers = append(containers, c)
 		for _, send := range []func(context.Context, *node.Container, int){e.quick, e.appStarting, e.hanging} {
 			callers.Go(func() {
@@ -112,7 +111,7 @@ func (e *endurance) wantOnlyApps(c *node.Container, resident bool) {
 	if resident {
 		// Without criguard a runner kills only the probe's main process, as the runtime would. It
 		// then stays for the child's output. One more stays for the app's, beside the one in use.
-		left, runners := len(suite.Running(c, detachedChild))+len(suite.Running(c, hungChild)), len(suite.Running(c, wire.Path))
+		left, runners := len(suite.Running(c, detachedChild))+len(suite.Running(c, hungChild)), len(suite.Running(c, suite.Runner))
 		if t.Logf("%s has %d runners, and %d children of hung probes", c.PodName, runners, left); left > e.crashes || runners > left+2 {
 			t.Errorf("that is too many for %d crashes", e.crashes)
 		}

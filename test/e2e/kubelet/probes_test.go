@@ -120,6 +120,7 @@ func (c *cluster) hungLiveness(finishing int, hung string, command ...string) fu
 
 // unguardedLiveness is the control.
 func (c *cluster) unguardedLiveness(t *testing.T) {
+	t.Helper()
 	if !suite.OnContainerd() {
 		t.Skip("CRI-O answers this shape by itself")
 	}
@@ -181,6 +182,7 @@ func (c *cluster) hungStartup(t *testing.T) {
 
 // slowOnce is Ready only if the child of its first run gets to finish.
 func (c *cluster) slowOnce(t *testing.T) {
+	t.Helper()
 	if !suite.OnContainerd() {
 		t.Skip("CRI-O kills that child by itself")
 	}

@@ -115,6 +115,7 @@ func (d *doomed) wantTerminating(t *testing.T, since time.Time) {
 }
 
 func (n stopsNode) lostPodGoes(t *testing.T) {
+	t.Helper()
 	if !suite.OnContainerd() {
 		t.Skip("the report is containerd's")
 	}
@@ -131,6 +132,7 @@ func (n stopsNode) lostPodGoes(t *testing.T) {
 }
 
 func (n stopsNode) frozenPodGoes(t *testing.T) {
+	t.Helper()
 	d := n.doom(t, corev1.Container{ReadinessProbe: probe(1, "true"), LivenessProbe: probe(1, "sh", "-c", "true")}, stopGrace)
 	d.await(t, "ready", ready)
 	_, v1, err := (&node.Container{Init: d.init}).PodFreezer()
@@ -171,6 +173,7 @@ func (n stopsNode) deadPod(die func(*doomed, *testing.T) (mend func()), cause st
 }
 
 func (n stopsNode) blockedPodSaysWhy(t *testing.T) {
+	t.Helper()
 	d := n.doom(t, corev1.Container{}, stopGrace)
 	mend := d.block(t)
 	if n.guard == nil {
@@ -214,6 +217,7 @@ func (n stopsNode) wantStall(t *testing.T, d *doomed, cause string, mend func())
 var losesContainers = regexp.MustCompile(`^v?2\.([012]\.|3\.[0-4]\b)`)
 
 func (n stopsNode) oneCopyRuns(t *testing.T) {
+	t.Helper()
 	if !suite.OnContainerd() {
 		t.Skip("CRI-O has no shims")
 	}
@@ -245,6 +249,7 @@ func (n stopsNode) oneCopyRuns(t *testing.T) {
 }
 
 func (n stopsNode) appServesOn(t *testing.T) {
+	t.Helper()
 	if !suite.OnContainerd() || !suite.Long() {
 		t.Skip("make test-long runs it on containerd")
 	}

@@ -39,12 +39,12 @@ type doomed struct {
 	traces []string
 }
 
-func (c *cluster) doom(t *testing.T, container corev1.Container, grace int64, adjust ...func(*corev1.Pod)) *doomed {
+func (c *cluster) doom(t *testing.T, container corev1.Container, grace int64) *doomed {
 	t.Helper()
 	if container.Command == nil {
 		container.Command = notesSignals
 	}
-	d := &doomed{pod: c.run(t, container, grace, adjust...), grace: time.Duration(grace) * time.Second}
+	d := &doomed{pod: c.run(t, container, grace), grace: time.Duration(grace) * time.Second}
 	d.id = containerID(d.await(t, "running", running))
 	d.awaitFile(t, "alive")
 	first := node.Processes(d.id)[0]

@@ -12,7 +12,6 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
@@ -81,15 +80,23 @@ func TestFileCapabilitiesUnderNoNewPrivs(t *testing.T) {
 func TestWhoGetsNone(t *testing.T) {
 	guard := operate(t, "rules:\n- {match: {namespace: test}, exec: {runner: resident}}\n- {match: {container: audited}, exec: {mode: audit}}")
 	newPod(t, guard, node.PodOptions{}).runner(t)
+	profile := filepath.Join(t.TempDir(), "seccomp.json")
+	suite.Must(t, os.WriteFile(profile, []byte(`{"defaultAction": "SCMP_ACT_ALLOW"}`), 0o644))
 	tests := map[string]func(*testing.T){}
 	for name, opts := range map[string]node.PodOptions{
 		"another namespace": {Namespace: "other"},
 		"mode audit":        {Container: "audited"},
+		"a volume at /dev": {Adjust: func(c *runtimeapi.ContainerConfig) {
+			c.Mounts = append(c.Mounts, &runtimeapi.Mount{HostPath: t.TempDir(), ContainerPath: "/dev"})
+		}},
+		"its own seccomp profile": {Adjust: func(c *runtimeapi.ContainerConfig) {
+			c.GetLinux().GetSecurityContext().Seccomp = &runtimeapi.SecurityProfile{ProfileType: runtimeapi.SecurityProfile_Localhost, LocalhostRef: profile}
+		}},
 		"SYS_ADMIN": {Adjust: func(c *runtimeapi.ContainerConfig) {
 			c.GetLinux().GetSecurityContext().Capabilities = &runtimeapi.Capability{AddCapabilities: []string{"SYS_ADMIN"}}
 		}},
 	} {
-		tests[name] = func(t *testing.T) { t.Helper(); newPod(t, guard, opts).want(t, false, "[ ! -e "+runnerPath+" ]") }
+		tests[name] = func(t *testing.T) { t.Helper(); newPod(t, guard, opts).want(t, false, "true") }
 	}
 	suite.Together(t, tests)
 }
@@ -130,9 +137,9 @@ func TestTrouble(t *testing.T) {
 		"a full pid limit": func(t *testing.T) {
 			t.Helper()
 			p := newPod(t, guard, node.PodOptions{})
-			suite.Must(t, p.LimitPIDs(20))
+			suite.Must(t, p.LimitPIDs(64))
 			p.want(t, false, count)
-			suite.Must(t, p.LimitPIDs(100))
+			suite.Must(t, p.LimitPIDs(256))
 			p.runner(t)
 			suite.Must(t, p.LimitPIDs(4))
 			p.exec(t, "true")
@@ -171,36 +178,6 @@ func TestTrouble(t *testing.T) {
 	suite.Together(t, tests)
 }
 
-func TestAnotherVersionsRunner(t *testing.T) {
-	guard := operate(t, resident)
-	other := filepath.Join(t.TempDir(), "v0-0000")
-	suite.Must(t, os.WriteFile(other, []byte("#!/bin/sh\n: >/shared/ran"), 0o755))
-	p := newPod(t, guard, node.PodOptions{Adjust: func(c *runtimeapi.ContainerConfig) {
-		c.Mounts = append(c.Mounts, &runtimeapi.Mount{HostPath: other, ContainerPath: runnerPath})
-	}})
-	p.want(t, false, "[ ! -e /shared/ran ]")
-}
-
-func TestTheCopy(t *testing.T) {
-	guard := operate(t, resident)
-	// Most nodes have /run so.
-	copies := guard.Socket + ".runner"
-	suite.Must(t, errors.Join(os.MkdirAll(copies, 0o700), syscall.Mount("tmpfs", copies, "tmpfs", syscall.MS_NOEXEC|syscall.MS_NOSUID|syscall.MS_NODEV, "size=16m")))
-	p := newPod(t, guard, node.PodOptions{})
-	p.want(t, true, fmt.Sprintf("! (: >>%[1]s) && ! chmod 777 %[1]s && ! rm %[1]s && ! touch %[1]s", runnerPath))
-	fds, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fd/*", p.runner(t)))
-	for _, fd := range fds {
-		if file, _ := os.Readlink(fd); !strings.HasPrefix(file, "pipe:") && file != "/dev/null" && file != "" {
-			t.Errorf("the runner holds %s", file)
-		}
-	}
-
-	// Somebody tidies /run between a container's creation and the next.
-	suite.Must(t, errors.Join(syscall.Unmount(copies, syscall.MNT_DETACH), os.RemoveAll(copies)))
-	newPod(t, guard, node.PodOptions{Adjust: func(c *runtimeapi.ContainerConfig) { c.GetLinux().GetSecurityContext().ReadonlyRootfs = true }}).runner(t)
-	p.runner(t)
-}
-
 func TestWithoutTheProgram(t *testing.T) {
 	suite.NeedDaemon(t)
 	guard := operate(t, resident)
@@ -208,23 +185,5 @@ func TestWithoutTheProgram(t *testing.T) {
 	suite.Output(t, exec.CommandContext(t.Context(), "cp", suite.Node.Criguard(), guard.Program))
 	suite.Must(t, guard.Crash(t.Context()))
 	newPod(t, guard, node.PodOptions{}).want(t, false, "true")
-	suite.WantText(t, guard.Run(t, "status"), "new containers get no resident runner", "criguard-runner: no such file")
-}
-
-func TestAFailedStartIsTriedWithoutTheMount(t *testing.T) {
-	guard := operate(t, resident)
-	var sandbox *runtimeapi.PodSandboxConfig
-	var config *runtimeapi.ContainerConfig
-	p := newPod(t, guard, node.PodOptions{
-		AdjustPod: func(c *runtimeapi.PodSandboxConfig) { sandbox = c }, Adjust: func(c *runtimeapi.ContainerConfig) { config = c },
-	})
-	ctx := suite.Context(t, time.Minute)
-	for _, fails := range []bool{true, false} {
-		config.GetMetadata().Attempt++
-		created, err := guard.CreateContainer(ctx, &runtimeapi.CreateContainerRequest{PodSandboxId: p.PodID, SandboxConfig: sandbox, Config: config})
-		suite.Must(t, errors.Join(err, os.RemoveAll(guard.Socket+".runner")))
-		if _, err := guard.StartContainer(ctx, &runtimeapi.StartContainerRequest{ContainerId: created.GetContainerId()}); (err != nil) != fails {
-			t.Fatalf("attempt %d: %v", config.GetMetadata().GetAttempt(), err)
-		}
-	}
+	suite.WantText(t, guard.Run(t, "status"), "not in use", "criguard-runner: no such file")
 }

@@ -12,6 +12,8 @@ import (
 	"testing"
 	"time"
 
+	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
+
 	"github.com/prometheus/procfs"
 
 	"github.com/criguard/criguard/test/e2e/internal/suite"
@@ -25,7 +27,7 @@ const (
 	runnerPath  = suite.Runner
 )
 
-// pod was created through a criguard.
+// pod is probed through a criguard, which did not create it.
 type pod struct {
 	*node.Container
 	guard *suite.Operated
@@ -41,7 +43,6 @@ func operate(t *testing.T, config string) *suite.Operated {
 
 func newPod(t *testing.T, guard *suite.Operated, opts node.PodOptions) pod {
 	t.Helper()
-	opts.Via = guard.Client
 	return pod{suite.Pod(t, opts), guard}
 }
 
@@ -54,7 +55,7 @@ func (p pod) exec(t *testing.T, command ...string) suite.Result {
 func (p pod) want(t *testing.T, byRunner bool, script string) string {
 	t.Helper()
 	r := p.exec(t, "sh", "-c", "cat /proc/$PPID/comm >&2; "+script)
-	if !r.Passed() || strings.HasPrefix(string(r.Reply.GetStderr()), "criguard-runner\n") != byRunner {
+	if !r.Passed() || strings.HasPrefix(string(r.Reply.GetStderr()), "criguard\n") != byRunner {
 		t.Fatalf("want a pass, by the runner: %t; got %s", byRunner, r)
 	}
 	return string(r.Reply.GetStdout())
@@ -94,12 +95,17 @@ func TestStatusSaysWhetherItIsInUse(t *testing.T) {
 	}
 	suite.WantText(t, guard.Run(t, "status"), "in 1 containers; it ran 1 of 1 probes")
 	guard.WantMetrics(t, map[string]float64{"criguard_resident_runners": 1, "criguard_resident_probes_total": 1, "criguard_resident_runs_total": 1})
+
+	tight := newPod(t, guard, node.PodOptions{Resources: &runtimeapi.LinuxContainerResources{MemoryLimitInBytes: 16 << 20}})
+	tight.want(t, false, "true")
+	suite.WantText(t, guard.Run(t, "probes"), "resident", "no resident runner: it is limited to under 64 MiB")
+	guard.WantMetrics(t, map[string]float64{`criguard_probe_start_cores{container="app",namespace="test",refusal="tight_limits",runner="runtime",workload=""}`: 0})
 }
 
 func TestPassingProbesLeaveNoZombies(t *testing.T) {
 	const runs, orphaning = 10, "/bin/sleep 0.05 >/dev/null 2>&1 &"
-	guard := operate(t, resident)
-	p, control := newPod(t, guard, node.PodOptions{}), pod{suite.Pod(t, node.PodOptions{}), guard}
+	guard := operate(t, "rules: [{match: {namespace: test}, exec: {runner: resident}}]")
+	p, control := newPod(t, guard, node.PodOptions{}), newPod(t, guard, node.PodOptions{Namespace: "control"})
 	for range runs {
 		p.want(t, true, orphaning)
 		control.want(t, false, orphaning)
@@ -108,6 +114,11 @@ func TestPassingProbesLeaveNoZombies(t *testing.T) {
 	suite.WantLeft(t, control.Container, 0)
 	suite.WantZombies(t, p.Container, 0)
 	suite.WantZombies(t, control.Container, runs)
+
+	// doctor's rule does what it says.
+	report, _ := guard.Command(t.Context(), "doctor", "--no-trials").Output()
+	guard.Reload(t, regexp.MustCompile(`rules: \[.*\]`).FindString(string(report)))
+	control.want(t, true, orphaning)
 }
 
 func TestHungProbes(t *testing.T) {

@@ -229,3 +229,45 @@ func TestNewFlagsBreakNoCall(t *testing.T) {
 		t.Errorf("the call in flight: %s", r)
 	}
 }
+
+func TestThePackageRenewsTheCapabilities(t *testing.T) {
+	suite.NeedDaemon(t)
+	s, c := startSystemd(t), suite.Pod(t, node.PodOptions{})
+	dropIn := filepath.Join(s.home, service+".d", "old.conf")
+	const old = "[Service]\nCapabilityBoundingSet=\nCapabilityBoundingSet=CAP_KILL CAP_SYS_PTRACE CAP_DAC_OVERRIDE\n"
+	systemctl, err := exec.LookPath("systemctl")
+	suite.Must(t, errors.Join(err, os.Mkdir(filepath.Dir(dropIn), 0o755), os.WriteFile(dropIn, []byte(old), 0o644),
+		os.WriteFile(s.home+"/config.yaml", []byte("exec: {runner: resident}"), 0o644),
+		os.WriteFile(s.home+"/systemctl", []byte("#!/bin/sh\nexec "+systemctl+` --user "$@"`), 0o755)))
+	s.run(t, "daemon-reload")
+	s.run(t, "start", service)
+	kubelet := connectAsKubelet(t, unitSocket)
+	kubelet.awaitGuarded(t)
+	byRunner := func() bool {
+		return suite.Exec(suite.Context(t, waitTimeout), kubelet.Client, c.ID, 10, "sh", "-c", "[ $PPID != 0 ]").Passed()
+	}
+	if suite.OnContainerd() {
+		suite.WantText(t, suite.Output(t, exec.CommandContext(t.Context(), suite.Node.Criguard(), "status")), "lacks CAP_SYS_ADMIN")
+	}
+	if byRunner() {
+		t.Error("the runner has started without the capabilities")
+	}
+
+	hook := make(chan suite.Result, 1)
+	go func() {
+		hook <- suite.Exec(t.Context(), kubelet.Client, c.ID, 0, "sh", "-c", "until [ -e /shared/end ]; do /bin/sleep 0.1; done")
+	}()
+	suite.AwaitRunning(t, c, "/bin/sleep 0.1", 1)
+	suite.Must(t, os.Remove(dropIn))
+	postinstall := exec.CommandContext(t.Context(), "sh", "../../../deploy/package/postinstall", "configure")
+	postinstall.Env = []string{"XDG_RUNTIME_DIR=" + s.home, "PATH=" + s.home + ":" + os.Getenv("PATH")}
+	suite.Output(t, postinstall)
+	kubelet.awaitGuarded(t)
+	if byRunner() != suite.OnContainerd() {
+		t.Error("the runner has not started after the upgrade")
+	}
+	suite.Must(t, os.WriteFile(c.Shared+"/end", nil, 0o644))
+	if r := <-hook; !r.Passed() {
+		t.Errorf("a call across the upgrade: %s", r)
+	}
+}

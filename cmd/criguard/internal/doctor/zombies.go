@@ -13,9 +13,10 @@ import (
 )
 
 const (
-	fixReaping = "Give the container a PID 1 that reaps, such as tini, or set shareProcessNamespace. Restart the pod to be rid of these."
-	fixKilled  = "Fix the exec that 'criguard timeouts' names. Only PID 1 can reap a killed process that has lost its parent. " + fixReaping
-	fixZombies = "Any process that ends after its parent can leave one, whether it exits or is killed. " + fixReaping
+	fixReaping  = "Give the container a PID 1 that reaps, such as tini, or set shareProcessNamespace. Restart the pod to be rid of these."
+	fixKilled   = "Fix the exec that 'criguard timeouts' names. Only PID 1 can reap a killed process that has lost its parent. " + fixReaping
+	fixByRunner = " If probes that pass leave them, criguard's resident runner reaps those: rules: [{match: {namespace: %q, container: %q}, exec: {runner: resident}}]"
+	fixZombies  = "Any process that ends after its parent can leave one, whether it exits or is killed. " + fixReaping
 
 	// clockSlack allows for the rounding of start times, and for a clock that is being adjusted.
 	clockSlack = time.Second
@@ -41,6 +42,8 @@ func (e *exam) checkZombies(ctx context.Context, w *workloads) []Finding {
 		timeouts = e.knownTimeouts(ctx)
 	}
 	killed, others := byPod{}, byPod{}
+	// rules has, by pod, the one that gives a container with zombies the resident runner.
+	rules := map[string]string{}
 	for _, c := range w.containers {
 		for _, parent := range owners[c] {
 			var ours, rest []proc.Process
@@ -59,10 +62,17 @@ func (e *exam) checkZombies(ctx context.Context, w *workloads) []Finding {
 			}
 			if len(rest) > 0 {
 				others.add(c, unreaped+count(len(rest), "zombie", "zombies")+": "+programs(rest))
+				if index.IsRuncShim(c.RuntimeType) {
+					rules[podName(c)] = fmt.Sprintf(fixByRunner, c.Pod.Namespace, c.Name)
+				}
 			}
 		}
 	}
-	return orOK(slices.Concat(killed.findings(Warning, fixKilled), others.findings(Warning, fixZombies), unread.findings(Skipped, ""), w.unseen()),
+	unexplained := others.findings(Warning, fixZombies)
+	for i, f := range unexplained {
+		unexplained[i].Fix += rules[f.Pod]
+	}
+	return orOK(slices.Concat(killed.findings(Warning, fixKilled), unexplained, unread.findings(Skipped, ""), w.unseen()),
 		"no pod has zombies")
 }
 

@@ -95,7 +95,7 @@ func (m *Machine) planChart(ctx context.Context, all units, want agent.Desired) 
 	steps = slices.Concat(m.planUnits(installed), programSteps, configSteps)
 
 	if upgrading {
-		steps = append(steps, handOver(all.service.pid), checkServiceStaysUp(), checkCalls(endpointFor("")))
+		steps = append(steps, upgradeService(all.service.pid), checkServiceStaysUp(), checkCalls(endpointFor("")))
 	} else if all.service.pid != 0 && len(configSteps) > 0 {
 		steps = append(steps, telling("reload", serviceUnit))
 	}

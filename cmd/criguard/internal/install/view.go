@@ -8,6 +8,10 @@ import (
 	"strings"
 	"time"
 	"unicode"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/criguard/criguard/runtime/proc"
 )
 
 // These variables of pinFile are the defaults of serve's --kubeconfig and --node-name.
@@ -114,6 +118,25 @@ func renewService(pid int) step {
 	return step{what: "restart " + serviceUnit + ", while its old process finishes the calls in flight", do: sequence(
 		handOver(pid).do, systemctlAction("restart", serviceUnit),
 	)}
+}
+
+// upgradeService is a hand-over, and then a restart if the unit grants a capability that the old process lacked.
+func upgradeService(pid int) step {
+	s := handOver(pid)
+	s.do = sequence(s.do, renewCapabilities)
+	return s
+}
+
+func renewCapabilities(ctx context.Context) error {
+	granted, err := systemctl(ctx, "show", "--value", "--property=CapabilityBoundingSet", serviceUnit)
+	if err != nil || !slices.Contains(strings.Fields(granted), "cap_sys_admin") {
+		return err
+	}
+	u, err := showUnit(ctx, serviceUnit)
+	if err != nil || proc.MayHave(u.pid, unix.CAP_SYS_ADMIN) {
+		return err
+	}
+	return systemctlAction("restart", serviceUnit)(ctx)
 }
 
 // handOver has the criguard with that pid start the program that is now at its path.

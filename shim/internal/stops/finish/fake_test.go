@@ -189,10 +189,10 @@ func (n *node) stopPod(ctx context.Context) {
 	n.locked(func() { n.note("the pod gets " + status.Code(reply.Err).String()) })
 }
 
-// replace creates a container's successor.
-func (n *node) replace(ctx context.Context, name string) {
+// replace creates the successor of "app".
+func (n *node) replace(ctx context.Context) {
 	raw, _ := proto.Marshal(&runtimeapi.CreateContainerRequest{
-		PodSandboxId: "pod", Config: &runtimeapi.ContainerConfig{Metadata: &runtimeapi.ContainerMetadata{Name: name, Attempt: 1}},
+		PodSandboxId: "pod", Config: &runtimeapi.ContainerConfig{Metadata: &runtimeapi.ContainerMetadata{Name: "app", Attempt: 1}},
 	})
 	reply := n.h.CreateContainer(ctx, raw, func(context.Context, []byte) proxy.Reply { return proxy.Reply{} })
 	n.locked(func() { n.note("its successor gets " + status.Code(reply.Err).String()) })

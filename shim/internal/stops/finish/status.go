@@ -179,6 +179,6 @@ func (f *Finisher) record(kind Kind, pod index.Pod, c *index.Container, shimPID 
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.counts[kind]++
-	kept := f.latest[max(0, len(f.latest)-remembered+1):]
-	f.latest = append(kept, Act{Kind: kind, Time: time.Now(), Pod: pod, Container: c, ShimPID: shimPID})
+	f.latest = f.latest[max(0, len(f.latest)-remembered+1):]
+	f.latest = append(f.latest, Act{Kind: kind, Time: time.Now(), Pod: pod, Container: c, ShimPID: shimPID})
 }

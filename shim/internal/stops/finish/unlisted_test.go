@@ -48,15 +48,15 @@ func TestEndingsOfAContainerThatIsNotListed(t *testing.T) {
 		"it is replaced, and obeys": {
 			play: func(ctx context.Context, n *node) {
 				n.containers["app"].obeys = true
-				n.replace(ctx, "app")
+				n.replace(ctx)
 			},
 			events: "criguard signals app at 0, its successor gets OK at 0", acts: "enforce:signal",
 		},
 		"it is replaced, and outlives SIGKILL": {
 			play: func(ctx context.Context, n *node) {
 				n.containers["app"].blocked = true
-				n.replace(ctx, "app")
-				n.replace(ctx, "app")
+				n.replace(ctx)
+				n.replace(ctx)
 			},
 			events: "criguard signals app at 0, criguard kills app at 200, its successor gets OK at 200, its successor gets OK at 200",
 			acts:   "enforce:signal enforce:kill_container", stalls: "app: state D",
@@ -64,28 +64,28 @@ func TestEndingsOfAContainerThatIsNotListed(t *testing.T) {
 		"it is replaced, and cannot be signalled": {
 			play: func(ctx context.Context, n *node) {
 				n.signalErr = errors.New("unknown")
-				n.replace(ctx, "app")
+				n.replace(ctx)
 			},
 			events: "criguard kills app at 200, its successor gets OK at 200", acts: "enforce:kill_container",
 		},
 		"an operator shortens its grace period": {
 			play: func(ctx context.Context, n *node) {
 				time.AfterFunc(10050*time.Millisecond, func() { n.stop(ctx, "app", 0) })
-				n.replace(ctx, "app")
+				n.replace(ctx)
 			},
 			events: "criguard signals app at 0, criguard kills app at 10, app gets OK at 10, its successor gets OK at 10", acts: "enforce:signal enforce:kill_container",
 		},
 		"its pod is deleted with no grace": {
 			play: func(ctx context.Context, n *node) {
 				n.deleted = true
-				n.replace(ctx, "app")
+				n.replace(ctx)
 			},
 			events: "criguard signals app at 0, criguard kills app at 10, its successor gets OK at 10", acts: "enforce:signal enforce:kill_container",
 		},
 		"the bypass comes on": {
 			play: func(ctx context.Context, n *node) {
 				n.after(10050*time.Millisecond, func() { n.containers["app"].mode = config.Off })
-				n.replace(ctx, "app")
+				n.replace(ctx)
 			},
 			events: "criguard signals app at 0, its successor gets OK at 10", acts: "enforce:signal",
 		},

@@ -98,7 +98,8 @@ func (n *node) stop(id string, grace time.Duration) {
 		n.t.Fatal(err)
 	}
 	wait := func(ctx context.Context, stop *stops.Stop, _ proxy.Forward) proxy.Reply {
-		for time.Since(stop.Asked) < stop.Grace() && clock.Sleep(ctx, 100*time.Millisecond) {
+		for time.Since(stop.Asked) < stop.Grace() && ctx.Err() == nil {
+			clock.Sleep(ctx, 100*time.Millisecond)
 		}
 		return proxy.Reply{}
 	}

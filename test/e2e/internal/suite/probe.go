@@ -21,7 +21,7 @@ import (
 
 const (
 	// Runner is the command line of the resident runner.
-	Runner = "/dev/criguard-runner"
+	Runner = "criguard"
 	// Promptly is how long after its deadline an exec must be answered.
 	Promptly = 300 * time.Millisecond
 	// fileClockLag is how far a file's time may be behind the real one.

@@ -1,4 +1,4 @@
-package kill
+package thread
 
 import (
 	"os/exec"
@@ -11,7 +11,7 @@ import (
 
 // containerd starts some children with a parent-death signal, which the end of
 // the thread that forked them sends.
-func TestTracerTakesNoThreadThatHasChildren(t *testing.T) {
+func TestNoThreadIsTakenThatHasChildren(t *testing.T) {
 	children := make([]*exec.Cmd, 8)
 	var forked, unlocked sync.WaitGroup
 	forked.Add(len(children))
@@ -32,14 +32,15 @@ func TestTracerTakesNoThreadThatHasChildren(t *testing.T) {
 		return
 	}
 	for range 100 {
-		<-onOwnThread(func() {})
+		<-Disposable(func() {})
 	}
 	// A thread ends a moment after its goroutine.
 	time.Sleep(50 * time.Millisecond)
 	for _, child := range children {
 		_ = child.Process.Kill()
-		if signal := endedBy(child); signal != syscall.SIGKILL {
-			t.Errorf("a child got %s", signal)
+		_ = child.Wait()
+		if status, _ := child.ProcessState.Sys().(syscall.WaitStatus); status.Signal() != syscall.SIGKILL {
+			t.Errorf("a child got %s", status.Signal())
 		}
 	}
 }

@@ -1,0 +1,124 @@
+package resident
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/criguard/criguard/runtime/clock"
+	"github.com/criguard/criguard/runtime/index"
+	"github.com/criguard/criguard/runtime/process"
+)
+
+const (
+	// markerPrefix and a container's id name a file beside the copies. It exists while the
+	// container may have the mount, and is locked for as long as a criguard sees to that.
+	markerPrefix = "joining-"
+	// execTimeout is how long the OCI runtime gets to execute the runner once it has reported the start.
+	execTimeout = 10 * time.Second
+	execPoll    = time.Millisecond
+)
+
+// Joiner is a [Launcher] that starts the runner in a container which does not have the
+// program. It mounts that for the moment of the start, and leaves the container as it was.
+type Joiner struct {
+	Copy *Copy
+	// Runtime is the runtime's own exec.
+	Runtime Launcher
+}
+
+// Attach implements [Launcher].
+func (j Joiner) Attach(ctx context.Context, request process.Request) (process.Attached, error) {
+	program, err := j.Copy.Path()
+	if err != nil {
+		return nil, err
+	}
+	marker, stale, err := j.mark(request.Container.ID)
+	if err != nil {
+		return nil, err
+	}
+	defer unmark(marker)
+	if stale {
+		removeStaleMount(request.Container)
+	}
+	unmount, err := mountProgram(request.Container, program)
+	if err != nil {
+		return nil, fmt.Errorf("mount it: %w", err)
+	}
+	defer unmount()
+	attached, err := j.Runtime.Attach(ctx, request)
+	if err == nil {
+		awaitExec(ctx, attached.PID(), program)
+	}
+	return attached, err
+}
+
+// awaitExec returns once a process runs program, or has gone. runc reports a start just before its execve.
+func awaitExec(ctx context.Context, pid int, program string) {
+	ctx, cancel := context.WithTimeout(ctx, execTimeout)
+	defer cancel()
+	want, err := os.Stat(program)
+	for err == nil {
+		var running os.FileInfo
+		running, err = os.Stat(fmt.Sprintf("/proc/%d/exe", pid))
+		if os.SameFile(running, want) || !clock.Sleep(ctx, execPoll) {
+			return
+		}
+	}
+}
+
+// mark locks a container's marker. stale is true if a criguard has left that behind.
+func (j Joiner) mark(containerID string) (marker *os.File, stale bool, err error) {
+	path := filepath.Join(j.Copy.dir, markerPrefix+containerID)
+	marker, err = os.OpenFile(path, os.O_CREATE|os.O_EXCL, 0o600)
+	if stale = errors.Is(err, os.ErrExist); stale {
+		marker, err = os.Open(path)
+	}
+	if err != nil {
+		return nil, false, err
+	}
+	if err := unix.Flock(int(marker.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		_ = marker.Close()
+		return nil, false, fmt.Errorf("another criguard is starting one: %w", err)
+	}
+	return marker, stale, nil
+}
+
+func unmark(marker *os.File) {
+	_ = os.Remove(marker.Name())
+	_ = marker.Close()
+}
+
+// Containers is an [index.Index].
+type Containers interface {
+	Lookup(ctx context.Context, id string) (*index.Container, error)
+}
+
+// CleanUp takes away the mounts that a criguard has left by crashing during a start.
+func (j Joiner) CleanUp(ctx context.Context, containers Containers) {
+	entries, _ := os.ReadDir(j.Copy.dir) // there may be none
+	for _, entry := range entries {
+		id, isMarker := strings.CutPrefix(entry.Name(), markerPrefix)
+		if !isMarker {
+			continue
+		}
+		c, err := containers.Lookup(ctx, id)
+		if err != nil && !index.IsGone(err) {
+			continue
+		}
+		marker, stale, err := j.mark(id)
+		if err != nil {
+			continue
+		}
+		if stale && c != nil && c.Host != nil {
+			removeStaleMount(c)
+		}
+		unmark(marker)
+	}
+}
