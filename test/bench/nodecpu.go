@@ -38,7 +38,7 @@ func (b *bench) nodeCPU(ctx context.Context) (err error) {
 		return err
 	}
 	defer guarded.stop()
-	if err := b.startPodsVia(ctx, resident.Client); err != nil {
+	if err := b.startPods(ctx); err != nil {
 		return err
 	}
 	if err := inParallel(ctx, len(b.pods), func(ctx context.Context, i int) error {

@@ -49,14 +49,10 @@ func (b *bench) startPods(ctx context.Context) error {
 	if b.pods != nil {
 		return nil
 	}
-	return b.startPodsVia(ctx, b.node.Direct)
-}
-
-func (b *bench) startPodsVia(ctx context.Context, via *node.Client) error {
 	b.progress(fmt.Sprintf("Starting %d pods", b.podCount))
 	b.pods = make([]*node.Container, b.podCount)
 	return inParallel(ctx, len(b.pods), func(ctx context.Context, i int) (err error) {
-		b.pods[i], err = b.node.RunPod(ctx, node.PodOptions{Via: via, Labels: kubeletLabels(i), Annotations: kubeletAnnotations(i)})
+		b.pods[i], err = b.node.RunPod(ctx, node.PodOptions{Labels: kubeletLabels(i), Annotations: kubeletAnnotations(i)})
 		return err
 	})
 }

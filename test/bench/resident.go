@@ -41,7 +41,7 @@ func (b *bench) compareResident(ctx context.Context, table *callsTable, g *guard
 	b.progress("Timing " + name)
 	routes, pods := []*route{direct(b.node.Direct), g.route}, map[*route]*node.Container{}
 	for _, r := range routes {
-		if pods[r], err = b.node.RunPod(ctx, node.PodOptions{Via: r.Client, Resources: resources}); err != nil {
+		if pods[r], err = b.node.RunPod(ctx, node.PodOptions{Resources: resources}); err != nil {
 			return err
 		}
 		defer func() { err = errors.Join(err, pods[r].Remove(ctx)) }()

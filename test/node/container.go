@@ -62,7 +62,7 @@ func (c *Container) start(ctx context.Context, pod *runtimeapi.PodSandboxConfig,
 	if opts.Adjust != nil {
 		opts.Adjust(request.GetConfig())
 	}
-	via := cmp.Or(opts.Via, c.node.Direct)
+	via := c.node.Direct
 	created, err := via.CreateContainer(ctx, request)
 	if err != nil {
 		return fmt.Errorf("create a container: %w", err)

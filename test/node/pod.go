@@ -58,8 +58,6 @@ type PodOptions struct {
 	Mounts []string
 	// User is the container's user id.
 	User int64
-	// Via creates and starts the container, in place of the runtime's own socket.
-	Via *Client
 	// Adjust changes the container's config last, if it is set.
 	Adjust func(*runtimeapi.ContainerConfig)
 	// AdjustPod does so for the sandbox's.

@@ -91,15 +91,21 @@ func (f *Follower) Processes() ([]proc.Process, error) {
 	return all, err
 }
 
-// Follow applies the rules in the background, beginning with the stop of the main
-// process. When ctx ends, the children are left to the next criguard.
+// Follow stops the main process, and applies the other rules in the background. When
+// ctx ends, the children are left to the next criguard.
 func (f *Follower) Follow(ctx context.Context, run *Run) {
 	f.run = run
 	f.began = time.Now()
 	f.grant()
 	f.entry = f.keeper.journal.Entry(journal.Overdue)
 	f.entry.Set(overdueContent(run.probe, f.overdue, f.Fate().Grace))
-	rescue.Go(func() { f.follow(ctx) })
+	// The stop comes before the answer, however busy the node is. Only that of a process
+	// in state D can block, and that one runs no statement meanwhile.
+	stop := sync.OnceValue(f.stopLeader)
+	if leader, _ := f.overdue.Exec.ReadLeader(); leader.State != "D" {
+		_ = stop() // follow gets the error
+	}
+	rescue.Go(func() { f.follow(ctx, stop) })
 }
 
 // Decided is closed once the children have begun to finish, or the kill is over.
@@ -179,11 +185,11 @@ func (f *Follower) stopLeader() error {
 }
 
 // follow is the life of the run's processes from the deadline on.
-func (f *Follower) follow(ctx context.Context) {
+func (f *Follower) follow(ctx context.Context, stopLeader func() error) {
 	defer close(f.done)
 	defer f.decide()
 	defer f.settle()
-	if err := f.stopLeader(); err != nil {
+	if err := stopLeader(); err != nil {
 		f.warn("cannot kill the exec's main process", err)
 		f.withdrawGrace()
 		f.setFate(criguardv1.Kill_KILL_LEFT_TO_RUNTIME)

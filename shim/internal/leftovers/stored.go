@@ -80,5 +80,5 @@ func (k *Keeper) Resume(ctx context.Context, c *index.Container, record journal.
 	// The record does not say when the grace began. It was no later than now.
 	f.began = time.Now()
 	f.begin(record.Time.Until())
-	f.follow(ctx)
+	f.follow(ctx, f.stopLeader)
 }

@@ -69,7 +69,6 @@ func TestConfinedProbes(t *testing.T) {
 			"a user namespace":    {userNamespace(), "1048576", false},
 		} {
 			t.Run(runner+", "+name, func(t *testing.T) {
-				test.pod.Via = guard.Client
 				c, ctx, ran := suite.Pod(t, test.pod), suite.Context(t, waitTimeout), guard.Status(t).GetResidentRunner().GetRan()
 				direct, guarded := suite.Exec(ctx, suite.Node.Direct, c.ID, 60, "sh", "-c", script), suite.Exec(ctx, guard.Client, c.ID, 60, "sh", "-c", script)
 				if suite.WantText(t, guarded.String(), test.want); direct.Reply.String() != guarded.Reply.String() {
@@ -98,7 +97,7 @@ func TestGVisor(t *testing.T) {
 	}
 	guard := suite.Operate(t, "{exec: {runner: resident}, stats: {budget: 0}}")
 	ctx := suite.Context(t, time.Minute)
-	c, err := suite.Node.RunPod(ctx, node.PodOptions{Handler: node.GVisor, Via: guard.Client})
+	c, err := suite.Node.RunPod(ctx, node.PodOptions{Handler: node.GVisor})
 	suite.Must(t, err)
 	// The shim for runc cannot stop a container of gVisor's, so the pod stays until the node ends.
 	defer func() { suite.Must(t, syscall.Kill(c.Init, syscall.SIGKILL)) }()

@@ -60,7 +60,6 @@ func sameProcess(t *testing.T, guard *suite.Operated) {
 			if pod.Adjust != nil {
 				suite.NeedSeccomp(t, "kubelet")
 			}
-			pod.Via = guard.Client
 			c := suite.Pod(t, pod)
 			portrait := func(via *node.Client) (rest, soft string) {
 				r := suite.Exec(suite.Context(t, waitTimeout), via, c.ID, 10, "sh", "-c", selfPortrait)
@@ -97,7 +96,7 @@ func TestSameOutputAsTheRuntimes(t *testing.T) {
 
 func sameOutput(t *testing.T, guard *suite.Operated) {
 	t.Helper()
-	c := suite.Pod(t, node.PodOptions{Via: guard.Client})
+	c := suite.Pod(t, node.PodOptions{})
 	const mib = 1 << 20
 	timeout := int64(node.Scale(15 * time.Second).Seconds())
 	for name, script := range map[string]string{

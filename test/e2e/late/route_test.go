@@ -73,7 +73,7 @@ func (r route) pod(t *testing.T, opts node.PodOptions) *pod {
 	if r.guard != nil {
 		p.via = r.guard.Client
 	}
-	opts.Via, opts.Container = p.via, r.name
+	opts.Container = r.name
 	p.Container = suite.Pod(t, opts)
 	return p
 }
