@@ -28,10 +28,16 @@ would have seen. SUGGESTED is a timeoutSeconds, from the runs that finished.`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			return show(cmd, &flags, func(ctx context.Context, admin criguardv1.AdminServiceClient) (*criguardv1.ListProbesResponse, error) {
 				reply, err := admin.ListProbes(ctx, &criguardv1.ListProbesRequest{})
-				if err == nil {
-					reply.Probes = slices.DeleteFunc(reply.Probes, func(p *criguardv1.Probe) bool { return !filter.matches(p.GetPod()) })
+				if err != nil {
+					return nil, err
 				}
-				return reply, err
+				var pods []*criguardv1.Pod
+				for _, p := range reply.GetProbes() {
+					pods = append(pods, p.GetPod())
+				}
+				filter.resolve(ctx, admin, pods)
+				reply.Probes = slices.DeleteFunc(reply.Probes, func(p *criguardv1.Probe) bool { return !filter.matches(p.GetPod()) })
+				return reply, nil
 			}, render.Probes)
 		},
 	}

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"io"
 	"slices"
 	"time"
 
@@ -33,15 +34,32 @@ func newTimeouts() *cobra.Command {
 				return !filter.matches(t.GetDetail().GetPod()) || since > 0 && t.GetTime().AsTime().Before(from)
 			}
 			if follow {
-				return flags.call(cmd.Context(), func(admin criguardv1.AdminServiceClient) error { return followTimeouts(cmd, &flags, admin, unwanted) })
+				return flags.call(cmd.Context(), func(admin criguardv1.AdminServiceClient) error {
+					// The pod may be yet to come.
+					filter.resolve(cmd.Context(), admin, nil)
+					return followTimeouts(cmd, &flags, admin, unwanted)
+				})
 			}
+			var found bool
 			return show(cmd, &flags, func(ctx context.Context, admin criguardv1.AdminServiceClient) (*criguardv1.ListTimeoutsResponse, error) {
 				reply, err := admin.ListTimeouts(ctx, &criguardv1.ListTimeoutsRequest{})
-				if err == nil {
-					reply.Timeouts = slices.DeleteFunc(reply.Timeouts, unwanted)
+				if err != nil {
+					return nil, err
 				}
-				return reply, err
-			}, render.Timeouts)
+				var pods []*criguardv1.Pod
+				for _, t := range reply.GetTimeouts() {
+					pods = append(pods, t.GetDetail().GetPod())
+				}
+				found = filter.resolve(ctx, admin, pods)
+				reply.Timeouts = slices.DeleteFunc(reply.Timeouts, unwanted)
+				return reply, nil
+			}, func(w io.Writer, reply *criguardv1.ListTimeoutsResponse) error {
+				if !found {
+					_, err := fmt.Fprintf(w, "No pod on this node matches %q.\n", filter.pod)
+					return err
+				}
+				return render.Timeouts(w, reply)
+			})
 		},
 	}
 	flags.register(cmd)

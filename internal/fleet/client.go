@@ -18,7 +18,6 @@ const (
 
 	requestTimeout = 30 * time.Second
 	pageSize       = "500"
-	onlyMetadata   = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 )
 
 // NewClient returns a client of core/v1 that speaks JSON. client-go's typed one would double the size of the program.
@@ -56,21 +55,22 @@ func Send[T any](ctx context.Context, request *rest.Request, object T) error {
 	return request.Body(body).Timeout(requestTimeout).Do(ctx).Error()
 }
 
-// list returns all pages of what newRequest asks for.
-func list[T any](ctx context.Context, newRequest func() *rest.Request) (all []T, err error) {
+// each visits all that newRequest asks for, with one page in memory at a time.
+func each[T any](ctx context.Context, newRequest func() *rest.Request, visit func(*T)) error {
 	for next := ""; ; {
 		page, err := Fetch[struct {
 			Metadata metav1.ListMeta `json:"metadata"`
-			Items    []T             `json:"items"`
+			Items    []*T            `json:"items"`
 		}](ctx, newRequest().Param("limit", pageSize).Param("continue", next))
-		if all, next = append(all, page.Items...), page.Metadata.Continue; err != nil || next == "" {
-			return all, err
+		if err != nil {
+			return err
+		}
+		for _, item := range page.Items {
+			visit(item)
+		}
+		next = page.Metadata.Continue
+		if next == "" {
+			return nil
 		}
 	}
-}
-
-func listMetadata(ctx context.Context, client *rest.RESTClient, namespace, resource string) ([]metav1.PartialObjectMetadata, error) {
-	return list[metav1.PartialObjectMetadata](ctx, func() *rest.Request {
-		return client.Get().NamespaceIfScoped(namespace, namespace != "").Resource(resource).SetHeader("Accept", onlyMetadata)
-	})
 }

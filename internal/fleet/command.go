@@ -22,11 +22,14 @@ func NewCommand() *cobra.Command {
 	)
 	cmd := &cobra.Command{
 		Use:   "fleet",
-		Short: "Show every node's mode and problems, and every workload's leaks and forecast",
-		Long: `Show what the pods of criguard's Helm chart report: each node's mode, version and
-problems, and each workload's leaks and what enforcement would change for it.
+		Short: "Show which workloads' probes may hang, and what criguard has found on each node",
+		Long: `Show each workload with exec probes: whether a check that stalls may hang kubelet,
+and an estimate of what its probes cost. That needs nothing installed.
 
-It needs only a kubeconfig that may list nodes, pods and leases.`,
+With criguard's Helm chart it adds each node's mode, version and problems, and each
+workload's leaks and what enforcement would change for it.
+
+It lists nodes, pods and leases, and names any that you may not.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if output != "table" && output != "json" {
@@ -56,7 +59,7 @@ It needs only a kubeconfig that may list nodes, pods and leases.`,
 	flags := cmd.Flags()
 	flags.StringVar(&loading.ExplicitPath, "kubeconfig", "", "the `file` with the cluster's credentials (default: as kubectl)")
 	flags.StringVar(&overrides.CurrentContext, "context", "", "the `name` of a context in that file")
-	flags.StringVarP(&namespace, "namespace", "n", "", "the chart's `namespace` (default: any)")
+	flags.StringVarP(&namespace, "namespace", "n", "", "show only the workloads of this `namespace`, unless it is the chart's")
 	flags.StringVarP(&output, "output", "o", "table", "table or json")
 	return cmd
 }

@@ -9,18 +9,29 @@ import (
 
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/client-go/rest"
 )
 
 // cluster is what has been read from the API server.
 type cluster struct {
-	nodes []string
-	// reports and agents are by node.
-	reports map[string]signedReport
-	agents  map[string]*corev1.Pod
-	// pods are those of the namespaces with a leak, by NAMESPACE/NAME.
-	pods map[string]*metav1.ObjectMeta
+	client *rest.RESTClient
+	// namespace is that of the workloads to show, or empty for all.
+	namespace string
+	// runtimes has each node's containerRuntimeVersion. It, reports and agents are by node.
+	runtimes map[string]string
+	reports  map[string]signedReport
+	agents   map[string]*corev1.Pod
+	probed   map[name]*Probed
+	// owners has the workload of each pod with a leak.
+	owners map[name]string
+	// missing names what the user may not list.
+	missing []string
+}
+
+// name is that of a workload or a pod.
+type name struct {
+	namespace, name string
 }
 
 type signedReport struct {
@@ -28,46 +39,91 @@ type signedReport struct {
 	renewed time.Time
 }
 
-// Gather reads the reports of the chart in a namespace, or in any if that is empty.
+// Gather reads the pods' specs, and the chart's reports if there are any. It keeps to the
+// workloads of a namespace, unless that is empty or is the chart's own.
 func Gather(ctx context.Context, client *rest.RESTClient, namespace string) (Fleet, error) {
-	c := cluster{reports: map[string]signedReport{}, agents: map[string]*corev1.Pod{}, pods: map[string]*metav1.ObjectMeta{}}
-	nodes, err := listMetadata(ctx, client, "", "nodes")
-	if err != nil {
-		return Fleet{}, fmt.Errorf("list the nodes: %w", err)
+	c := cluster{
+		client:    client,
+		namespace: namespace,
+		runtimes:  map[string]string{},
+		reports:   map[string]signedReport{},
+		agents:    map[string]*corev1.Pod{},
+		probed:    map[name]*Probed{},
+		owners:    map[name]string{},
 	}
-	for _, node := range nodes {
-		c.nodes = append(c.nodes, node.Name)
-	}
-	agents, err := list[corev1.Pod](ctx, func() *rest.Request {
-		return client.Get().NamespaceIfScoped(namespace, namespace != "").Resource("pods").Param("labelSelector", agentSelector)
-	})
-	if err != nil {
-		return Fleet{}, fmt.Errorf("list the chart's pods: %w", err)
-	}
-	for _, pod := range agents {
-		if c.agents[pod.Spec.NodeName] == nil || agentRuns(&pod) {
-			c.agents[pod.Spec.NodeName] = &pod
+	for _, read := range []func(context.Context) error{c.readNodes, c.readChart, c.readPods} {
+		if err := read(ctx); err != nil {
+			return Fleet{}, err
 		}
-	}
-	if err := c.readReports(ctx, client, namespace); err != nil {
-		return Fleet{}, err
-	}
-	if len(c.reports)+len(agents) == 0 {
-		return Fleet{}, errors.New("no node has a report or a pod of criguard's chart; is it installed in this cluster?")
-	}
-	if err := c.readLeakingPods(ctx, client); err != nil {
-		return Fleet{}, err
 	}
 	return c.summarize(time.Now()), nil
 }
 
-func (c *cluster) readReports(ctx context.Context, client *rest.RESTClient, namespace string) error {
-	leases, err := list[coordinationv1.Lease](ctx, func() *rest.Request {
-		return client.Get().AbsPath(Leases).NamespaceIfScoped(namespace, namespace != "").Resource("leases").Param("labelSelector", ReportLabel)
-	})
-	if err != nil {
-		return fmt.Errorf("list the reports: %w", err)
+// tolerate notes that the user may not list something, and returns any other error.
+func (c *cluster) tolerate(what string, err error) error {
+	if apierrors.IsForbidden(err) {
+		c.missing = append(c.missing, what)
+		return nil
 	}
+	if err != nil {
+		return fmt.Errorf("list %s: %w", what, err)
+	}
+	return nil
+}
+
+func (c *cluster) get(namespace, resource string) *rest.Request {
+	return c.client.Get().NamespaceIfScoped(namespace, namespace != "").Resource(resource)
+}
+
+func (c *cluster) readNodes(ctx context.Context) error {
+	type node struct {
+		Metadata struct{ Name string }
+		Status   struct {
+			NodeInfo struct{ ContainerRuntimeVersion string }
+		}
+	}
+	err := each(ctx, func() *rest.Request { return c.get("", "nodes") }, func(n *node) {
+		c.runtimes[n.Metadata.Name] = n.Status.NodeInfo.ContainerRuntimeVersion
+	})
+	return c.tolerate("nodes", err)
+}
+
+func (c *cluster) hasChart() bool {
+	return len(c.reports)+len(c.agents) > 0
+}
+
+// readChart looks in the chosen namespace first, and then in all.
+func (c *cluster) readChart(ctx context.Context) error {
+	if c.namespace != "" {
+		if err := c.readChartIn(ctx, c.namespace); err != nil {
+			return err
+		}
+		if c.hasChart() {
+			c.namespace = ""
+			return nil
+		}
+	}
+	return c.readChartIn(ctx, "")
+}
+
+func (c *cluster) readChartIn(ctx context.Context, namespace string) error {
+	var leases []coordinationv1.Lease
+	podsErr := each(ctx, func() *rest.Request { return c.get(namespace, "pods").Param("labelSelector", agentSelector) }, func(pod *corev1.Pod) {
+		if c.agents[pod.Spec.NodeName] == nil || agentRuns(pod) {
+			c.agents[pod.Spec.NodeName] = pod
+		}
+	})
+	leasesErr := each(ctx, func() *rest.Request {
+		return c.client.Get().AbsPath(Leases).NamespaceIfScoped(namespace, namespace != "").Resource("leases").Param("labelSelector", ReportLabel)
+	}, func(lease *coordinationv1.Lease) { leases = append(leases, *lease) })
+	// Where nothing is found, the search in all namespaces will say what it may not list.
+	if namespace != "" && len(c.agents)+len(leases) == 0 {
+		return nil
+	}
+	return errors.Join(c.tolerate("the chart's pods", podsErr), c.tolerate("the chart's leases", leasesErr), c.addReports(leases))
+}
+
+func (c *cluster) addReports(leases []coordinationv1.Lease) error {
 	for _, lease := range leases {
 		// Anyone with a namespace can write such a Lease, so none may silently replace another.
 		if other := leases[0].Namespace; lease.Namespace != other {
@@ -76,34 +132,40 @@ func (c *cluster) readReports(ctx context.Context, client *rest.RESTClient, name
 		if lease.Spec.HolderIdentity == nil || lease.Spec.RenewTime == nil {
 			continue
 		}
-		node, r := *lease.Spec.HolderIdentity, signedReport{renewed: lease.Spec.RenewTime.Time}
+		r := signedReport{renewed: lease.Spec.RenewTime.Time}
 		if err := json.Unmarshal([]byte(lease.Annotations[ReportAnnotation]), &r.Report); err != nil {
 			r.Report = Report{Mode: ModeUnknown, Problems: []string{"its report cannot be read: " + err.Error()}}
 		}
-		c.reports[node] = r
+		c.reports[*lease.Spec.HolderIdentity] = r
+		for _, leak := range r.Leaks {
+			c.owners[name{leak.Namespace, leak.Pod}] = "Pod/" + leak.Pod
+		}
 	}
 	return nil
 }
 
-func (c *cluster) readLeakingPods(ctx context.Context, client *rest.RESTClient) error {
-	read := map[string]bool{"": true}
-	for _, r := range c.reports {
-		for _, leak := range r.Leaks {
-			// A pod that was not made by kubelet can be in a namespace of any name.
-			if read[leak.Namespace] || len(rest.IsValidPathSegmentName(leak.Namespace)) > 0 {
-				continue
-			}
-			read[leak.Namespace] = true
-			pods, err := listMetadata(ctx, client, leak.Namespace, "pods")
-			if err != nil {
-				return fmt.Errorf("list the pods of %s: %w", leak.Namespace, err)
-			}
-			for _, pod := range pods {
-				c.pods[pod.Namespace+"/"+pod.Name] = &pod.ObjectMeta
-			}
-		}
+// readPods keeps no pod, only each workload's sums.
+func (c *cluster) readPods(ctx context.Context) error {
+	err := each(ctx, func() *rest.Request {
+		return c.get(c.namespace, "pods").Param("fieldSelector", "status.phase!=Succeeded,status.phase!=Failed")
+	}, c.addPod)
+	return c.tolerate("pods", err)
+}
+
+func (c *cluster) addPod(pod *podSpec) {
+	if self := (name{pod.Metadata.Namespace, pod.Metadata.Name}); c.owners[self] != "" {
+		c.owners[self] = pod.workload()
 	}
-	return nil
+	own, isProbed := pod.probed(c.runtimes[pod.Spec.NodeName])
+	if !isProbed || pod.Spec.NodeName == "" {
+		return
+	}
+	own.Name = pod.workload()
+	if sum := c.probed[name{own.Namespace, own.Name}]; sum != nil {
+		sum.add(own)
+	} else {
+		c.probed[name{own.Namespace, own.Name}] = &own
+	}
 }
 
 func agentRuns(pod *corev1.Pod) bool {

@@ -1,5 +1,5 @@
-// Package fleet is what the chart's agents report of their nodes, and the command
-// that sums it up. It builds for any operating system.
+// Package fleet is the command that sums up a cluster's probes, and what the chart's
+// agents report of their nodes. Read gather.go first. It builds for any operating system.
 package fleet
 
 import "time"

@@ -9,14 +9,18 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-
-	"github.com/criguard/criguard/internal/workload"
 )
 
 // Fleet is the output of `criguard fleet`.
 type Fleet struct {
+	// Installed is true if the chart's pods or reports were found. Without them there are no Nodes or Workloads.
+	Installed bool       `json:"installed"`
 	Nodes     []Node     `json:"nodes"`
 	Workloads []Workload `json:"workloads"`
+	// Probed has every workload with an exec probe.
+	Probed []Probed `json:"probed"`
+	// Missing names what the user may not list.
+	Missing []string `json:"missing"`
 }
 
 // Node is as its agent last reported it.
@@ -40,41 +44,58 @@ type Workload struct {
 }
 
 func (c *cluster) summarize(now time.Time) Fleet {
-	f := Fleet{Nodes: []Node{}, Workloads: []Workload{}}
-	workloads := map[[2]string]*Workload{}
-	find := func(namespace, name string) *Workload {
-		key := [2]string{namespace, name}
+	f := Fleet{Installed: c.hasChart(), Nodes: []Node{}, Workloads: []Workload{}, Probed: []Probed{}, Missing: append([]string{}, c.missing...)}
+	for _, key := range slices.SortedFunc(maps.Keys(c.probed), name.compare) {
+		f.Probed = append(f.Probed, *c.probed[key])
+	}
+	if !f.Installed {
+		return f
+	}
+	workloads := map[name]*Workload{}
+	for _, nodeName := range c.nodeNames() {
+		r := c.reports[nodeName]
+		node := describeNode(nodeName, r, c.agents[nodeName], now)
+		f.Nodes = append(f.Nodes, node)
+		if node.Agent {
+			c.addFindings(workloads, r.Report)
+		}
+	}
+	for _, key := range slices.SortedFunc(maps.Keys(workloads), name.compare) {
+		if c.namespace == "" || c.namespace == key.namespace {
+			f.Workloads = append(f.Workloads, *workloads[key])
+		}
+	}
+	return f
+}
+
+// nodeNames goes by the chart's pods if the nodes cannot be listed.
+func (c *cluster) nodeNames() []string {
+	if len(c.runtimes) == 0 {
+		return slices.Sorted(maps.Keys(c.agents))
+	}
+	return slices.Sorted(maps.Keys(c.runtimes))
+}
+
+func (c *cluster) addFindings(workloads map[name]*Workload, r Report) {
+	find := func(key name) *Workload {
 		if workloads[key] == nil {
-			workloads[key] = &Workload{Namespace: namespace, Name: name, Leaks: []Leak{}, Forecasts: []Forecast{}}
+			workloads[key] = &Workload{Namespace: key.namespace, Name: key.name, Leaks: []Leak{}, Forecasts: []Forecast{}}
 		}
 		return workloads[key]
 	}
-	for _, name := range slices.Sorted(slices.Values(c.nodes)) {
-		r := c.reports[name]
-		node := describeNode(name, r, c.agents[name], now)
-		if f.Nodes = append(f.Nodes, node); !node.Agent {
-			continue
-		}
-		for _, leak := range r.Leaks {
-			owner := "Pod/" + leak.Pod
-			if pod := c.pods[leak.Namespace+"/"+leak.Pod]; pod != nil {
-				owner = workload.Of(pod, name)
-			}
-			w := find(leak.Namespace, owner)
-			w.Leaks = append(w.Leaks, leak)
-		}
-		for _, forecast := range r.Forecasts {
-			w := find(forecast.Namespace, forecast.Workload)
-			forecast.Namespace, forecast.Workload = "", ""
-			w.Forecasts = AddForecast(w.Forecasts, forecast)
-		}
+	for _, leak := range r.Leaks {
+		w := find(name{leak.Namespace, c.owners[name{leak.Namespace, leak.Pod}]})
+		w.Leaks = append(w.Leaks, leak)
 	}
-	for _, w := range slices.SortedFunc(maps.Values(workloads), func(a, b *Workload) int {
-		return cmp.Or(strings.Compare(a.Namespace, b.Namespace), strings.Compare(a.Name, b.Name))
-	}) {
-		f.Workloads = append(f.Workloads, *w)
+	for _, forecast := range r.Forecasts {
+		w := find(name{forecast.Namespace, forecast.Workload})
+		forecast.Namespace, forecast.Workload = "", ""
+		w.Forecasts = AddForecast(w.Forecasts, forecast)
 	}
-	return f
+}
+
+func (a name) compare(b name) int {
+	return cmp.Or(strings.Compare(a.namespace, b.namespace), strings.Compare(a.name, b.name))
 }
 
 // describeNode takes a zero report and a nil agent for none.

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"slices"
 	"strings"
@@ -50,6 +51,8 @@ func onARealNode(t *testing.T, chart suite.Chart) {
 	})
 	startLeakingPod(t, chart)
 
+	suite.WantText(t, chart.Table(t), "default/ReplicaSet/shop", "may hang", "helm upgrade --install")
+
 	start := time.Now()
 	suite.WantText(t, chart.Upgrade(t, "image.pullPolicy=Never"), "the pods change nothing")
 	chart.AwaitFleet(t, waitTimeout, func(f fleet.Fleet) bool { return f.Nodes[0].Mode == "observe" && len(f.Workloads) > 0 })
@@ -57,7 +60,7 @@ func onARealNode(t *testing.T, chart suite.Chart) {
 	table := chart.Table(t)
 	t.Log("\n" + table)
 	suite.WantText(t, table, "node/"+node.Name, "default/ReplicaSet/shop", "1 pod", "execs have left 1 process")
-	if strings.Contains(table, "steady") || strings.Contains(table, "cannot") {
+	if !regexp.MustCompile(`Pod/steady +1 +may hang +1s +0.10 +0.003 +- +- +-\n`).MatchString(table) || strings.Contains(table, "cannot") {
 		t.Error("the table has more than the leak")
 	}
 	address := chart.Run(t, "get", "pods", "--namespace", suite.Release, "-o", "jsonpath={.items[0].status.podIP}")

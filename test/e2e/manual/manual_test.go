@@ -99,7 +99,7 @@ var special = map[string]struct{ add, want string }{
 	// These take minutes, and other tests run the last two.
 	"make ": {add: " --dry-run MAKE=true"}, "go test ": {}, "CGO_ENABLED=0 go build ": {},
 	// The cluster has no kubelet, and so no reports.
-	"kubectl debug ": {add: " --help"}, "kubectl criguard": {want: "is it installed in this cluster?"},
+	"kubectl debug ": {add: " --help"}, "kubectl criguard": {want: "Workloads with exec probes: 0."},
 	// The test has started it.
 	"criguard serve &": {}, "kill %1": {},
 	// Its exit status depends on the machine.

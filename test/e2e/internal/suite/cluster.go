@@ -98,7 +98,7 @@ func (c Chart) AwaitFleet(t *testing.T, d time.Duration, check func(fleet.Fleet)
 	Eventually(t, d, func() error {
 		var f fleet.Fleet
 		out, err := exec.CommandContext(t.Context(), Node.Criguard(), "fleet", "--kubeconfig", c.Kubeconfig(), "-o", "json").CombinedOutput()
-		if err != nil || json.Unmarshal(out, &f) != nil || !check(f) {
+		if err != nil || json.Unmarshal(out, &f) != nil || !f.Installed || !check(f) {
 			time.Sleep(node.Scale(500 * time.Millisecond))
 			return fmt.Errorf("criguard fleet prints %s", out)
 		}
