@@ -3,6 +3,9 @@ package shim
 import (
 	"context"
 	"strings"
+	"time"
+
+	"github.com/criguard/criguard/shim/internal/runner"
 
 	"google.golang.org/protobuf/proto"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
@@ -27,9 +30,8 @@ import (
 	"github.com/criguard/criguard/shim/internal/stops/resume"
 )
 
-// pingMethod is the one call that criguard answers without the runtime. Its
-// request and reply are empty.
-const pingMethod = "/criguard.v1.Proxy/Ping"
+// checkpointDelay is how long a checkpoint waits for criguard to get out of its way.
+const checkpointDelay = 2 * time.Second
 
 // handlers are the parts that do more than forward calls.
 type handlers struct {
@@ -46,46 +48,46 @@ type handlers struct {
 	preemptor *preempt.Preemptor
 	health    *health.Handler
 	relist    *relist.Guard
-	residents *residents
+	residents *runner.Residents
 }
 
 func (s *Shim) makeHandlers(opts Options, own string) {
-	client, mounts := runtimeapi.NewRuntimeServiceClient(s.runtime.conn), s.prepare(opts, own)
+	client, mounts := runtimeapi.NewRuntimeServiceClient(s.runtime.Conn()), s.prepare(opts, own)
 	s.journal = journal.New(journal.Options{
 		Dir:     opts.StateDir.Journal(),
 		Problem: func(err error) { s.problems.Set("cannot record what is in flight, so a crash would cost more", err) },
 		Log:     opts.Log,
 	})
-	inspector := containerd.NewInspector(s.runtime.conn)
+	inspector := containerd.NewInspector(s.runtime.Conn())
 	s.index = index.New(client, mounts)
 	s.stats = stats.New(stats.Options{
 		Runtime:     client,
 		RuntimeName: s.runtime.Name,
 		Index:       s.index,
 		Layers:      inspector,
-		Settings:    s.control.stats,
+		Settings:    s.control.Stats,
 		Log:         opts.Log,
 	})
 	s.signals = &stats.Signals{
 		Kubelet: &kubelet.Finder{File: opts.KubeletConfig},
 		Mounts:  mounts,
-		Images:  runtimeapi.NewImageServiceClient(s.runtime.conn),
+		Images:  runtimeapi.NewImageServiceClient(s.runtime.Conn()),
 		Paused:  s.control.Bypassed,
 		Problem: func(err error) { s.problems.Set("kubelet's eviction thresholds are unknown", err) },
 		Log:     opts.Log,
 	}
-	s.circuit = breaker.NewCircuit(s.control, s.control.pods, opts.Log)
+	s.circuit = breaker.NewCircuit(s.control, s.control.Pods, opts.Log)
 	s.leftovers = leftovers.New(s.control, s.journal)
-	s.probes = probes.New(probes.Options{Containers: s.index, Events: s.control.pods, Circuit: s.circuit, ShowArgs: opts.ShowArgs, Log: opts.Log})
+	s.probes = probes.New(probes.Options{Containers: s.index, Events: s.control.Pods, Circuit: s.circuit, ShowArgs: opts.ShowArgs, Log: opts.Log})
 	s.execs = execsync.New(execsync.Options{
 		Containers:  s.index,
-		Pods:        s.control.pods,
+		Pods:        s.control.Pods,
 		Runtime:     s.runtime,
 		Control:     s.control,
 		Leftovers:   s.leftovers,
 		Probes:      s.probes,
 		Circuit:     s.circuit,
-		Load:        s.pace,
+		Load:        s.procs,
 		OwnsProcess: opts.Daemon,
 		Journal:     s.journal,
 		ShowArgs:    opts.ShowArgs,
@@ -93,10 +95,10 @@ func (s *Shim) makeHandlers(opts Options, own string) {
 	})
 	s.makeStops(client, inspector, own)
 	s.relist = relist.New(client, opts.Log)
-	s.residents = &residents{runtime: s.runtime, control: s.control, index: s.index, problems: s.problems}
+	s.residents = runner.NewResidents(s.runtime, s.index, s.problems)
 	s.health = health.New(health.Options{
 		Runtime:      client,
-		Settings:     s.control.health,
+		Settings:     s.control.Health,
 		Kubelet:      func() *kubelet.Settings { return s.signals.Node().Kubelet },
 		Socket:       own,
 		Callers:      s.listener.List,
@@ -119,7 +121,7 @@ func (s *Shim) makeStops(client runtimeapi.RuntimeServiceClient, inspector *cont
 		Runtime: client,
 		Node:    finish.Host{Runtime: s.runtime, CRI: client, Inspector: inspector, Index: s.index},
 		Control: s.control,
-		Pods:    s.control.pods,
+		Pods:    s.control.Pods,
 		Log:     s.log,
 	})
 	s.preemptor = preempt.New(preempt.Options{
@@ -129,8 +131,8 @@ func (s *Shim) makeStops(client runtimeapi.RuntimeServiceClient, inspector *cont
 		Runtime:     client,
 		RuntimeName: s.runtime.Name,
 		Socket:      own,
-		Pods:        s.control.pods,
-		Settings:    s.control.eviction,
+		Pods:        s.control.Pods,
+		Settings:    s.control.Eviction,
 		Node:        s.signals.Node,
 		Signals:     s.signals.Read,
 		UsedByPod:   s.stats.UsedByPod,
@@ -151,10 +153,10 @@ func (s *Shim) listenAdmin(ctx context.Context, opts Options, own string) *admin
 		Callers:        s.listener,
 		Health:         s.health,
 		Control:        s.control,
-		Runtime:        s.runtime.status,
+		Runtime:        s.runtime.Status,
 		Residents:      s.residents,
 		Index:          s.index,
-		Pods:           s.control.pods,
+		Pods:           s.control.Pods,
 		Probes:         s.probes,
 		Leftovers:      s.leftovers,
 		Circuit:        s.circuit,
@@ -172,14 +174,14 @@ func (s *Shim) listenAdmin(ctx context.Context, opts Options, own string) *admin
 // handler is the table of intercepted methods.
 func (s *Shim) handler(method string) proxy.Handler {
 	switch {
-	case method == pingMethod:
+	case method == proxy.PingMethod:
 		return s.ping
 	case s.control.State() != criguardv1.State_STATE_ACTIVE:
 		return nil
 	case method == runtimeapi.RuntimeService_ExecSync_FullMethodName:
 		return s.preemptor.Around(method, s.execs.Handle)
 	case method == runtimeapi.RuntimeService_StopContainer_FullMethodName:
-		return s.stops.Handler(stops.OfContainer, s.residents.leave, s.preemptor.Read, s.resumer.StopContainer, s.finisher.StopContainer)
+		return s.stops.Handler(stops.OfContainer, s.residents.Leave, s.preemptor.Read, s.resumer.StopContainer, s.finisher.StopContainer)
 	case method == runtimeapi.RuntimeService_StopPodSandbox_FullMethodName:
 		return s.stops.Handler(stops.OfSandbox, s.resumer.StopPodSandbox, s.finisher.StopPodSandbox)
 	case method == runtimeapi.RuntimeService_CreateContainer_FullMethodName:
@@ -197,18 +199,18 @@ func (s *Shim) handler(method string) proxy.Handler {
 // checkpoint takes criguard out of the way first. A resident runner descends from no
 // process of the container's, and a held process cannot be traced by another.
 func (s *Shim) checkpoint(ctx context.Context, raw []byte, forward proxy.Forward) proxy.Reply {
-	s.control.checkpoints.Add(1)
-	defer s.control.checkpoints.Add(-1)
+	end := s.control.BeginCheckpoint()
+	defer end()
 	// The request for a pod has the pod's id in the same field.
 	var request runtimeapi.CheckpointContainerRequest
 	if proto.Unmarshal(raw, &request) == nil && request.GetContainerId() != "" {
-		waiting, cancel := context.WithTimeout(ctx, dismissTimeout)
+		waiting, cancel := context.WithTimeout(ctx, checkpointDelay)
 		defer cancel()
 		named := func(c *index.Container) bool {
 			return strings.HasPrefix(c.ID, request.GetContainerId()) || strings.HasPrefix(c.PodID, request.GetContainerId())
 		}
 		s.leftovers.Unhold(waiting, named)
-		s.runtime.resident.Dismiss(waiting, named)
+		s.residents.Dismiss(waiting, named)
 	}
 	return forward(ctx, raw)
 }
@@ -236,5 +238,5 @@ func (h *handlers) watchers() []func(context.Context) {
 func (h *handlers) shutdown(ctx context.Context) {
 	h.execs.Shutdown(ctx)
 	h.resumer.Shutdown(ctx)
-	h.residents.shutdown(ctx)
+	h.residents.Shutdown(ctx)
 }

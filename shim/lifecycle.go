@@ -8,6 +8,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/criguard/criguard/shim/internal/proxy"
+
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 
@@ -16,23 +18,14 @@ import (
 )
 
 const (
-	// drainTimeout is how long calls and kills in flight get to finish at shutdown.
-	drainTimeout = 5 * time.Second
 	// handOverTimeout is how long a successor gets to start.
 	handOverTimeout = time.Minute
-	// acceptLag is how long a connection that was just accepted gets to begin.
-	// gRPC would close it, where it tells the others to go elsewhere.
-	acceptLag = 250 * time.Millisecond
 	// sweepInterval is how soon a container that the runtime has removed is forgotten.
 	sweepInterval = 5 * time.Second
 	// adoptInterval is how long the output of an exec that a predecessor has left may go unread.
 	adoptInterval = time.Second
 	// flushTimeout is how long a start or an exit waits for the journal.
 	flushTimeout = time.Second
-
-	// That many crashes within crashWindow switch the bypass on.
-	maxCrashes  = 5
-	crashWindow = 2 * time.Minute
 )
 
 var errHandedOver = errors.New("handed over")
@@ -57,8 +50,8 @@ func (s *Shim) Run(ctx context.Context) error {
 	serving, stop := context.WithCancelCause(ctx)
 	defer stop(nil)
 	keep(lasting, s.lasting()...)
-	keep(lasting, s.sweep, s.control.pods.Run, func(ctx context.Context) {
-		if err := s.runtime.run(ctx); err != nil {
+	keep(lasting, s.sweep, s.control.Pods.Run, func(ctx context.Context) {
+		if err := s.runtime.Run(ctx); err != nil {
 			stop(err)
 		}
 	})
@@ -68,7 +61,7 @@ func (s *Shim) Run(ctx context.Context) error {
 		}
 	})
 	keep(serving, s.watchers()...)
-	keep(serving, s.admin.Run, s.service.run, s.record.run, s.giveWayToStandby)
+	keep(serving, s.admin.Run, s.service.run, s.record.Run, s.giveWayToStandby)
 	// Nothing waits for it, as a disk that hangs must not keep the process from exiting.
 	rescue.Go(func() { s.equipStandby(serving) })
 	var adopting sync.WaitGroup
@@ -80,7 +73,7 @@ func (s *Shim) Run(ctx context.Context) error {
 	s.execs.Leave()
 	err := context.Cause(serving)
 	s.drain(ctx, errors.Is(err, errHandedOver))
-	s.record.pause()
+	s.record.Pause()
 	if errors.Is(err, errHandedOver) || errors.Is(err, context.Cause(ctx)) {
 		return nil
 	}
@@ -104,7 +97,7 @@ func (s *Shim) awaitUpgrade(serving context.Context, stop context.CancelCauseFun
 		case <-s.upgrades:
 		}
 		s.log.Info("upgrading", zap.String("program", s.service.program))
-		s.record.pause()
+		s.record.Pause()
 		starting, cancel := context.WithTimeout(serving, handOverTimeout)
 		pid, err := s.sockets.HandOver(starting, s.service.program)
 		cancel()
@@ -113,7 +106,7 @@ func (s *Shim) awaitUpgrade(serving context.Context, stop context.CancelCauseFun
 			s.log.Info("handed over: exiting once the calls in flight are done", zap.Int("successor", pid))
 			stop(errHandedOver)
 		} else {
-			s.record.resume()
+			s.record.Resume()
 		}
 	}
 }
@@ -125,31 +118,11 @@ func (s *Shim) drain(ctx context.Context, handedOver bool) {
 	defer hurry()
 	if handedOver {
 		_ = s.listener.Close()
-		time.Sleep(acceptLag)
+		time.Sleep(proxy.AcceptLag)
 	} else {
 		hurry()
 	}
-	drainServer(ctx, s.server, s.journal, s.endStreams, s.shutdown)
-}
-
-// drainServer waits for the server's calls, and then for the work that has outlived
-// them. drainTimeout after ctx has ended it breaks both, and keeps their records.
-func drainServer(ctx context.Context, server *grpc.Server, records *journal.Journal, endStreams func(), awaitWork func(context.Context)) {
-	draining, giveUp := context.WithCancel(context.WithoutCancel(ctx))
-	defer giveUp()
-	context.AfterFunc(ctx, func() {
-		select {
-		case <-draining.Done():
-		case <-time.After(drainTimeout):
-			records.Freeze()
-			giveUp()
-			server.Stop()
-		}
-	})
-	// By then a caller that subscribes again has been told to go elsewhere.
-	defer time.AfterFunc(acceptLag, endStreams).Stop()
-	server.GracefulStop()
-	awaitWork(draining)
+	proxy.Drain(ctx, s.server, s.journal.Freeze, s.endStreams, s.shutdown)
 }
 
 // begin notes that criguard runs, and switches the bypass on if it keeps crashing. free must follow.
@@ -161,23 +134,20 @@ func (s *Shim) begin(ctx context.Context) {
 	s.running.Set(journal.Content{})
 	s.journal.Flush(flushTimeout)
 	s.journal.FollowStops(ctx)
-	if s.journal.Crashes(crashWindow) >= maxCrashes {
-		s.control.bypassAfterCrashes()
-		s.journal.ForgetCrashes()
-	}
+	s.control.CheckCrashes(s.journal)
 }
 
 // free undoes New, as far as that has come.
 func (s *Shim) free() {
 	s.sockets.Close()
-	s.control.tagger.Unload()
+	s.control.Close()
 	if s.running != nil {
 		s.running.Remove()
 		s.journal.Flush(flushTimeout)
 		s.endJournal()
 	}
 	if s.runtime != nil {
-		_ = s.runtime.conn.Close()
+		_ = s.runtime.Conn().Close()
 	}
 	s.logs.Flush()
 }
@@ -203,9 +173,9 @@ func (s *Shim) sweep(ctx context.Context) {
 			return
 		case <-time.After(sweepInterval):
 		}
-		s.control.followFile()
-		s.residents.sweep(ctx)
-		if s.control.bypass.Load() {
+		s.control.FollowFile()
+		s.residents.Sweep(ctx)
+		if s.control.Bypassed() {
 			continue
 		}
 		listing, cancel := context.WithTimeout(ctx, time.Minute)

@@ -6,20 +6,17 @@ import (
 	"net"
 	"time"
 
+	"github.com/criguard/criguard/shim/internal/socket"
+
 	"go.uber.org/zap"
 
 	"github.com/criguard/criguard/runtime/cri"
-	"github.com/criguard/criguard/runtime/crio"
 	"github.com/criguard/criguard/shim/config"
 	"github.com/criguard/criguard/shim/state"
 )
 
-const (
-	// DefaultListen is criguard's socket unless told otherwise.
-	DefaultListen = "/run/criguard/cri.sock"
-
-	crioLink = "/run/criguard/" + crio.EndpointSuffix
-)
+// DefaultListen is criguard's socket unless told otherwise.
+const DefaultListen = socket.Default
 
 // Options configure a Shim.
 type Options struct {

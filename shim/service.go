@@ -8,10 +8,10 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/criguard/criguard/shim/internal/proxy"
+
 	"github.com/coreos/go-systemd/v22/daemon"
 	"go.uber.org/zap"
-	"google.golang.org/grpc"
-	"google.golang.org/protobuf/types/known/emptypb"
 
 	"github.com/criguard/criguard/runtime/clock"
 	"github.com/criguard/criguard/runtime/cri"
@@ -89,11 +89,7 @@ func Ping(ctx context.Context, path string) error {
 		return err
 	}
 	defer conn.Close()
-	return ping(ctx, conn)
-}
-
-func ping(ctx context.Context, conn *grpc.ClientConn) error {
-	return conn.Invoke(ctx, pingMethod, &emptypb.Empty{}, &emptypb.Empty{})
+	return proxy.Ping(ctx, conn)
 }
 
 func (s *service) passOn(pid int) {

@@ -7,6 +7,11 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/criguard/criguard/shim/internal/control"
+	"github.com/criguard/criguard/shim/internal/problems"
+	"github.com/criguard/criguard/shim/internal/record"
+	"github.com/criguard/criguard/shim/internal/runner"
+
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 
@@ -27,13 +32,13 @@ type Shim struct {
 	sockets  *socket.Set
 	listener *socket.Callers
 	journal  *journal.Journal
-	record   *recordFile
+	record   *record.File
 	service  service
-	pace     *pace
+	procs    *procLimiter
 	upgrades chan struct{}
-	runtime  *nodeRuntime
-	control  *control
-	problems *admin.Problems
+	runtime  *runner.Runtime
+	control  *control.Control
+	problems *problems.List
 	handlers
 	server *grpc.Server
 	// running is the record of this run.
@@ -56,16 +61,25 @@ func New(ctx context.Context, opts Options) (_ *Shim, err error) {
 	logPanics(opts.Log)
 	s := &Shim{
 		sockets: &socket.Set{}, listener: &socket.Callers{}, upgrades: make(chan struct{}, 1),
-		problems: admin.NewProblems(opts.Log), log: opts.Log, logs: logs,
+		problems: problems.New(opts.Log), log: opts.Log, logs: logs,
 	}
-	if s.control, err = newControl(opts, s.problems); err != nil {
+	s.control, err = control.New(control.Options{
+		File:           opts.ConfigFile,
+		Load:           opts.Config,
+		StartAllowance: opts.StartAllowance,
+		StateDir:       opts.StateDir,
+		Kubeconfig:     opts.Kubeconfig,
+		NodeName:       opts.NodeName,
+		Log:            opts.Log,
+	}, s.problems)
+	if err != nil {
 		return nil, err
 	}
 	if opts.Daemon {
 		if s.sockets, err = socket.Inherit(); err != nil {
 			return nil, err
 		}
-		s.pace = newPace()
+		s.procs = newProcLimiter()
 		keepHeapSmall()
 		s.service = service{program: ownProgram(), socket: own, announced: s.sockets.Succeeds(), log: opts.Log}
 	}
@@ -95,18 +109,19 @@ func (s *Shim) assemble(ctx context.Context, opts Options, own string, runtimes 
 	if err := notSelf(runtimes, own); err != nil {
 		return err
 	}
-	if s.runtime, err = newNodeRuntime(cri.NewLocator(runtimes, own), own, s.control, opts.Log); err != nil {
+	locator := cri.NewLocator(runtimes, own)
+	if s.runtime, err = runner.Connect(locator, own, s.control, opts.Log); err != nil {
 		return err
 	}
-	s.service.runtimeFound = s.runtime.identified
+	s.service.runtimeFound = s.runtime.Identified()
 	opts.Log.Info("listening", zap.String("socket", own), zap.String("version", opts.Version))
 	s.makeHandlers(opts, own)
-	s.control.node = func() (string, *kubelet.Settings) {
+	s.control.Node = func() (string, *kubelet.Settings) {
 		return s.runtime.Name(), s.signals.Node().Kubelet
 	}
 	var streams context.Context
 	streams, s.endStreams = context.WithCancel(context.WithoutCancel(ctx))
-	s.server = newProxy(streams, s.runtime.conn, s.runtime.locator, s.handler)
+	s.server = proxy.ToRuntime(streams, s.runtime.Conn(), locator, s.handler)
 	s.admin = s.listenAdmin(ctx, opts, own)
 	if unclaimed := s.sockets.Unclaimed(); len(unclaimed) > 0 {
 		return fmt.Errorf("criguard was passed the socket %s, but is to listen on %s", unclaimed[0], own)
@@ -114,32 +129,26 @@ func (s *Shim) assemble(ctx context.Context, opts Options, own string, runtimes 
 
 	// What crashes criguard may be what a setting asks for, or what it has stored.
 	s.begin(ctx)
-	s.record = newRecordFile(opts.StateDir.Record(), s.probes, s.problems, opts.Log)
-	s.record.load(s.sockets.Succeeds())
+	s.record = record.NewFile(opts.StateDir.Record(), s.probes, s.problems, opts.Log)
+	s.record.Load(s.sockets.Succeeds())
 	s.Reload()
 	if !s.sockets.Succeeds() {
 		return nil
 	}
-	if err := s.control.current.Load().err; err != nil {
+	if err := s.control.ConfigError(); err != nil {
 		return fmt.Errorf("not taking over with a bad configuration: %w", err)
 	}
-	if _, err := s.runtime.locator.Locate(ctx); errors.Is(err, cri.ErrAmbiguous) {
+	if _, err := locator.Locate(ctx); errors.Is(err, cri.ErrAmbiguous) {
 		return fmt.Errorf("not taking over: %w", err)
 	}
 	return nil
-}
-
-// newProxy returns a server that dials the runtime once for each caller. conn is criguard's own connection to it.
-func newProxy(streams context.Context, conn *grpc.ClientConn, runtime *cri.Locator, handlers proxy.Handlers) *grpc.Server {
-	upstreams := proxy.Upstreams{ClientConn: conn, Dial: func() (*grpc.ClientConn, error) { return cri.NewConn(runtime.Locate) }}
-	return proxy.NewServer(streams, upstreams, handlers, grpc.StatsHandler(upstreams))
 }
 
 // prepare does what calls can be forwarded without, so it only reports failures.
 func (s *Shim) prepare(opts Options, own string) cgroup.Mounts {
 	s.problems.Set("cannot create the state directory", opts.StateDir.Create())
 	if own == DefaultListen {
-		s.problems.Set("cannot create the endpoint for kubelet on CRI-O", socket.Link(own, crioLink))
+		s.problems.Set("cannot create the endpoint for kubelet on CRI-O", socket.Link(own, socket.CRIOLink))
 	}
 	s.problems.Set("this kernel cannot signal processes safely, so kills are left to the runtime", kill.Supported())
 	mounts, err := cgroup.ReadMounts()
@@ -152,6 +161,6 @@ func (s *Shim) prepare(opts Options, own string) cgroup.Mounts {
 
 // Reload reads the configuration file again, and logs what came of it.
 func (s *Shim) Reload() {
-	s.control.followFile()
-	s.control.reload()
+	s.control.FollowFile()
+	s.control.Reload()
 }

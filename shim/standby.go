@@ -3,59 +3,22 @@ package shim
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
-	"sync"
-	"sync/atomic"
 	"time"
-
-	"go.uber.org/zap"
-	"google.golang.org/grpc"
-	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/runtime/clock"
 	"github.com/criguard/criguard/runtime/containerd"
 	"github.com/criguard/criguard/runtime/cri"
-	"github.com/criguard/criguard/runtime/rescue"
-	"github.com/criguard/criguard/shim/internal/admin"
-	"github.com/criguard/criguard/shim/internal/journal"
 	"github.com/criguard/criguard/shim/internal/logqueue"
 	"github.com/criguard/criguard/shim/internal/socket"
+	"github.com/criguard/criguard/shim/internal/standby"
 	"github.com/criguard/criguard/shim/state"
 )
 
-const (
-	// standbySuffix makes the standby's socket of criguard's.
-	standbySuffix = ".standby"
+// This file has the standby's entry points, and criguard's own dealings with it.
 
-	// The standby asks criguard every checkInterval, and gives it checkTimeout to answer.
-	checkInterval = 250 * time.Millisecond
-	checkTimeout  = time.Second
-	// downTimeout is how long criguard may be away, as for a restart, before the standby serves.
-	downTimeout = 2 * time.Second
-	// upPeriod is how long calls must pass through criguard before it gets its callers back.
-	upPeriod = 2 * time.Second
-)
-
-// standby serves criguard's callers while criguard cannot. A link to the runtime's
-// socket would too, but only the server of a connection can tell kubelet to
-// finish its calls and connect again, and only a proxy can hold a StopPodSandbox.
-type standby struct {
-	own      string
-	dir      state.Dir
-	runtime  *cri.Locator
-	conn     *grpc.ClientConn
-	journal  *journal.Journal
-	problems *admin.Problems
-	log      *zap.Logger
-	bypassed atomic.Bool
-
-	// serving is nil unless the standby takes new callers.
-	serving *standbyServer
-	// draining has the servers that have been relieved, and still have calls.
-	draining sync.WaitGroup
-	busy     atomic.Int32
-}
+// diversionInterval is how soon criguard notices that the standby has its socket's path.
+const diversionInterval = 250 * time.Millisecond
 
 // lastSockets is sockets, with the runtime that criguard last served if that is on record.
 func (o Options) lastSockets() (own string, runtimes []string, err error) {
@@ -76,14 +39,12 @@ func AbandonExecs(ctx context.Context, opts Options) error {
 		return err
 	}
 	defer conn.Close()
-	err = containerd.NewRunner(conn, own+execsSuffix).Abandon(ctx)
-	_ = os.Remove(own + execsSuffix) // it stays if a criguard still has execs in it
+	err = containerd.NewRunner(conn, socket.ExecsOf(own)).Abandon(ctx)
+	_ = os.Remove(socket.ExecsOf(own)) // it stays if a criguard still has execs in it
 	return err
 }
 
-// Standby forwards the calls to opts.Listen for as long as no criguard passes
-// them on. It returns once one does, and the standby's own calls have finished, or
-// when ctx ends. It reads no configuration, as that may be what is wrong.
+// Standby forwards the calls to opts.Listen for as long as no criguard passes them on. See [standby.Run].
 func Standby(ctx context.Context, opts Options) error {
 	log, logs := logqueue.Wrap(opts.Log)
 	defer logs.Flush()
@@ -92,144 +53,14 @@ func Standby(ctx context.Context, opts Options) error {
 	if err != nil {
 		return err
 	}
-	s := &standby{own: own, dir: opts.StateDir, runtime: cri.NewLocator(runtimes, own+standbySuffix), problems: admin.NewProblems(log), log: log}
-	if s.conn, err = cri.NewConn(s.runtime.Locate); err != nil {
-		return err
-	}
-	defer s.conn.Close()
-
-	s.journal = journal.New(journal.Options{
-		Dir: s.dir.Journal(), Problem: func(err error) { s.problems.Set("cannot record the stops in flight", err) }, Log: log,
-	})
-	writing, stop := context.WithCancel(context.WithoutCancel(ctx))
-	defer stop()
-	go rescue.Keep(writing, s.journal.Run)
-	defer s.journal.Flush(flushTimeout)
-	s.journal.FollowStops(writing)
-	go rescue.Keep(writing, s.followBypass)
-
-	defer s.draining.Wait()
-	defer s.relieve(ctx)
-	return s.watch(ctx)
-}
-
-// followBypass reads the switch beside the calls, so that none waits for a disk that hangs.
-func (s *standby) followBypass(ctx context.Context) {
-	for {
-		// A switch that cannot be read is off, as at criguard's start.
-		bypassed, _ := s.dir.Bypassed()
-		s.bypassed.Store(bypassed)
-		if !clock.Sleep(ctx, checkInterval) {
-			return
-		}
-	}
-}
-
-// watch goes on while calls drain: systemd cannot start a second standby if criguard fails again.
-func (s *standby) watch(ctx context.Context) error {
-	// These are when criguard last answered, when a call last failed through it, and when the standby could last have done no better.
-	answered, failed, noBetter := time.Now(), time.Now(), time.Now()
-	for ctx.Err() == nil {
-		pingErr, callErr := s.check(ctx)
-		if pingErr == nil {
-			answered = time.Now()
-		}
-		if callErr != nil {
-			failed = time.Now()
-		}
-		if pingErr != nil || callErr == nil || !s.reachesRuntime(ctx) {
-			noBetter = time.Now()
-		}
-		switch {
-		case ctx.Err() != nil:
-		case pingErr != nil && time.Since(answered) >= downTimeout, time.Since(noBetter) >= downTimeout:
-			if err := s.serve(ctx, callErr); err != nil {
-				return fmt.Errorf("stand in for criguard: %w", err)
-			}
-		case time.Since(failed) >= upPeriod:
-			if err := socket.Reclaim(s.own); err != nil {
-				return fmt.Errorf("give criguard its socket back: %w", err)
-			}
-			if s.serving != nil {
-				s.log.Info("criguard is back: new calls go to it, and those in flight finish here")
-			}
-			if s.relieve(ctx); s.busy.Load() == 0 {
-				return nil
-			}
-		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(checkInterval):
-		}
-	}
-	return nil
-}
-
-// check returns why criguard does not answer, and why a call does not pass through it.
-func (s *standby) check(ctx context.Context) (pingErr, callErr error) {
-	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
-	defer cancel()
-	conn, err := cri.Dial(socket.Original(s.own))
-	if err != nil {
-		return err, err
-	}
-	defer conn.Close()
-	if err := ping(ctx, conn); err != nil {
-		return err, err
-	}
-	_, err = runtimeapi.NewRuntimeServiceClient(conn).Version(ctx, &runtimeapi.VersionRequest{})
-	return nil, err
-}
-
-// reachesRuntime reports whether the runtime answers that criguard last served. If criguard
-// cannot reach its own meanwhile, it has been given a wrong endpoint.
-func (s *standby) reachesRuntime(ctx context.Context) bool {
-	ctx, cancel := context.WithTimeout(ctx, checkTimeout)
-	defer cancel()
-	_, err := runtimeapi.NewRuntimeServiceClient(s.conn).Version(ctx, &runtimeapi.VersionRequest{})
-	return err == nil
-}
-
-// serve is repeated while criguard is away, as systemd replaces or removes the
-// links whenever the socket unit starts or stops.
-func (s *standby) serve(ctx context.Context, cause error) (err error) {
-	if s.serving == nil {
-		if s.serving, err = s.newServer(ctx); err != nil {
-			return err
-		}
-		s.log.Error("CRIGUARD IS DOWN: NO TIMEOUT IS ENFORCED, calls are only forwarded; see 'journalctl -u criguard'", zap.Error(cause))
-	}
-	s.serving.holdOrphans()
-	if s.own == DefaultListen {
-		s.problems.Set("cannot create the endpoint for kubelet on CRI-O", socket.Link(s.own, crioLink))
-	}
-	// The path exists if systemd has just made it. The next round takes it.
-	if err := socket.Divert(s.own, s.own+standbySuffix); !errors.Is(err, os.ErrExist) {
-		return err
-	}
-	return nil
-}
-
-// relieve stops taking callers, and lets the calls in flight finish in the background.
-func (s *standby) relieve(ctx context.Context) {
-	server := s.serving
-	if server == nil {
-		return
-	}
-	s.serving = nil
-	_ = server.listener.Close()
-	s.busy.Add(1)
-	s.draining.Go(func() {
-		defer s.busy.Add(-1)
-		server.drain(ctx)
-	})
+	return standby.Run(ctx, standby.Options{Socket: own, Runtimes: runtimes, StateDir: opts.StateDir, Log: log})
 }
 
 // reclaim takes criguard's path back from the link that fails open. If systemd
 // holds the socket, a link to the standby stays until this process has proved
 // itself, as one that keeps failing would take the path away again and again.
 func reclaim(own string, sockets *socket.Set) error {
-	if own != DefaultListen || socket.Diversion(own) == own+standbySuffix && len(sockets.Unclaimed()) > 0 {
+	if own != DefaultListen || socket.Diversion(own) == socket.StandbyOf(own) && len(sockets.Unclaimed()) > 0 {
 		return nil
 	}
 	return socket.Reclaim(own)
@@ -239,9 +70,9 @@ func reclaim(own string, sockets *socket.Set) error {
 // path over while criguard has yet to reach the runtime.
 func (s *Shim) giveWayToStandby(ctx context.Context) {
 	diverted := false
-	for s.service.socket != "" && !clock.Await(s.runtime.identified, checkInterval) && ctx.Err() == nil {
+	for s.service.socket != "" && !clock.Await(s.runtime.Identified(), diversionInterval) && ctx.Err() == nil {
 		before := diverted
-		diverted = socket.Diversion(s.service.socket) == s.service.socket+standbySuffix
+		diverted = socket.Diversion(s.service.socket) == socket.StandbyOf(s.service.socket)
 		if diverted && !before {
 			s.log.Warn("the runtime has never answered criguard, so the standby serves its callers; check --runtime-endpoint")
 			s.listener.Disconnect()
@@ -257,11 +88,11 @@ func (s *Shim) equipStandby(ctx context.Context) {
 	select {
 	case <-ctx.Done():
 		return
-	case <-s.runtime.identified:
+	case <-s.runtime.Identified():
 	}
 	// The standby's unit cannot know of another state directory.
 	const dir = state.DefaultDir
 	s.problems.Set("cannot save a copy of criguard for the standby", errors.Join(
-		dir.Create(), socket.Link(s.runtime.identity.Load().GetSocket(), dir.StandbyRuntime()), dir.SaveProgram("/proc/self/exe"),
+		dir.Create(), socket.Link(s.runtime.Status().GetSocket(), dir.StandbyRuntime()), dir.SaveProgram("/proc/self/exe"),
 	))
 }

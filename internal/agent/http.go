@@ -16,8 +16,8 @@ import (
 	"golang.org/x/net/netutil"
 	"google.golang.org/grpc/status"
 
-	"github.com/criguard/criguard/internal/metricstext"
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+	"github.com/criguard/criguard/shim/metricstext"
 )
 
 // Any pod may be able to reach the port, and a scrape is work for the node's criguard.

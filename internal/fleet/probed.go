@@ -9,7 +9,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/criguard/criguard/internal/workload"
+	"github.com/criguard/criguard/shim/workload"
 )
 
 // This file tells what it can from pods' specs alone, so it needs nothing installed.

@@ -40,7 +40,7 @@ func (a *api) GetStatus(context.Context, *criguardv1.GetStatusRequest) (*criguar
 		Runtime:       a.Runtime(),
 		Config:        a.Control.Config(),
 		ExecsInFlight: uint32(totals.InFlight),
-		Problems:      a.Problems.list(),
+		Problems:      a.Problems.All(),
 		Stats:         describeStats(a.Stats.Status()),
 		Kubelet:       describeKubelet(a.Signals.Found()),
 		Kills:         &criguardv1.Kills{Zombies: map[string]uint64{}, Survivors: a.Leftovers.Survivors()},

@@ -31,7 +31,7 @@ func describeAll[T, M any](values []T, convert func(T) M) []M {
 func describeCommand(c probes.Command) *criguardv1.Exec {
 	return &criguardv1.Exec{
 		Container: describe.Container(c.Container), Pod: describe.Pod(c.Container.Pod),
-		Program: c.Program, Name: c.Name, Command: c.Args, Mode: DescribeMode(c.Mode),
+		Program: c.Program, Name: c.Name, Command: c.Args, Mode: describe.Mode(c.Mode),
 	}
 }
 
@@ -65,7 +65,7 @@ func describeProbe(p probes.Probe) *criguardv1.Probe {
 		Program:                p.Program,
 		Name:                   p.Name,
 		Command:                p.Args,
-		Mode:                   DescribeMode(p.Mode),
+		Mode:                   describe.Mode(p.Mode),
 		Timeout:                durationpb.New(p.Timeout),
 		Period:                 durationUnlessZero(p.Period),
 		Runs:                   p.Runs,
@@ -112,7 +112,7 @@ func withForecast(p *criguardv1.Probe, f probestats.Forecast) *criguardv1.Probe 
 
 func describeTimeout(t probes.Timeout) *criguardv1.Timeout {
 	return &criguardv1.Timeout{
-		Sequence: t.Sequence, Time: timestamppb.New(t.Time), Mode: DescribeMode(t.Mode), Kind: describeKind(t.Kind),
+		Sequence: t.Sequence, Time: timestamppb.New(t.Time), Mode: describe.Mode(t.Mode), Kind: describeKind(t.Kind),
 		Detail: t.Err.Detail, Diagnosis: t.Err.Error(),
 	}
 }
@@ -126,18 +126,6 @@ func describeCircuit(s breaker.Status) *criguardv1.ShortCircuit {
 		described.MaxUnhealthy = s.MaxUnhealthy.String()
 	}
 	return described
-}
-
-// DescribeMode names m as the API does.
-func DescribeMode(m config.Mode) criguardv1.Mode {
-	switch m {
-	case config.Enforce:
-		return criguardv1.Mode_MODE_ENFORCE
-	case config.Audit:
-		return criguardv1.Mode_MODE_AUDIT
-	default:
-		return criguardv1.Mode_MODE_OFF
-	}
 }
 
 func describeKind(k config.Kind) criguardv1.ExecKind {

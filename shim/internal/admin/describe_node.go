@@ -59,14 +59,14 @@ func describeUsage(u stats.Usage) *criguardv1.Usage {
 
 func describeEviction(s preempt.Status) *criguardv1.Eviction {
 	return &criguardv1.Eviction{
-		Mode: DescribeMode(s.Mode), LastPass: timeUnlessZero(s.LastPass), StopsInFlight: uint32(s.StopsInFlight),
+		Mode: describe.Mode(s.Mode), LastPass: timeUnlessZero(s.LastPass), StopsInFlight: uint32(s.StopsInFlight),
 		BlockedBy: s.BlockedBy, Cuts: describeAll(s.Latest, describePreemption),
 	}
 }
 
 func describePreemption(p preempt.Preemption) *criguardv1.Cut {
 	return &criguardv1.Cut{
-		Time: timestamppb.New(p.Time), Mode: DescribeMode(p.Mode), Pod: describe.Pod(p.Pod),
+		Time: timestamppb.New(p.Time), Mode: describe.Mode(p.Mode), Pod: describe.Pod(p.Pod),
 		Signal: p.Signal, Available: p.Available, Threshold: p.Threshold, GraceLeft: durationpb.New(p.GraceLeft),
 	}
 }

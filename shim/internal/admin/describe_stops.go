@@ -67,7 +67,7 @@ func describeStops(s finish.Status) *criguardv1.Stops {
 
 func describeAct(a finish.Act) *criguardv1.ShimAct {
 	described := &criguardv1.ShimAct{
-		Time: timestamppb.New(a.Time), Mode: DescribeMode(a.Mode), Action: stopActions[a.Action], Cause: stopCauses[a.Cause],
+		Time: timestamppb.New(a.Time), Mode: describe.Mode(a.Mode), Action: stopActions[a.Action], Cause: stopCauses[a.Cause],
 		Pod: describe.Pod(a.Pod), ShimPid: int32(a.ShimPID),
 	}
 	if a.Container != nil {

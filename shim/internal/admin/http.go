@@ -12,9 +12,9 @@ import (
 	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
-	"github.com/criguard/criguard/internal/metricstext"
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/cri"
+	"github.com/criguard/criguard/shim/metricstext"
 )
 
 // Anyone who can reach the port can call, so they must not use up the

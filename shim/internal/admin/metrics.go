@@ -27,7 +27,7 @@ var (
 	buildInfo         = newDesc("build_info", "Always 1.", "version")
 	state             = newDesc("state", "1 for the state that criguard is in. In any but active it only forwards calls.", "state")
 	configValid       = newDesc("config_valid", "Whether the latest reading of the configuration file succeeded.")
-	problems          = newDesc("problems", "Parts of criguard that do not work; criguard status lists them.")
+	openProblems      = newDesc("problems", "Parts of criguard that do not work; criguard status lists them.")
 	runtimeUp         = newDesc("runtime_connected", "Whether criguard has a connection to the runtime.")
 	inFlight          = newDesc("execs_in_flight", "ExecSync calls that are being enforced or audited.")
 	nodeTotal         = newDesc("timeouts_total", "Execs that timed out, or in audit mode would have.", "mode", "reason")
@@ -107,7 +107,7 @@ func (c collector) collect(e emitter) {
 		e.gauge(state, oneIf(s == current), strings.ToLower(strings.TrimPrefix(s.String(), "STATE_")))
 	}
 	e.gauge(configValid, oneIf(c.Control.Config().GetError() == ""))
-	e.gauge(problems, float64(len(c.Problems.list())))
+	e.gauge(openProblems, float64(len(c.Problems.All())))
 	e.gauge(runtimeUp, oneIf(c.Runtime().GetConnected()))
 	e.counter(droppedLines, c.DroppedLogLines())
 

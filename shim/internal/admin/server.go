@@ -24,6 +24,7 @@ import (
 	"github.com/criguard/criguard/shim/internal/leftovers"
 	"github.com/criguard/criguard/shim/internal/pods"
 	"github.com/criguard/criguard/shim/internal/probes"
+	"github.com/criguard/criguard/shim/internal/problems"
 	"github.com/criguard/criguard/shim/internal/relist"
 	"github.com/criguard/criguard/shim/internal/socket"
 	"github.com/criguard/criguard/shim/internal/stats"
@@ -85,7 +86,7 @@ type Options struct {
 	Health    *health.Handler
 	Finisher  *finish.Finisher
 	Relist    *relist.Guard
-	Problems  *Problems
+	Problems  *problems.List
 	// DroppedLogLines returns how many lines the log has lost.
 	DroppedLogLines func() uint64
 }

@@ -5,6 +5,8 @@ package describe
 import (
 	"strings"
 
+	"github.com/criguard/criguard/shim/config"
+
 	"go.uber.org/zap"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
@@ -61,4 +63,16 @@ func Logger(log *zap.Logger, c *index.Container, program string) *zap.Logger {
 		return log
 	}
 	return log.With(zap.String("program", program))
+}
+
+// Mode names m as the API does.
+func Mode(m config.Mode) criguardv1.Mode {
+	switch m {
+	case config.Enforce:
+		return criguardv1.Mode_MODE_ENFORCE
+	case config.Audit:
+		return criguardv1.Mode_MODE_AUDIT
+	default:
+		return criguardv1.Mode_MODE_OFF
+	}
 }

@@ -9,9 +9,9 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 
-	"github.com/criguard/criguard/internal/workload"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/shim/internal/probestats"
+	"github.com/criguard/criguard/shim/workload"
 )
 
 const (

@@ -1,4 +1,5 @@
-package shim
+// Package record keeps the record of probes and timeouts in a file, for the next criguard.
+package record
 
 import (
 	"context"
@@ -14,9 +15,10 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
+	"github.com/criguard/criguard/runtime/clock"
 	"github.com/criguard/criguard/runtime/rescue"
-	"github.com/criguard/criguard/shim/internal/admin"
 	"github.com/criguard/criguard/shim/internal/probes"
+	"github.com/criguard/criguard/shim/internal/problems"
 	"github.com/criguard/criguard/shim/state"
 )
 
@@ -30,11 +32,11 @@ const (
 	diskTimeout = 3 * time.Second
 )
 
-// recordFile keeps the record of probes and timeouts for the next criguard. No call waits for it.
-type recordFile struct {
+// File is safe for concurrent use. No CRI call waits for it.
+type File struct {
 	path     string
 	record   *probes.Recorder
-	problems *admin.Problems
+	problems *problems.List
 	log      *zap.Logger
 
 	writing sync.Mutex
@@ -43,13 +45,15 @@ type recordFile struct {
 	paused atomic.Bool
 }
 
-func newRecordFile(path string, record *probes.Recorder, problems *admin.Problems, log *zap.Logger) *recordFile {
-	return &recordFile{path: path, record: record, problems: problems, log: log}
+// NewFile returns the file at path, which need not exist.
+func NewFile(path string, record *probes.Recorder, problems *problems.List, log *zap.Logger) *File {
+	return &File{path: path, record: record, problems: problems, log: log}
 }
 
-func (f *recordFile) load(seamless bool) {
+// Load restores the record. seamless is true if the last criguard has handed over, and broken no call.
+func (f *File) Load(seamless bool) {
 	read := make(chan []byte, 1)
-	err := briefly(func() error {
+	err := withTimeout(func() error {
 		file, err := os.Open(f.path)
 		if err != nil {
 			return err
@@ -67,7 +71,8 @@ func (f *recordFile) load(seamless bool) {
 	}
 }
 
-func (f *recordFile) run(ctx context.Context) {
+// Run saves the record now and then, until ctx ends.
+func (f *File) Run(ctx context.Context) {
 	limit := rate.NewLimiter(rate.Every(time.Minute), saveBurst)
 	for _, timedOut := f.record.History().After(math.MaxUint64); ; {
 		select {
@@ -76,30 +81,30 @@ func (f *recordFile) run(ctx context.Context) {
 		case <-timedOut:
 		case <-time.After(saveInterval):
 		}
-		select {
-		case <-ctx.Done():
+		if !clock.Sleep(ctx, max(limit.Reserve().Delay(), saveLag)) {
 			return
-		case <-time.After(max(limit.Reserve().Delay(), saveLag)):
 		}
-		if _, timedOut = f.record.History().After(math.MaxUint64); !f.paused.Load() {
+		_, timedOut = f.record.History().After(math.MaxUint64)
+		if !f.paused.Load() {
 			f.save()
 		}
 	}
 }
 
-// pause saves the record for the last time, unless resume follows.
-func (f *recordFile) pause() {
+// Pause saves the record for the last time, unless Resume follows.
+func (f *File) Pause() {
 	if !f.paused.Swap(true) {
 		f.save()
 	}
 }
 
-func (f *recordFile) resume() {
+// Resume follows Pause if no successor has taken over.
+func (f *File) Resume() {
 	f.paused.Store(false)
 }
 
-func (f *recordFile) save() {
-	_ = briefly(func() error {
+func (f *File) save() {
+	_ = withTimeout(func() error {
 		// A disk that hangs holds one goroutine here, and one more in line.
 		if f.waiting.Swap(true) {
 			return nil
@@ -119,8 +124,8 @@ func (f *recordFile) save() {
 	})
 }
 
-// briefly gives up on waiting for f, which goes on.
-func briefly(f func() error) error {
+// withTimeout gives up on waiting for f, which goes on.
+func withTimeout(f func() error) error {
 	done := make(chan error, 1)
 	go func() { done <- rescue.Call(f) }()
 	select {

@@ -12,30 +12,30 @@ const (
 	// maxProcs does not follow the cores. More would cost memory, which Go sets aside
 	// for each, and with fewer a call would wait behind kills that sleep in the kernel.
 	maxProcs = 4
-	// calm is how long after the last Raise one thread is enough again.
-	calm = 10 * time.Second
+	// idleAfter is how long after the last Raise one thread is enough again.
+	idleAfter = 10 * time.Second
 )
 
-// pace runs Go code on one thread while calls are only passed on, as waking a
+// procLimiter runs Go code on one thread while calls are only passed on, as waking a
 // second costs more than the work. Kills get more, so that they hold up no call.
-// A nil pace changes nothing.
-type pace struct {
+// A nil procLimiter changes nothing.
+type procLimiter struct {
 	mu sync.Mutex
 	// until is zero at rest.
 	until time.Time
 }
 
-// newPace returns nil if the operator has chosen.
-func newPace() *pace {
+// newProcLimiter returns nil if the operator has chosen.
+func newProcLimiter() *procLimiter {
 	if os.Getenv("GOMAXPROCS") != "" {
 		return nil
 	}
 	runtime.GOMAXPROCS(1)
-	return &pace{}
+	return &procLimiter{}
 }
 
 // Raise gives Go more threads for a while.
-func (p *pace) Raise() {
+func (p *procLimiter) Raise() {
 	if p == nil {
 		return
 	}
@@ -43,12 +43,12 @@ func (p *pace) Raise() {
 	defer p.mu.Unlock()
 	if p.until.IsZero() {
 		runtime.GOMAXPROCS(maxProcs)
-		time.AfterFunc(calm, p.rest)
+		time.AfterFunc(idleAfter, p.rest)
 	}
-	p.until = time.Now().Add(calm)
+	p.until = time.Now().Add(idleAfter)
 }
 
-func (p *pace) rest() {
+func (p *procLimiter) rest() {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if left := time.Until(p.until); left > 0 {

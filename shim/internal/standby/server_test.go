@@ -1,4 +1,4 @@
-package shim
+package standby
 
 import (
 	"context"

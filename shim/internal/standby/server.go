@@ -1,4 +1,4 @@
-package shim
+package standby
 
 import (
 	"context"
@@ -19,9 +19,9 @@ import (
 	"github.com/criguard/criguard/shim/internal/stops/resume"
 )
 
-// standbyServer is the standby's proxy for one absence of criguard. It only
+// server is the standby's proxy for one absence of criguard. It only
 // forwards, and limits the harm from the calls that broke with criguard.
-type standbyServer struct {
+type server struct {
 	listener   net.Listener
 	server     *grpc.Server
 	endStreams context.CancelFunc
@@ -35,25 +35,25 @@ type standbyServer struct {
 	releases []func()
 }
 
-func (s *standby) newServer(ctx context.Context) (*standbyServer, error) {
-	listener, err := socket.Listen(ctx, s.own+standbySuffix)
+func (s *standby) newServer(ctx context.Context) (*server, error) {
+	listener, err := socket.Listen(ctx, socket.StandbyOf(s.own))
 	if err != nil {
 		return nil, err
 	}
-	v := &standbyServer{
-		listener: listener, bypassed: &s.bypassed, journal: s.journal, tasks: containerd.NewRunner(s.conn, s.own+execsSuffix),
+	v := &server{
+		listener: listener, bypassed: &s.bypassed, journal: s.journal, tasks: containerd.NewRunner(s.conn, socket.ExecsOf(s.own)),
 		stops:   stops.NewTable(nil),
 		resumer: resume.New(resume.Options{Runtime: runtimeapi.NewRuntimeServiceClient(s.conn), Journal: s.journal, Log: s.log}),
 	}
 	var streams context.Context
 	streams, v.endStreams = context.WithCancel(context.WithoutCancel(ctx))
-	v.server = newProxy(streams, s.conn, s.runtime, v.handler)
+	v.server = proxy.ToRuntime(streams, s.conn, s.runtime, v.handler)
 	// Serve retries the errors that can pass, so it returns once the listener is closed.
 	go func() { _ = v.server.Serve(listener) }()
 	return v, nil
 }
 
-func (v *standbyServer) handler(method string) proxy.Handler {
+func (v *server) handler(method string) proxy.Handler {
 	switch {
 	case v.bypassed.Load():
 		return nil
@@ -68,7 +68,7 @@ func (v *standbyServer) handler(method string) proxy.Handler {
 
 // holdOrphans reads the output of the execs that criguard had in flight. With
 // nobody reading it, containerd before 1.6.22 stalls their containers.
-func (v *standbyServer) holdOrphans() {
+func (v *server) holdOrphans() {
 	for _, orphan := range v.tasks.Orphans() {
 		v.releases = append(v.releases, hold(orphan))
 	}
@@ -99,10 +99,10 @@ func hold(orphan process.OrphanedExec) (release func()) {
 }
 
 // drain tells the callers to connect again, and waits for their calls. The listener must be closed.
-func (v *standbyServer) drain(ctx context.Context) {
+func (v *server) drain(ctx context.Context) {
 	for _, release := range v.releases {
 		release()
 	}
-	time.Sleep(acceptLag)
-	drainServer(ctx, v.server, v.journal, v.endStreams, v.resumer.Shutdown)
+	time.Sleep(proxy.AcceptLag)
+	proxy.Drain(ctx, v.server, v.journal.Freeze, v.endStreams, v.resumer.Shutdown)
 }

@@ -1,4 +1,6 @@
-package shim
+// Package runner has the connection to the runtime, and chooses what runs each command:
+// containerd's task API, CRI-O, or a resident runner. Read runtime.go first.
+package runner
 
 import (
 	"context"
@@ -7,6 +9,9 @@ import (
 	"strings"
 	"sync/atomic"
 	"time"
+
+	"github.com/criguard/criguard/shim/internal/control"
+	"github.com/criguard/criguard/shim/internal/socket"
 
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
@@ -30,21 +35,17 @@ const (
 	identifyTimeout  = 5 * time.Second
 	// identifyWait is how long an exec waits for the runtime to be identified.
 	identifyWait = time.Second
-
-	// execsSuffix makes the directory of the execs' FIFOs of criguard's socket. That is
-	// in memory on a node, so a full or hung disk does not affect it.
-	execsSuffix = ".execs"
 )
 
-// nodeRuntime is the connection to the runtime, and the runner that suits it
+// Runtime is the connection to the runtime, and the runner that suits it
 // once it has said what it is.
-type nodeRuntime struct {
+type Runtime struct {
 	locator *cri.Locator
 	conn    *grpc.ClientConn
 	own     string
 	log     *zap.Logger
 
-	control *control
+	control *control.Control
 	// tasks exists before the runtime is known, to take over the execs of a criguard that crashed.
 	tasks    *containerd.Runner
 	joiner   resident.Joiner
@@ -56,22 +57,23 @@ type nodeRuntime struct {
 	identity atomic.Pointer[criguardv1.Runtime]
 }
 
-func newNodeRuntime(locator *cri.Locator, own string, control *control, log *zap.Logger) (*nodeRuntime, error) {
+// Connect returns the runtime behind locator, which need not be up. own is criguard's socket. Run must follow.
+func Connect(locator *cri.Locator, own string, control *control.Control, log *zap.Logger) (*Runtime, error) {
 	conn, err := cri.NewConn(locator.Locate)
 	if err != nil {
 		return nil, err
 	}
-	tasks := containerd.NewRunner(conn, own+execsSuffix)
+	tasks := containerd.NewRunner(conn, socket.ExecsOf(own))
 	tasks.Daemon = locator
 	joiner := newJoiner(own, tasks)
-	return &nodeRuntime{
+	return &Runtime{
 		locator: locator, conn: conn, own: own, log: log, control: control,
 		tasks: tasks, joiner: joiner, resident: resident.NewRunner(joiner, log), identified: make(chan struct{}),
 	}, nil
 }
 
-// run returns when ctx ends, or with an error that only the operator can fix.
-func (r *nodeRuntime) run(ctx context.Context) error {
+// Run returns when ctx ends, or with an error that only the operator can fix.
+func (r *Runtime) Run(ctx context.Context) error {
 	var name *string
 	var err error
 	if rescue.Keep(ctx, func(ctx context.Context) { name, err = r.identify(ctx) }); name == nil {
@@ -83,7 +85,7 @@ func (r *nodeRuntime) run(ctx context.Context) error {
 		r.runner = r.tasks
 	case crio.RuntimeName:
 		r.runner = &crio.Runner{}
-		r.control.useForkTags()
+		r.control.UseForkTags()
 	}
 	close(r.identified)
 	rescue.Keep(ctx, func(ctx context.Context) {
@@ -97,7 +99,7 @@ func (r *nodeRuntime) run(ctx context.Context) error {
 }
 
 // identify returns the runtime's name once it answers, or nil if it will not.
-func (r *nodeRuntime) identify(ctx context.Context) (*string, error) {
+func (r *Runtime) identify(ctx context.Context) (*string, error) {
 	client := runtimeapi.NewRuntimeServiceClient(r.conn)
 	for waiting := false; ; waiting = true {
 		path, err := r.locator.Locate(ctx)
@@ -130,23 +132,34 @@ func (r *nodeRuntime) identify(ctx context.Context) (*string, error) {
 }
 
 // Name returns the runtime's, or nothing while that is unknown.
-func (r *nodeRuntime) Name() string {
+func (r *Runtime) Name() string {
 	return r.identity.Load().GetName()
 }
 
-func (r *nodeRuntime) status() *criguardv1.Runtime {
+// Conn returns criguard's own connection to the runtime.
+func (r *Runtime) Conn() *grpc.ClientConn {
+	return r.conn
+}
+
+// Identified is closed once the runtime has answered.
+func (r *Runtime) Identified() <-chan struct{} {
+	return r.identified
+}
+
+// Status describes the runtime, as far as it is known.
+func (r *Runtime) Status() *criguardv1.Runtime {
 	id := r.identity.Load()
 	return &criguardv1.Runtime{
 		Socket: id.GetSocket(), Name: id.GetName(), Version: id.GetVersion(), Connected: r.conn.GetState() == connectivity.Ready,
 	}
 }
 
-func (r *nodeRuntime) kubeletEndpoint(runtimeName string) string {
+func (r *Runtime) kubeletEndpoint(runtimeName string) string {
 	switch {
 	case runtimeName != crio.RuntimeName || strings.HasSuffix(r.own, crio.EndpointSuffix):
 		return r.own
-	case cri.SameSocket(crioLink, r.own):
-		return crioLink
+	case cri.SameSocket(socket.CRIOLink, r.own):
+		return socket.CRIOLink
 	default:
 		r.log.Warn("on CRI-O kubelet reads stats properly only from an endpoint that ends in " + crio.EndpointSuffix)
 		return r.own
@@ -154,7 +167,7 @@ func (r *nodeRuntime) kubeletEndpoint(runtimeName string) string {
 }
 
 // keepConnected reconnects after a loss without waiting for a call, and logs both.
-func (r *nodeRuntime) keepConnected(ctx context.Context) {
+func (r *Runtime) keepConnected(ctx context.Context) {
 	connected := true
 	for state := r.conn.GetState(); ; state = r.conn.GetState() {
 		switch {
@@ -174,7 +187,7 @@ func (r *nodeRuntime) keepConnected(ctx context.Context) {
 }
 
 // awaitRunner waits briefly for the runtime to be identified.
-func (r *nodeRuntime) awaitRunner(ctx context.Context) (process.Runner, error) {
+func (r *Runtime) awaitRunner(ctx context.Context) (process.Runner, error) {
 	// Nothing is worth waiting for when the call is about to fail.
 	if r.conn.GetState() == connectivity.TransientFailure {
 		return nil, status.Error(codes.Unavailable, "the runtime is away")
@@ -193,7 +206,7 @@ func (r *nodeRuntime) awaitRunner(ctx context.Context) (process.Runner, error) {
 }
 
 // Start implements [process.Runner].
-func (r *nodeRuntime) Start(ctx context.Context, request process.Request) (process.Process, error) {
+func (r *Runtime) Start(ctx context.Context, request process.Request) (process.Process, error) {
 	runner, err := r.awaitRunner(ctx)
 	if err != nil {
 		return nil, err
@@ -207,7 +220,7 @@ func (r *nodeRuntime) Start(ctx context.Context, request process.Request) (proce
 }
 
 // Observe implements [process.Runner].
-func (r *nodeRuntime) Observe(ctx context.Context, request process.Request) (process.Process, error) {
+func (r *Runtime) Observe(ctx context.Context, request process.Request) (process.Process, error) {
 	runner, err := r.awaitRunner(ctx)
 	if err != nil {
 		return nil, err
@@ -216,7 +229,7 @@ func (r *nodeRuntime) Observe(ctx context.Context, request process.Request) (pro
 }
 
 // Resume implements [process.Runner].
-func (r *nodeRuntime) Resume(c *index.Container, from process.Checkpoint) (process.Process, error) {
+func (r *Runtime) Resume(c *index.Container, from process.Checkpoint) (process.Process, error) {
 	if resident.Made(from) {
 		return resident.Resume(c, from)
 	}
@@ -228,6 +241,6 @@ func (r *nodeRuntime) Resume(c *index.Container, from process.Checkpoint) (proce
 }
 
 // Orphans returns the execs that an earlier criguard started itself.
-func (r *nodeRuntime) Orphans() []process.OrphanedExec {
+func (r *Runtime) Orphans() []process.OrphanedExec {
 	return r.tasks.Orphans()
 }

@@ -11,12 +11,12 @@ func TestPace(t *testing.T) {
 	t.Setenv("GOMAXPROCS", "")
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(2 * maxProcs))
 	synctest.Test(t, func(t *testing.T) {
-		p := newPace()
+		p := newProcLimiter()
 		for i, step := range []struct {
 			hurry bool
 			wait  time.Duration
 			want  int
-		}{{false, 0, 1}, {true, calm / 2, maxProcs}, {true, calm - time.Second, maxProcs}, {false, time.Second, 1}} {
+		}{{false, 0, 1}, {true, idleAfter / 2, maxProcs}, {true, idleAfter - time.Second, maxProcs}, {false, time.Second, 1}} {
 			if step.hurry {
 				p.Raise()
 			}

@@ -1,4 +1,5 @@
-package admin
+// Package problems keeps what is wrong with criguard or its node now, for status and the log.
+package problems
 
 import (
 	"maps"
@@ -9,22 +10,22 @@ import (
 	"go.uber.org/zap"
 )
 
-// Problems are the parts of criguard that do not work. It is safe for concurrent use.
-type Problems struct {
+// A List holds the parts of criguard that do not work. It is safe for concurrent use.
+type List struct {
 	log *zap.Logger
 
 	mu     sync.Mutex
 	causes map[string]string
 }
 
-// NewProblems returns an empty set.
-func NewProblems(log *zap.Logger) *Problems {
-	return &Problems{log: log, causes: map[string]string{}}
+// New returns an empty list.
+func New(log *zap.Logger) *List {
+	return &List{log: log, causes: map[string]string{}}
 }
 
 // Set records that problem stands because of err, or that it does not if err
 // is nil. It logs only a change.
-func (p *Problems) Set(problem string, err error) {
+func (p *List) Set(problem string, err error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	switch cause, stood := p.causes[problem]; {
@@ -37,7 +38,8 @@ func (p *Problems) Set(problem string, err error) {
 	}
 }
 
-func (p *Problems) list() []string {
+// All returns each problem that stands, with its cause, in alphabetical order.
+func (p *List) All() []string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	problems := slices.Sorted(maps.Keys(p.causes))

@@ -1,4 +1,4 @@
-package shim
+package runner
 
 import (
 	"cmp"
@@ -8,52 +8,58 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/criguard/criguard/shim/internal/control"
+	"github.com/criguard/criguard/shim/internal/problems"
+	"github.com/criguard/criguard/shim/internal/socket"
+
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/containerd"
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/kill"
 	"github.com/criguard/criguard/runtime/resident"
 	"github.com/criguard/criguard/shim/config"
-	"github.com/criguard/criguard/shim/internal/admin"
 	"github.com/criguard/criguard/shim/internal/proxy"
 	"github.com/criguard/criguard/shim/internal/stops"
 )
 
 const (
-	// runnerSuffix makes the directory of the runner's copies of criguard's socket.
-	runnerSuffix = ".runner"
 	// dismissTimeout is how long a checkpoint or a shutdown waits for runners to exit.
 	dismissTimeout = 2 * time.Second
 
 	noRunner = "no container gets a resident runner"
 )
 
-// residents keeps the resident runners to what the settings ask for.
-type residents struct {
-	runtime  *nodeRuntime
-	control  *control
+// Residents keeps the resident runners to what the settings ask for.
+type Residents struct {
+	runtime  *Runtime
+	control  *control.Control
 	index    *index.Index
-	problems *admin.Problems
+	problems *problems.List
+}
+
+// NewResidents returns those of a runtime. Shutdown frees them.
+func NewResidents(runtime *Runtime, containers *index.Index, problems *problems.List) *Residents {
+	return &Residents{runtime: runtime, control: runtime.control, index: containers, problems: problems}
 }
 
 // newJoiner returns what starts runners through tasks, from the program that is beside criguard's own.
 func newJoiner(own string, tasks resident.Launcher) resident.Joiner {
 	self, _ := os.Executable() // without it the copy fails, and says so
 	program := filepath.Join(filepath.Dir(self), resident.ProgramName)
-	return resident.Joiner{Copy: resident.NewCopy(program, own+runnerSuffix), Runtime: tasks}
+	return resident.Joiner{Copy: resident.NewCopy(program, socket.RunnersOf(own)), Runtime: tasks}
 }
 
-func (r *residents) asked() bool {
-	return r.control.inForce(func(s config.Settings) bool { return s.Runner == config.Resident })
+func (r *Residents) asked() bool {
+	return r.control.InForce(func(s config.Settings) bool { return s.Runner == config.Resident })
 }
 
-func (r *residents) wanted(c *index.Container) bool {
+func (r *Residents) wanted(c *index.Container) bool {
 	s := r.control.Settings(c)
 	return r.control.State() == criguardv1.State_STATE_ACTIVE && s.Mode == config.Enforce && s.Runner == config.Resident
 }
 
 // check returns why no container can have a runner, or nil.
-func (r *residents) check() error {
+func (r *Residents) check() error {
 	if r.runtime.Name() != containerd.RuntimeName {
 		return errors.New("it needs containerd")
 	}
@@ -65,8 +71,8 @@ func (r *residents) check() error {
 	return err
 }
 
-// leave is a [stops.Reader] that has a container's runner go as its stop begins.
-func (r *residents) leave(ctx context.Context, stop *stops.Stop, forward proxy.Forward) proxy.Reply {
+// Leave is a [stops.Reader] that has a container's runner go as its stop begins.
+func (r *Residents) Leave(ctx context.Context, stop *stops.Stop, forward proxy.Forward) proxy.Reply {
 	// A container with a runner has been looked up.
 	if c := r.index.Cached(stop.ID); c != nil && r.wanted(c) {
 		r.runtime.resident.Leave(c)
@@ -74,7 +80,15 @@ func (r *residents) leave(ctx context.Context, stop *stops.Stop, forward proxy.F
 	return forward(ctx, stop.Request)
 }
 
-func (r *residents) sweep(ctx context.Context) {
+// Dismiss has the runners of some containers exit, and waits briefly for that.
+func (r *Residents) Dismiss(ctx context.Context, which func(*index.Container) bool) {
+	ctx, cancel := context.WithTimeout(ctx, dismissTimeout)
+	defer cancel()
+	r.runtime.resident.Dismiss(ctx, which)
+}
+
+// Sweep lets the runners go that are no longer wanted, and cleans up after a crash.
+func (r *Residents) Sweep(ctx context.Context) {
 	if r.asked() {
 		_ = r.check() // it reports the problem
 	} else {
@@ -86,7 +100,8 @@ func (r *residents) sweep(ctx context.Context) {
 	r.runtime.joiner.CleanUp(ctx, r.index)
 }
 
-func (r *residents) shutdown(ctx context.Context) {
+// Shutdown has all runners exit.
+func (r *Residents) Shutdown(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, dismissTimeout)
 	defer cancel()
 	r.runtime.resident.Shutdown(ctx)
@@ -94,7 +109,7 @@ func (r *residents) shutdown(ctx context.Context) {
 }
 
 // Status implements [admin.Residents].
-func (r *residents) Status() *criguardv1.ResidentRunner {
+func (r *Residents) Status() *criguardv1.ResidentRunner {
 	totals := r.runtime.resident.Totals()
 	s := &criguardv1.ResidentRunner{Runners: uint32(totals.Runners), Asked: totals.Asked, Ran: totals.Ran}
 	if !r.asked() {
@@ -106,7 +121,7 @@ func (r *residents) Status() *criguardv1.ResidentRunner {
 }
 
 // Refusal implements [admin.Residents].
-func (r *residents) Refusal(c *index.Container) resident.Refusal {
+func (r *Residents) Refusal(c *index.Container) resident.Refusal {
 	if !r.wanted(c) {
 		return ""
 	}

@@ -1,4 +1,4 @@
-package shim
+package control
 
 import (
 	"sync"
@@ -10,13 +10,13 @@ import (
 	"github.com/criguard/criguard/runtime/proctree"
 	"github.com/criguard/criguard/runtime/rescue"
 	"github.com/criguard/criguard/shim/config"
-	"github.com/criguard/criguard/shim/internal/admin"
+	"github.com/criguard/criguard/shim/internal/problems"
 )
 
 // features are ptrace and eBPF. Security agents notice both, so neither is even
 // tried unless a setting asks for it.
 type features struct {
-	problems *admin.Problems
+	problems *problems.List
 	canTrace func() error
 
 	needsForkTags atomic.Bool
@@ -27,7 +27,7 @@ type features struct {
 	clean, daemons atomic.Bool
 }
 
-func newFeatures(problems *admin.Problems) *features {
+func newFeatures(problems *problems.List) *features {
 	return &features{problems: problems, canTrace: sync.OnceValue(kill.CanTrace)}
 }
 

@@ -1,4 +1,4 @@
-package shim
+package control
 
 import (
 	"strings"
@@ -12,16 +12,16 @@ import (
 	"github.com/criguard/criguard/runtime/index"
 	"github.com/criguard/criguard/runtime/kubelet"
 	"github.com/criguard/criguard/shim/config"
-	"github.com/criguard/criguard/shim/internal/admin"
+	"github.com/criguard/criguard/shim/internal/problems"
 )
 
 func TestPanicInReadingIsABadConfiguration(t *testing.T) {
 	log := zap.NewNop()
-	c, err := newControl(Options{Log: log, Config: func() (config.Config, error) { panic("asked for") }}, admin.NewProblems(log))
+	c, err := New(Options{Log: log, Load: func() (config.Config, error) { panic("asked for") }}, problems.New(log))
 	if err != nil {
 		t.Fatal(err)
 	}
-	c.reload()
+	c.Reload()
 	if c.State() != criguardv1.State_STATE_BAD_CONFIG || !strings.Contains(c.Config().GetError(), "asked for") {
 		t.Errorf("got %s and %v", c.State(), c.Config())
 	}
@@ -46,14 +46,14 @@ func TestReportFollowsKubeletsGate(t *testing.T) {
 		"containerd":         {containerd.RuntimeName, gateOff(34), "", config.AsError, "default"},
 	} {
 		log := zap.NewNop()
-		c, err := newControl(Options{Log: log, Config: func() (config.Config, error) {
+		c, err := New(Options{Log: log, Load: func() (config.Config, error) {
 			return config.Read("f", strings.NewReader(test.file))
-		}}, admin.NewProblems(log))
+		}}, problems.New(log))
 		if err != nil {
 			t.Fatal(err)
 		}
-		c.node = func() (string, *kubelet.Settings) { return test.runtime, test.kubelet }
-		c.reload()
+		c.Node = func() (string, *kubelet.Settings) { return test.runtime, test.kubelet }
+		c.Reload()
 		if got := c.Settings(&index.Container{}).Report; got != test.want || c.Config().GetReportsErrors() != (got == config.AsError) {
 			t.Errorf("%s: got %s and %v", name, got, c.Config())
 		}
