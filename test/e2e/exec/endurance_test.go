@@ -109,8 +109,8 @@ func TestEndurance(t *testing.T) {
 func (e *endurance) wantOnlyApps(c *node.Container, resident bool) {
 	t := e.t
 	if resident {
-		// Without criguard a runner kills only the probe's main process, as the runtime would. It
-		// then stays for the child's output. One more stays for the app's, beside the one in use.
+		// The next criguard does not know of a probe that began in the instant before a crash. Its runner kills only the main
+		// process, as the runtime would, and stays for the child's output. One more stays for the app's, beside the one in use.
 		left, runners := len(suite.Running(c, detachedChild))+len(suite.Running(c, hungChild)), len(suite.Running(c, suite.Runner))
 		if t.Logf("%s has %d runners, and %d children of hung probes", c.PodName, runners, left); left > e.crashes || runners > left+2 {
 			t.Errorf("that is too many for %d crashes", e.crashes)

@@ -52,6 +52,8 @@ func TestMetricsBesideAStuckShim(t *testing.T) {
 	} else if status.Code(err) == codes.Unimplemented {
 		return
 	}
+	// containerd 2.2 has the list, but not the stream.
+	_, streamErr := streamMetrics(suite.Context(t, waitTimeout), suite.Node.Direct)
 	stopShim(t, stuck)
 
 	want := func(what string, got series, err error, sent time.Time, whole bool) {
@@ -76,7 +78,11 @@ func TestMetricsBesideAStuckShim(t *testing.T) {
 	want("the list", got, err, sent, true)
 	later := suite.Operate(t, budget())
 	got, err = streamMetrics(suite.Context(t, time.Second), later.Client)
-	want("the stream, with no last answer", got, err, sent, false)
+	if status.Code(streamErr) != codes.Unimplemented {
+		want("the stream, with no last answer", got, err, sent, false)
+	} else if status.Code(err) != codes.Unimplemented {
+		t.Errorf("want the runtime's answer to the stream, %v, got %v", streamErr, err)
+	}
 
 	if got, _ = listMetrics(suite.Context(t, time.Second), suite.Node.Direct); got[stuck.ID] != nil {
 		t.Errorf("the control: want no metrics of the stuck container, got %v", got[stuck.ID])
