@@ -1,6 +1,7 @@
 package thread
 
 import (
+	"context"
 	"os/exec"
 	"runtime"
 	"sync"
@@ -13,10 +14,12 @@ import (
 // the thread that forked them sends.
 func TestNoThreadIsTakenThatHasChildren(t *testing.T) {
 	children := make([]*exec.Cmd, 8)
+	ctx, killChildren := context.WithCancel(t.Context())
+	defer killChildren()
 	var forked, unlocked sync.WaitGroup
 	forked.Add(len(children))
 	for i := range children {
-		children[i] = exec.CommandContext(t.Context(), "sleep", "300")
+		children[i] = exec.CommandContext(ctx, "sleep", "300")
 		children[i].SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM}
 		unlocked.Go(func() {
 			runtime.LockOSThread()
@@ -36,8 +39,8 @@ func TestNoThreadIsTakenThatHasChildren(t *testing.T) {
 	}
 	// A thread ends a moment after its goroutine.
 	time.Sleep(50 * time.Millisecond)
+	killChildren()
 	for _, child := range children {
-		_ = child.Process.Kill()
 		_ = child.Wait()
 		if status, _ := child.ProcessState.Sys().(syscall.WaitStatus); status.Signal() != syscall.SIGKILL {
 			t.Errorf("a child got %s", status.Signal())

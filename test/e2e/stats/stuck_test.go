@@ -52,9 +52,13 @@ func wantWhole(t *testing.T, via *node.Client, name string, send call, container
 	t.Helper()
 	sent := time.Now()
 	a, err := send(suite.Context(t, time.Second), via)
-	if status.Code(err) == codes.Unimplemented && suite.Node.Runtime() == node.SystemContainerd {
-		return nil
-	} else if err != nil {
+	if status.Code(err) == codes.Unimplemented {
+		// An older runtime has no streams.
+		if _, theirs := send(suite.Context(t, time.Second), suite.Node.Direct); status.Code(theirs) == codes.Unimplemented {
+			return nil
+		}
+	}
+	if err != nil {
 		t.Fatalf("%s: %v", name, err)
 	}
 	for _, c := range containers {
