@@ -22,6 +22,8 @@ import (
 const (
 	// maxFinishing is how many runs of one command may finish: a liveness probe's and a readiness probe's.
 	maxFinishing = 2
+	// maxFinishingInContainer bounds a caller whose command is new each time. kubelet's probes never reach it.
+	maxFinishingInContainer = 16
 	// maxSpared is how many runs of a probe may have detached processes alive.
 	maxSpared = 8
 	// maxOpen is how many overdue runs that have not ended put a probe over budget.
@@ -42,6 +44,8 @@ const (
 type tally struct {
 	// open counts the overdue runs that have not ended, and finishing those of them whose children may.
 	open, finishing int
+	// finishingInContainer counts those of all the container's commands.
+	finishingInContainer int
 	// zombies counts the container's. It is zero unless the probe's last run left one.
 	zombies int
 	// pidLimit is zero if the container has none.
@@ -73,6 +77,8 @@ func grace(t tally, run terms) time.Duration {
 	case run.overBudget:
 		return max(run.childGrace, config.DefaultChildGrace)
 	case !run.hook && t.finishing >= min(max(run.copies, 1), maxFinishing):
+		return 0
+	case !run.hook && t.finishingInContainer >= maxFinishingInContainer:
 		return 0
 	case run.callerLeft != nil:
 		return max(min(run.childGrace, *run.callerLeft), 0)

@@ -33,6 +33,19 @@ func TestGrace(t *testing.T) {
 	}
 }
 
+func TestAContainerHasRoomForSixteenFinishingRuns(t *testing.T) {
+	probe, hook := terms{childGrace: time.Minute}, terms{childGrace: time.Minute, hook: true}
+	if got := grace(tally{finishingInContainer: 15}, probe); got != time.Minute {
+		t.Errorf("the 16th run got %s", got)
+	}
+	if got := grace(tally{finishingInContainer: 16}, probe); got != 0 {
+		t.Errorf("the 17th run got %s", got)
+	}
+	if got := grace(tally{finishingInContainer: 16}, hook); got != time.Minute {
+		t.Errorf("a hook got %s", got)
+	}
+}
+
 // spare is what is left under a limit.
 type spare struct{ memory, tasks uint64 }
 

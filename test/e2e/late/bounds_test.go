@@ -186,3 +186,13 @@ func TestABurstOfHungProbesLeavesNoZombie(t *testing.T) {
 		}
 	}
 }
+
+func TestEverNewCommandsDoNotPileUp(t *testing.T) {
+	p := guarded(t, "")[0].pod(t, node.PodOptions{})
+	var calls sync.WaitGroup
+	for i := range 24 {
+		calls.Go(func() { p.probe(15*time.Minute, fmt.Sprintf("%s; : %d", hung, i)) })
+	}
+	calls.Wait()
+	suite.AwaitRunning(t, p.Container, hung, 16)
+}
