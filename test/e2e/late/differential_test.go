@@ -15,6 +15,9 @@ import (
 	"testing"
 	"time"
 
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
 	"github.com/criguard/criguard/test/e2e/internal/suite"
 	"github.com/criguard/criguard/test/node"
 )
@@ -90,11 +93,8 @@ func (p *pod) runOverdue(seed uint64) (e end) {
 		return e
 	}
 
-	answered := make(chan struct{})
-	go func() {
-		defer close(answered)
-		p.probe(kubeletWaits, enter+": >began; "+s.main)
-	}()
+	answered := make(chan suite.Result, 1)
+	go func() { answered <- p.probe(kubeletWaits, enter+": >began; "+s.main) }()
 	var began os.FileInfo
 	err = p.await(func() (err error) {
 		began, err = os.Stat(dir + "/began")
@@ -108,7 +108,9 @@ func (p *pod) runOverdue(seed uint64) (e end) {
 	time.Sleep(time.Until(deadline.Add(node.Scale(2 * suite.Promptly))))
 	// On a busy machine criguard is late by more than that. containerd may not answer at all.
 	if p.guard != nil {
-		<-answered
+		if r := <-answered; status.Code(r.Err) != codes.DeadlineExceeded {
+			p.t.Errorf("seed %d, %s: want a timeout, got %s", seed, p.name, r)
+		}
 	}
 	// A step that comes to the gate later finds an empty file.
 	err = errors.Join(os.WriteFile(dir+"/open", nil, 0o644), os.Rename(dir+"/open", dir+"/gate"), gate.Close())
