@@ -5,7 +5,6 @@ import (
 	"errors"
 	"time"
 
-	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
@@ -228,101 +227,6 @@ func (e *exec) leftToRuntime(status process.Status) bool {
 	// timeout, which is unique only within one process.
 	mayBeAnothers := e.told == unwanted && e.handler.leaving.Load()
 	return mayBeAnothers || e.handler.opts.Control.Bypassed()
-}
-
-// endOverrun stops a command that is overdue, answers that it ran too long, and sees its
-// children through. It reports false, and does nothing, if the command has exited meanwhile.
-func (e *exec) endOverrun(ctx context.Context, status process.Status) bool {
-	e.handler.opts.Load.Raise()
-	f := finding{reason: timeouts.RanTooLong, started: status.Started}
-	if status.Exec == nil {
-		e.endUnseen(ctx, f)
-		return true
-	}
-
-	limits := e.call.limits()
-	follower := e.handler.opts.Leftovers.NewFollower(e.call.probe(), e.overdue(status))
-	f.diagnosis = e.handler.diagnose(e.call, follower, limits.within(time.Now(), min(e.call.Timeout/8, maxDiagnosisWait)))
-	if e.process.Status().Phase != process.Running {
-		return false
-	}
-	follower.Follow(ctx, e.outlive(leakedProcesses))
-	clock.Await(follower.Decided(), limits.within(time.Now(), fateWait))
-	f.fate = follower.Fate()
-	e.timeOut(f)
-	e.process.Result() // the output is of no more use
-	<-follower.Done()
-	if follower.Fate().Kill == criguardv1.Kill_KILL_LEFT_TO_RUNTIME && status.Exec.LeaderRuns() {
-		e.handler.logger(e.call).Warn("the exec's main process could not be signalled: the kill is left to the runtime")
-		e.askRuntimeToKill(ctx)
-	}
-	if e.call.record != nil {
-		e.handler.opts.Probes.History().Amend(e.call.record, func(detail *criguardv1.ExecTimeout) { describeFate(detail, follower.Fate()) })
-	}
-	return true
-}
-
-// endUnseen has the runtime kill a command whose processes cannot be seen, as it would
-// have by itself. Its children are bounded only by back-pressure, until its output ends.
-func (e *exec) endUnseen(ctx context.Context, f finding) {
-	e.outlive(leakedProcesses)
-	killed := make(chan struct{})
-	rescue.Go(func() {
-		defer close(killed)
-		e.askRuntimeToKill(ctx)
-	})
-	clock.Await(killed, e.call.limits().within(time.Now(), fateWait))
-	f.fate = leftovers.Fate{Kill: criguardv1.Kill_KILL_LEFT_TO_RUNTIME}
-	e.timeOut(f)
-	e.process.Result() // the output is of no more use
-	<-killed
-}
-
-// askRuntimeToKill is for a main process that cannot be seen, proved or signalled. It
-// waits for a runtime that is away, as an exec that criguard started has no other timer.
-func (e *exec) askRuntimeToKill(ctx context.Context) {
-	for {
-		asking, cancel := context.WithTimeout(ctx, killTimeout)
-		err := e.process.Kill(asking)
-		cancel()
-		if status.Code(err) != codes.Unavailable || !clock.Sleep(e.handler.stopping, killRetry) {
-			return
-		}
-	}
-}
-
-// answerHeld answers with the result of a command whose output a child holds open, and sees that child through.
-func (e *exec) answerHeld(ctx context.Context, status process.Status) {
-	// An earlier criguard may have spared the child already.
-	if e.call.record == nil {
-		return
-	}
-	run := e.outlive(leakedProcesses)
-	e.answer(func() verdict { return e.conclude(e.process.Result()) })
-	if status.Exec == nil {
-		return
-	}
-	overdue := e.overdue(status)
-	overdue.Exited = true
-	follower := e.handler.opts.Leftovers.NewFollower(e.call.probe(), overdue)
-	follower.Follow(ctx, run)
-	<-follower.Done()
-}
-
-func (e *exec) overdue(status process.Status) leftovers.Overdue {
-	c := e.call
-	return leftovers.Overdue{
-		Exec: *status.Exec, ForkTags: c.forkTags, Inherited: c.record == nil, Settings: c.settings,
-		Copies: len(c.Pod.Probes(c.Container.Name, c.Key)), OverBudget: c.overBudget, CallerDeadline: c.callerDeadline, Log: e.handler.logger(c),
-	}
-}
-
-// outlive notes, before the answer, that the run will not have ended by then.
-func (e *exec) outlive(cause criguardv1.DelayCause) *leftovers.Run {
-	if e.leftover == nil {
-		e.leftover = e.handler.opts.Leftovers.Open(e.call.probe(), cause)
-	}
-	return e.leftover
 }
 
 // conclude turns a result into a verdict.
