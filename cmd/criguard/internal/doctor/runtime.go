@@ -5,13 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/runtime/containerd"
 	"github.com/criguard/criguard/runtime/cri"
 	"github.com/criguard/criguard/runtime/crio"
+	"github.com/criguard/criguard/runtime/proc"
 	"github.com/criguard/criguard/shim"
 )
 
@@ -59,15 +59,25 @@ func (e *exam) locateRuntime(ctx context.Context) (string, error) {
 		return status.GetRuntime().GetSocket(), nil
 	}
 	if k, err := e.kubelet(); err == nil && k.RuntimeEndpoint != "" {
-		// One that does not exist may be kubelet's default, which a flag that cannot be seen has overridden.
+		// One that nothing serves may be kubelet's default, which a flag that cannot be seen has overridden.
 		socket, _ := cri.SocketPath(k.RuntimeEndpoint)
-		if _, err := os.Stat(socket); err == nil && cri.NotSelf(socket, e.ownSocket()) == nil {
+		if e.servedByARuntime(ctx, socket) {
 			return socket, nil
 		}
 	}
 	// MicroK8s has its kubelet built in, and tells no settings.
 	candidates := append(cri.WellKnownSockets(), "/run/k0s/containerd.sock", "/var/snap/microk8s/common/run/containerd.sock")
 	return cri.NewLocator(candidates, e.ownSocket()).Locate(ctx)
+}
+
+// servedByARuntime is false of a criguard's socket, whether criguard listens on it or systemd does.
+func (e *exam) servedByARuntime(ctx context.Context, socket string) bool {
+	pid, err := cri.NewLocator([]string{socket}, e.ownSocket()).PID(ctx)
+	if err != nil || pid == 1 {
+		return false
+	}
+	listener, err := proc.Read(pid)
+	return err == nil && listener.Name != "criguard"
 }
 
 func (e *exam) ownSocket() string {
