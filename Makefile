@@ -26,7 +26,7 @@ SUMMARY := grep --line-buffered -vE '^(=== | +--- PASS)'
 SKIPPED := $(TOOLS)/skipped
 
 .PHONY: help build tools containerd-2.2 tracee-helper demo test suites prebuild test-unit test-eviction test-faults test-stops test-critest test-plugin
-.PHONY: test-vm test-arm64 test-long soak soak-loaded endurance lint generate check-generated clean
+.PHONY: test-vm test-arm64 test-long soak soak-loaded endurance lint generate chart-schema check-generated clean
 
 help: ## List the targets
 	@sed -nE 's/^([a-z0-9-]+):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 18
@@ -109,6 +109,9 @@ lint: $(TOOLS)/bin/golangci-lint ## Run go vet, golangci-lint and actionlint
 
 generate: $(TOOLS)/bin/buf ## Generate the code for proto/
 	cd proto && $(TOOLS)/bin/buf lint && $(TOOLS)/bin/buf generate
+
+chart-schema: ## Generate the keys under config in the chart's schema
+	go test ./shim/config -run TestChartSchema -update
 
 check-generated: generate ## Check that generated code and go.mod are current
 	go mod tidy -diff

@@ -1,6 +1,7 @@
 # Has Cluster API 1.11 or later replace a worker whose container runtime no longer answers.
 # Set the namespace, the cluster and the selector. The condition comes from
-# node-problem-detector.json.
+# node-problem-detector.json. Two checks on the same machines conflict: if yours have
+# one, add only the entry of unhealthyNodeConditions to it.
 apiVersion: cluster.x-k8s.io/v1beta2
 kind: MachineHealthCheck
 metadata:

@@ -21,7 +21,14 @@ imagePullSecrets: []
 # These are for the chart's pods. criguard itself runs under the node's systemd.
 nodeSelector:
   kubernetes.io/os: linux
-affinity: {}
+# A virtual node cannot run the pod, which would use up maxUnavailable for good.
+affinity:
+  nodeAffinity:
+    requiredDuringSchedulingIgnoredDuringExecution:
+      nodeSelectorTerms:
+        - matchExpressions:
+            - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate]}
+            - {key: type, operator: NotIn, values: [virtual-kubelet]}
 tolerations:
   - operator: Exists
 priorityClassName: ""

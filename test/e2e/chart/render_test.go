@@ -56,6 +56,9 @@ func TestBadValuesAreRefused(t *testing.T) {
 		"maxKubeletRestarts: 0": "maxKubeletRestarts",
 		"image: {tag: 1.10}":    "tag",
 		"{mode: audit, config: {exec: {mode: enforce}}}": "leave config.exec.mode out",
+		"config: {exec: {minTimeuot: 2s}}":               "minTimeuot",
+		"config: {evictions: {mode: audit}}":             "evictions",
+		"config: {rules: [{match: {namespaces: shop}}]}": "namespaces",
 	} {
 		if out, err := suite.Helm(t, "template", chartDir, "--values", valuesFile(t, values)).CombinedOutput(); err == nil || !strings.Contains(string(out), want) {
 			t.Errorf("%s: want an error with %q, got %v: %.300s", values, want, err, out)
@@ -86,6 +89,15 @@ func TestTheUsualValuesReachThePod(t *testing.T) {
 		if byField, byAnnotation := c.SecurityContext.AppArmorProfile != nil, len(template.Annotations) > 1; byField == byAnnotation || byField != (version == "1.34.0") {
 			t.Errorf("%s: AppArmor is set by field: %t, and by annotation: %t", version, byField, byAnnotation)
 		}
+	}
+}
+
+func TestPodsKeepOffVirtualNodes(t *testing.T) {
+	affinity := render[appsv1.DaemonSet](t, "DaemonSet", "")[0].Spec.Template.Spec.Affinity
+	terms := affinity.NodeAffinity.RequiredDuringSchedulingIgnoredDuringExecution.NodeSelectorTerms
+	const want = "[{[{eks.amazonaws.com/compute-type NotIn [fargate]} {type NotIn [virtual-kubelet]}] []}]"
+	if got := fmt.Sprint(terms); got != want {
+		t.Errorf("got %s", got)
 	}
 }
 

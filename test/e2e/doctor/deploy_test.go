@@ -53,10 +53,27 @@ type condition struct {
 
 type detector struct {
 	Conditions []condition
-	Rules      []struct {
-		Type, Condition, Path string
-		Args                  []string
-	}
+	Rules      []detectorRule
+}
+
+// detectorRule runs a shell that finds criguard where either install has put it.
+type detectorRule struct {
+	Type, Condition, Path string
+	Args                  []string
+}
+
+// criguardArgs are what follows the shell's -c, script and name.
+func (r detectorRule) criguardArgs() []string {
+	return r.Args[3:]
+}
+
+// command has the rule look in two other directories, in place of the package's and the chart's.
+func (r detectorRule) command(t *testing.T, packageDir, chartDir string, args []string) []string {
+	t.Helper()
+	const installed = "PATH=/usr/bin:/opt/criguard/bin "
+	suite.WantText(t, r.Args[1], installed)
+	script := strings.Replace(r.Args[1], installed, "PATH="+packageDir+":"+chartDir+" ", 1)
+	return append([]string{r.Path, r.Args[0], script, r.Args[2]}, args...)
 }
 
 func readDetector(t *testing.T) detector {
@@ -96,13 +113,21 @@ func TestMonitoringFitsCriguard(t *testing.T) {
 	standInForKubelet(t)
 	guard := suite.Operate(t, "")
 	for _, rule := range readDetector(t).Rules {
-		// A check is unknown until the runtime has first answered it.
-		suite.Eventually(t, 5*time.Second, func() error {
-			if out, stderr, exit := run(t, guard.Command(t.Context(), rule.Args...).Args...); exit != 0 || out == "" {
-				return fmt.Errorf("%s: exit %d: %s%s", rule.Args, exit, out, stderr)
-			}
-			return nil
-		})
+		direct := guard.Command(t.Context(), rule.criguardArgs()...).Args
+		dir, empty := filepath.Dir(direct[0]), t.TempDir()
+		for _, command := range [][]string{rule.command(t, dir, empty, direct[1:]), rule.command(t, empty, dir, direct[1:])} {
+			// A check is unknown until the runtime has first answered it.
+			suite.Eventually(t, 5*time.Second, func() error {
+				if out, stderr, exit := run(t, command...); exit != 0 || out == "" {
+					return fmt.Errorf("%s: exit %d: %s%s", command, exit, out, stderr)
+				}
+				return nil
+			})
+		}
+		// The detector takes 0 for healthy, 1 for a problem, and all else for unknown.
+		if _, _, exit := run(t, rule.command(t, empty, empty, direct[1:])...); exit < 2 {
+			t.Errorf("without the program, %s exits %d", rule.Condition, exit)
+		}
 	}
 
 	// This criguard has no pod watch. TestDashboard has the alerts that need one.
@@ -128,12 +153,12 @@ func TestConditionsFit(t *testing.T) {
 	d := readDetector(t)
 	var actedOn []string
 	for _, rule := range d.Rules {
-		// The detector refuses to start without the default.
-		if rule.Type != "permanent" || rule.Path != "/usr/bin/criguard" || !slices.Contains(d.Conditions, condition{rule.Condition}) {
-			t.Errorf("want a permanent rule that runs criguard and has a default condition, got %v", rule)
+		// The detector refuses to start without the default, or if the path does not exist.
+		if rule.Type != "permanent" || rule.Path != "/bin/sh" || !slices.Contains(d.Conditions, condition{rule.Condition}) {
+			t.Errorf("want a permanent rule that runs a shell and has a default condition, got %v", rule)
 		}
 		if slices.Contains(check.Spec.Checks.UnhealthyNodeConditions, condition{rule.Condition}) {
-			actedOn = append(actedOn, rule.Args...)
+			actedOn = append(actedOn, rule.criguardArgs()...)
 		}
 	}
 	if len(check.Spec.Checks.UnhealthyNodeConditions) != 1 || !slices.Equal(actedOn, []string{"health", "runtime"}) {

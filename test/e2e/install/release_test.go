@@ -202,8 +202,8 @@ func (r *release) changeConfig(t *testing.T) {
 	r.awaitMinTimeout(t)
 	t.Logf("it was in force after %s", time.Since(start).Round(time.Second))
 
-	r.chart.Upgrade(t, older, "mode=audit", "config.exec.minTimeuot=3s")
-	r.chart.AwaitEvent(t, waitTimeout, "ConfigRefused", "minTimeuot")
+	r.chart.Upgrade(t, older, "mode=audit", "config.exec.minTimeout=soon")
+	r.chart.AwaitEvent(t, waitTimeout, "ConfigRefused", "soon")
 	r.awaitNode(t, "audit", "the node keeps the one that it has")
 	r.awaitMinTimeout(t)
 	r.chart.Upgrade(t, older, "mode=audit", configured)
