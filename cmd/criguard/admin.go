@@ -7,6 +7,8 @@ import (
 	"io"
 	"io/fs"
 	"net"
+	"slices"
+	"strings"
 	"syscall"
 	"time"
 
@@ -31,13 +33,17 @@ type adminFlags struct {
 	output   string
 }
 
-func (f *adminFlags) register(cmd *cobra.Command) {
+// register takes the forms of output that the command has beside table and json.
+func (f *adminFlags) register(cmd *cobra.Command, moreForms ...string) {
+	forms := append([]string{"table"}, moreForms...)
+	choice := strings.Join(forms, ", ") + " or json"
+	forms = append(forms, "json")
 	stateDirFlag(cmd, &f.stateDir)
-	cmd.Flags().StringVarP(&f.output, "output", "o", "table", "table or json")
-	complete(cmd, "output", "table", "json")
+	cmd.Flags().StringVarP(&f.output, "output", "o", "table", choice)
+	complete(cmd, "output", forms...)
 	cmd.PreRunE = func(*cobra.Command, []string) error {
-		if f.output != "table" && f.output != "json" {
-			return fmt.Errorf("--output %q: want table or json", f.output)
+		if !slices.Contains(forms, f.output) {
+			return fmt.Errorf("--output %q: want %s", f.output, choice)
 		}
 		return nil
 	}

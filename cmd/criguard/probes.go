@@ -23,9 +23,15 @@ func newProbes() *cobra.Command {
 With the pod watch, VERDICT says what enforcement would have changed. ">1s"
 means that runs were killed after 1s. FAILED IN A ROW is the longest run of
 failures with a timeout in it that kubelet saw, and IF ENFORCED the longest that it
-would have seen. SUGGESTED is a timeoutSeconds, from the runs that finished.`,
+would have seen. SUGGESTED is a timeoutSeconds, from the runs that finished.
+
+The table fits 120 columns. With -o wide it has every figure, and whole names.`,
 		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			table := render.Probes
+			if flags.output == "wide" {
+				table = render.WideProbes
+			}
 			return show(cmd, &flags, func(ctx context.Context, admin criguardv1.AdminServiceClient) (*criguardv1.ListProbesResponse, error) {
 				reply, err := admin.ListProbes(ctx, &criguardv1.ListProbesRequest{})
 				if err != nil {
@@ -38,10 +44,10 @@ would have seen. SUGGESTED is a timeoutSeconds, from the runs that finished.`,
 				filter.resolve(ctx, admin, pods)
 				reply.Probes = slices.DeleteFunc(reply.Probes, func(p *criguardv1.Probe) bool { return !filter.matches(p.GetPod()) })
 				return reply, nil
-			}, render.Probes)
+			}, table)
 		},
 	}
-	flags.register(cmd)
+	flags.register(cmd, "wide")
 	filter.register(cmd)
 	return cmd
 }

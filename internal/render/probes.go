@@ -13,77 +13,121 @@ import (
 // discarded explains why a probe that hangs never fails.
 const discarded = "kubelet's gate ExecProbeTimeout is off, so a timeout fails no probe; turn it on, or enforce with 'report: exit-code'"
 
+// A view is a form of the table. Some columns can be filled only from the pods' specs.
+type view int
+
+const (
+	narrowWithSpecs view = 1 << iota
+	narrowWithoutSpecs
+	wideWithSpecs
+	wideWithoutSpecs
+
+	wide      = wideWithSpecs | wideWithoutSpecs
+	withSpecs = narrowWithSpecs | wideWithSpecs
+	always    = wide | narrowWithSpecs | narrowWithoutSpecs
+)
+
 type probeColumn struct {
-	head string
-	// ofSpec is true if only the pod's spec can fill it.
-	ofSpec bool
-	cell   func(*criguardv1.Probe) string
+	head  string
+	views view
+	cell  func(*criguardv1.Probe) string
 }
 
 var probeColumns = []probeColumn{
-	{"CONTAINER", false, func(p *criguardv1.Probe) string { return place(p.GetPod(), p.GetContainer()) }},
-	{"ID", false, func(p *criguardv1.Probe) string { return shortID(p.GetContainer()) }},
-	{"WORKLOAD", true, func(p *criguardv1.Probe) string { return p.GetPod().GetWorkload() }},
-	{"KIND", true, func(p *criguardv1.Probe) string { return ifInSpec(p, word(p.GetKind(), "PROBE_KIND")) }},
-	{"VERDICT", true, func(p *criguardv1.Probe) string {
-		return ifInSpec(p, strings.ReplaceAll(word(p.GetVerdict(), "VERDICT"), "-", " "))
-	}},
-	{"MODE", false, func(p *criguardv1.Probe) string { return word(p.GetMode(), "MODE") }},
-	{"TIMEOUT", false, func(p *criguardv1.Probe) string { return duration(p.GetTimeout()) }},
-	{"PERIOD", false, func(p *criguardv1.Probe) string { return duration(p.GetPeriod()) }},
-	{"THRESHOLD", true, func(p *criguardv1.Probe) string { return ifInSpec(p, fmt.Sprint(p.GetFailureThreshold())) }},
-	{"RUNS", false, func(p *criguardv1.Probe) string { return fmt.Sprint(p.GetRuns()) }},
-	{"P50", false, func(p *criguardv1.Probe) string { return span(p.GetP50()) }},
-	{"P99", false, func(p *criguardv1.Probe) string { return span(p.GetP99()) }},
-	{"LONGEST", false, func(p *criguardv1.Probe) string { return span(p.GetLongest()) }},
-	{"NON-ZERO", false, func(p *criguardv1.Probe) string { return fmt.Sprint(p.GetFailures()) }},
-	{"TIMEOUTS", false, func(p *criguardv1.Probe) string { return fmt.Sprint(p.GetTimeouts()) }},
-	{"FAILED IN A ROW", false, func(p *criguardv1.Probe) string { return inARow(p, p.GetFailuresInARow()) }},
-	{"IF ENFORCED", false, func(p *criguardv1.Probe) string {
-		if p.GetMode() != criguardv1.Mode_MODE_AUDIT {
-			return absent
-		}
-		return inARow(p, p.GetEnforcedFailuresInARow())
-	}},
-	{"SUGGESTED", false, func(p *criguardv1.Probe) string {
-		if p.GetSuggestedTimeout() == nil {
-			return absent
-		}
-		return fmt.Sprint(p.GetSuggestedTimeout().GetLength().GetSeconds())
-	}},
-	{"RUNNER", false, (*criguardv1.Probe).GetRunner},
-	{"START CPU", false, func(p *criguardv1.Probe) string {
-		if p.GetStartCores() == 0 {
-			return absent
-		}
-		return fmt.Sprintf("~%.2gm", 1000*p.GetStartCores())
-	}},
-	{"COMMAND", false, func(p *criguardv1.Probe) string { return commandLine(p.GetName(), p.GetCommand()) }},
-	{"NOTE", false, note},
+	{"CONTAINER", always, func(p *criguardv1.Probe) string { return place(p.GetPod(), p.GetContainer()) }},
+	{"ID", wide, func(p *criguardv1.Probe) string { return shortID(p.GetContainer()) }},
+	{"WORKLOAD", wideWithSpecs, func(p *criguardv1.Probe) string { return p.GetPod().GetWorkload() }},
+	{"KIND", withSpecs, func(p *criguardv1.Probe) string { return ifInSpec(p, word(p.GetKind(), "PROBE_KIND")) }},
+	{"VERDICT", withSpecs, func(p *criguardv1.Probe) string { return ifInSpec(p, verdict(p)) }},
+	{"MODE", wide, func(p *criguardv1.Probe) string { return word(p.GetMode(), "MODE") }},
+	{"TIMEOUT", always, func(p *criguardv1.Probe) string { return starred(p, duration(p.GetTimeout())) }},
+	{"PERIOD", wide, func(p *criguardv1.Probe) string { return duration(p.GetPeriod()) }},
+	{"THRESHOLD", wideWithSpecs, func(p *criguardv1.Probe) string { return ifInSpec(p, fmt.Sprint(p.GetFailureThreshold())) }},
+	{"RUNS", wide, func(p *criguardv1.Probe) string { return fmt.Sprint(p.GetRuns()) }},
+	{"P50", wide, func(p *criguardv1.Probe) string { return span(p.GetP50()) }},
+	{"P99", wide, func(p *criguardv1.Probe) string { return span(p.GetP99()) }},
+	{"LONGEST", wide | narrowWithoutSpecs, func(p *criguardv1.Probe) string { return span(p.GetLongest()) }},
+	{"NON-ZERO", wide, func(p *criguardv1.Probe) string { return fmt.Sprint(p.GetFailures()) }},
+	{"TIMEOUTS", wide | narrowWithoutSpecs, func(p *criguardv1.Probe) string { return fmt.Sprint(p.GetTimeouts()) }},
+	{"FAILED IN A ROW", wide, func(p *criguardv1.Probe) string { return starred(p, fmt.Sprint(p.GetFailuresInARow())) }},
+	{"IF ENFORCED", wide | narrowWithoutSpecs, ifEnforced},
+	{"SUGGESTED", always, suggested},
+	{"RUNNER", wide, (*criguardv1.Probe).GetRunner},
+	{"START CPU", wide, startCPU},
+	{"COMMAND", always, func(p *criguardv1.Probe) string { return commandLine(p.GetName(), p.GetCommand()) }},
+	{"NOTE", always, note},
 }
 
-// Probes writes the reply of ListProbes.
+// Probes writes the reply of ListProbes as a table that fits a terminal.
 func Probes(w io.Writer, reply *criguardv1.ListProbesResponse) error {
 	probes := reply.GetProbes()
-	specs := slices.ContainsFunc(probes, func(p *criguardv1.Probe) bool { return p.GetPod().GetWorkload() != "" })
-	t := newTable(w)
-	row := func(cell func(probeColumn) string) {
-		var cells []string
-		for _, column := range probeColumns {
-			if specs || !column.ofSpec {
-				cells = append(cells, cmp.Or(cell(column), absent))
-			}
+	rows := probeRows(probes, chooseView(probes, narrowWithSpecs, narrowWithoutSpecs))
+	return writeProbes(w, probes, fit(rows))
+}
+
+// WideProbes writes it with every column, and cuts nothing short.
+func WideProbes(w io.Writer, reply *criguardv1.ListProbesResponse) error {
+	probes := reply.GetProbes()
+	rows := probeRows(probes, chooseView(probes, wideWithSpecs, wideWithoutSpecs))
+	return writeProbes(w, probes, rows)
+}
+
+func chooseView(probes []*criguardv1.Probe, with, without view) view {
+	if slices.ContainsFunc(probes, func(p *criguardv1.Probe) bool { return p.GetPod().GetWorkload() != "" }) {
+		return with
+	}
+	return without
+}
+
+// probeRows returns the heads, and then a row for each probe.
+func probeRows(probes []*criguardv1.Probe, v view) [][]string {
+	rows := make([][]string, 1+len(probes))
+	for _, column := range probeColumns {
+		if column.views&v == 0 {
+			continue
 		}
-		t.row(cells...)
+		rows[0] = append(rows[0], column.head)
+		for i, p := range probes {
+			rows[1+i] = append(rows[1+i], cmp.Or(column.cell(p), absent))
+		}
 	}
-	row(func(c probeColumn) string { return c.head })
-	for _, p := range probes {
-		row(func(c probeColumn) string { return c.cell(p) })
-	}
+	return rows
+}
+
+func writeProbes(w io.Writer, probes []*criguardv1.Probe, rows [][]string) error {
 	if slices.ContainsFunc(probes, (*criguardv1.Probe).GetKubeletDiscardsTimeouts) {
-		t.row("* " + discarded)
+		rows = append(rows, []string{"* " + discarded})
 	}
-	return t.Flush()
+	return Table(w, rows)
+}
+
+// verdict tells a probe that enforcement leaves healthy from one that fails without it too.
+func verdict(p *criguardv1.Probe) string {
+	if p.GetVerdict() == criguardv1.Verdict_VERDICT_NO_CHANGE && p.GetThresholdReached() {
+		return "already failing"
+	}
+	return strings.ReplaceAll(word(p.GetVerdict(), "VERDICT"), "-", " ")
+}
+
+func ifEnforced(p *criguardv1.Probe) string {
+	if p.GetMode() != criguardv1.Mode_MODE_AUDIT {
+		return absent
+	}
+	return starred(p, fmt.Sprint(p.GetEnforcedFailuresInARow()))
+}
+
+func suggested(p *criguardv1.Probe) string {
+	if p.GetSuggestedTimeout() == nil {
+		return absent
+	}
+	return fmt.Sprint(p.GetSuggestedTimeout().GetLength().GetSeconds())
+}
+
+func startCPU(p *criguardv1.Probe) string {
+	if p.GetStartCores() == 0 {
+		return absent
+	}
+	return fmt.Sprintf("~%.2gm", 1000*p.GetStartCores())
 }
 
 func ifInSpec(p *criguardv1.Probe, text string) string {
@@ -93,11 +137,12 @@ func ifInSpec(p *criguardv1.Probe, text string) string {
 	return text
 }
 
-func inARow(p *criguardv1.Probe, n uint32) string {
+// starred refers to the line that says that kubelet discards the probe's timeouts.
+func starred(p *criguardv1.Probe, text string) string {
 	if p.GetKubeletDiscardsTimeouts() {
-		return fmt.Sprint(n, "*")
+		return text + "*"
 	}
-	return fmt.Sprint(n)
+	return text
 }
 
 func note(p *criguardv1.Probe) string {

@@ -17,6 +17,7 @@ const (
 	// absent stands for a value that is not known.
 	absent        = "-"
 	shortIDLength = 12
+	columnGap     = 2
 )
 
 // table aligns its rows once it is flushed.
@@ -25,7 +26,7 @@ type table struct {
 }
 
 func newTable(w io.Writer) table {
-	return table{tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)}
+	return table{tabwriter.NewWriter(w, 0, 0, columnGap, ' ', 0)}
 }
 
 // row escapes every cell. Flush reports an error in writing it.

@@ -138,10 +138,10 @@ func (c *viewed) forecastIsTrue(t *testing.T) {
 	})
 
 	row := func(name string) string {
-		return strings.Join(strings.Fields(c.guard.Run(t, "probes", "-n", "default", "--pod", audited[name].name)), " ")
+		return strings.Join(strings.Fields(c.guard.Run(t, "probes", "-o", "wide", "-n", "default", "--pod", audited[name].name)), " ")
 	}
 	suite.WantText(t, row("live"), "Deployment/live liveness would restart audit", " - sleep hung in sleep")
-	suite.WantText(t, row("ready-as-is"), "has reached its threshold")
+	suite.WantText(t, row("ready-as-is"), "already failing", "has reached its threshold")
 	c.guard.WantMetrics(t, map[string]float64{
 		`criguard_probe_forecast{container="app",kind="liveness",mode="audit",namespace="default",verdict="would_restart",workload="Deployment/live"}`:       1,
 		`criguard_probe_runs_total{container="app",kind="liveness",mode="audit",namespace="default",result="failed",workload="Deployment/live-after-exits"}`: 2,

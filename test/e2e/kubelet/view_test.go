@@ -124,7 +124,7 @@ func (c *viewed) missingProgram(t *testing.T) {
 	p := c.run(t, corev1.Container{Name: "broken", ReadinessProbe: readiness}, 1)
 	p.awaitEvent(t, "Unhealthy", `the program "nosuchprogram" is not in the container`)
 	p.awaitEvent(t, "ExecProbeCannotRun", "nosuchprogram")
-	suite.WantText(t, c.guard.Run(t, "probes", "--pod", p.name), "program not found: nosuchprogram")
+	suite.WantText(t, c.guard.Run(t, "probes", "-o", "wide", "--pod", p.name), "program not found: nosuchprogram")
 	if p.failures(t, "timed out") > 0 {
 		t.Error("an event says that it timed out")
 	}
@@ -141,7 +141,7 @@ func (c *viewed) staticPod(t *testing.T) {
 	mirror.awaitEvent(t, "ExecProbeTimedOut", "readiness probe")
 	described, err := c.Kubectl(t.Context(), "describe", "pod", mirror.name).Output()
 	suite.Must(t, err)
-	suite.WantText(t, string(described)+c.guard.Run(t, "probes", "--pod", mirror.name), "ExecProbeTimedOut", "StaticPod/etcd")
+	suite.WantText(t, string(described)+c.guard.Run(t, "probes", "-o", "wide", "--pod", mirror.name), "ExecProbeTimedOut", "StaticPod/etcd")
 }
 
 // The control is in audit, where criguard only looks on.

@@ -98,7 +98,7 @@ func TestStatusSaysWhetherItIsInUse(t *testing.T) {
 
 	tight := newPod(t, guard, node.PodOptions{Resources: &runtimeapi.LinuxContainerResources{MemoryLimitInBytes: 16 << 20}})
 	tight.want(t, false, "true")
-	suite.WantText(t, guard.Run(t, "probes"), "resident", "no resident runner: it is limited to under 64 MiB")
+	suite.WantText(t, guard.Run(t, "probes", "-o", "wide"), "resident", "no resident runner: it is limited to under 64 MiB")
 	guard.WantMetrics(t, map[string]float64{`criguard_probe_start_cores{container="app",namespace="test",refusal="tight_limits",runner="runtime",workload=""}`: 0})
 }
 

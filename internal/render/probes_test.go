@@ -1,0 +1,86 @@
+package render
+
+import (
+	"flag"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+	"unicode/utf8"
+
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
+)
+
+var update = flag.Bool("update", false, "rewrite the golden files")
+
+// wantGolden compares what write writes with a file in testdata, and returns it.
+func wantGolden[Reply proto.Message](t *testing.T, name string, write func(io.Writer, Reply) error, reply Reply) string {
+	t.Helper()
+	var got strings.Builder
+	if err := write(&got, reply); err != nil {
+		t.Fatal(err)
+	}
+	path := filepath.Join("testdata", name+".txt")
+	if *update {
+		if err := os.WriteFile(path, []byte(got.String()), 0o644); err != nil {
+			t.Fatal(err)
+		}
+	}
+	if want, err := os.ReadFile(path); err != nil || got.String() != string(want) {
+		t.Errorf("%s (%v): got\n%swant\n%s", path, err, &got, want)
+	}
+	return got.String()
+}
+
+func seconds(n float64) *durationpb.Duration {
+	return durationpb.New(time.Duration(n * float64(time.Second)))
+}
+
+// someProbes are one that hangs, one that is slow, and one that fails already and has a long and hostile name.
+func someProbes() *criguardv1.ListProbesResponse {
+	probe := func(pod, workload, command string, verdict criguardv1.Verdict) *criguardv1.Probe {
+		return &criguardv1.Probe{
+			Pod:       &criguardv1.Pod{Namespace: "shop", Name: pod, Workload: workload},
+			Container: &criguardv1.Container{Id: "0123456789abcdef", Name: "app"},
+			Name:      command, Kind: criguardv1.ProbeKind_PROBE_KIND_LIVENESS, Verdict: verdict, Mode: criguardv1.Mode_MODE_AUDIT,
+			Timeout: seconds(1), Period: seconds(10), FailureThreshold: 3, Runs: 40, Runner: "runtime", StartCores: 0.003,
+			P50: &criguardv1.Span{Length: seconds(0.02)}, P99: &criguardv1.Span{Length: seconds(0.9)},
+		}
+	}
+	hangs := probe("cache-0", "StatefulSet/cache", "ping.sh", criguardv1.Verdict_VERDICT_WOULD_RESTART)
+	hangs.Longest = &criguardv1.Span{Length: seconds(120), AtLeast: true}
+	hangs.Timeouts = 1
+	hangs.EnforcedFailuresInARow = 12
+	hangs.HungIn = "redis-cli"
+
+	slow := probe("web-0", "StatefulSet/web", "check", criguardv1.Verdict_VERDICT_NO_CHANGE)
+	slow.Longest = &criguardv1.Span{Length: seconds(1.5)}
+	slow.SuggestedTimeout = &criguardv1.Span{Length: seconds(3)}
+
+	const longName = "a-release-with-a-long-name-payment-gateway"
+	failing := probe(longName+"-7c9f6d5b84-x2x4q", "Deployment/"+longName, "a\x1b[2J\n\tb", criguardv1.Verdict_VERDICT_NO_CHANGE)
+	failing.ThresholdReached = true
+	failing.RunnerRefusalText = "it is limited to under 64 MiB"
+	failing.KubeletDiscardsTimeouts = true
+	return &criguardv1.ListProbesResponse{Probes: []*criguardv1.Probe{hangs, slow, failing}}
+}
+
+func TestProbes(t *testing.T) {
+	reply := someProbes()
+	narrow := wantGolden(t, "probes", Probes, reply)
+	wantGolden(t, "probes-wide", WideProbes, reply)
+	for _, p := range reply.GetProbes() {
+		p.Pod.Workload = ""
+	}
+	narrow += wantGolden(t, "probes-without-specs", Probes, reply)
+	for line := range strings.Lines(narrow) {
+		if width := utf8.RuneCountInString(strings.TrimSuffix(line, "\n")); width > 120 {
+			t.Errorf("%d columns: %s", width, line)
+		}
+	}
+}
