@@ -1,41 +1,15 @@
 package render
 
 import (
-	"flag"
-	"io"
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 	"time"
 	"unicode/utf8"
 
-	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 )
-
-var update = flag.Bool("update", false, "rewrite the golden files")
-
-// wantGolden compares what write writes with a file in testdata, and returns it.
-func wantGolden[Reply proto.Message](t *testing.T, name string, write func(io.Writer, Reply) error, reply Reply) string {
-	t.Helper()
-	var got strings.Builder
-	if err := write(&got, reply); err != nil {
-		t.Fatal(err)
-	}
-	path := filepath.Join("testdata", name+".txt")
-	if *update {
-		if err := os.WriteFile(path, []byte(got.String()), 0o644); err != nil {
-			t.Fatal(err)
-		}
-	}
-	if want, err := os.ReadFile(path); err != nil || got.String() != string(want) {
-		t.Errorf("%s (%v): got\n%swant\n%s", path, err, &got, want)
-	}
-	return got.String()
-}
 
 func seconds(n float64) *durationpb.Duration {
 	return durationpb.New(time.Duration(n * float64(time.Second)))
