@@ -1,6 +1,7 @@
 package admin
 
 import (
+	"slices"
 	"strings"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -141,7 +142,7 @@ func (c collector) collect(e emitter) {
 	e.probes(recorded)
 	e.results(totals.Results)
 	described := c.describeProbes(recorded)
-	e.forecasts(described)
+	e.forecasts(slices.Concat(described, c.describeProbes(c.Probes.Departed())))
 	e.startCosts(described)
 	c.collectHealth(e)
 	c.collectUsage(e)

@@ -2,7 +2,6 @@ package probes
 
 import (
 	"cmp"
-	"maps"
 	"slices"
 
 	"github.com/criguard/criguard/runtime/index"
@@ -39,26 +38,4 @@ func (c *container) probe(call Call) *probe {
 	p := &probe{key: call.Key, record: probestats.New(call.Asked)}
 	c.probes = append(c.probes, p)
 	return p
-}
-
-// Prune forgets the containers that the index has forgotten, and the counts of
-// workloads that have none left.
-func (r *Recorder) Prune() {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	maps.DeleteFunc(r.containers, func(id string, _ *container) bool { return !r.opts.Containers.Has(id) })
-	type workload struct {
-		ContainerName
-		name string
-	}
-	live := map[workload]bool{}
-	for _, c := range r.containers {
-		name := ContainerName{c.Pod.Namespace, c.Name}
-		live[workload{name, ""}] = true
-		for _, p := range c.probes {
-			live[workload{name, p.command.Workload}] = true
-		}
-	}
-	maps.DeleteFunc(r.counts, func(key CountsKey, _ Counts) bool { return !live[workload{key.ContainerName, ""}] })
-	maps.DeleteFunc(r.results, func(key ResultsKey, _ Results) bool { return !live[workload{key.ContainerName, key.Workload}] })
 }

@@ -69,6 +69,8 @@ type Recorder struct {
 	causes     map[Cause]uint64
 	delays     map[criguardv1.DelayCause]uint64
 	unguarded  map[process.Reason]uint64
+	// departed is oldest first.
+	departed []departure
 	// lastRan is when the latest exec arrived that the runtime is known to have run.
 	lastRan time.Time
 }

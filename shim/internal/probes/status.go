@@ -16,7 +16,7 @@ import (
 // Totals are the counters at one moment.
 type Totals struct {
 	InFlight int
-	// Counts and Results hold those that still have a container.
+	// Counts and Results hold those that have a container, or for Results had one lately.
 	Counts  map[CountsKey]Counts
 	Results map[ResultsKey]Results
 	// These are all since the start.
@@ -92,9 +92,13 @@ type Probe struct {
 // Probes returns the record of each probe, by namespace, pod and container.
 func (r *Recorder) Probes() (probes []Probe) {
 	r.eachProbe(func(p *probe) {
-		probes = append(probes, Probe{p.command, p.record.Summary(time.Now()), p.hungIn, p.missing, p.erroring, p.quickest})
+		probes = append(probes, p.summary(time.Now()))
 	})
 	return probes
+}
+
+func (p *probe) summary(now time.Time) Probe {
+	return Probe{p.command, p.record.Summary(now), p.hungIn, p.missing, p.erroring, p.quickest}
 }
 
 // eachProbe takes the lock for one container at a time, so that a reader holds up no call.
