@@ -95,7 +95,7 @@ func init() {
 func drainOrphans(dir string) (open bool) {
 	entries, _ := os.ReadDir(dir)
 	for _, entry := range entries {
-		if s, ok := parseState(entry.Name()); !ok || s.Leader == 0 {
+		if s, ok := parseState(entry.Name()); !ok || s.Leader == 0 && s.mayBeUnlocked() {
 			continue
 		}
 		f, err := openFIFOs(filepath.Join(dir, entry.Name()))

@@ -48,8 +48,7 @@ func (r *Runner) takeOrphans() (orphans []*exec) {
 			continue
 		}
 		s, ok := parseState(entry.Name())
-		// One that is being made has yet to be locked.
-		if !ok || s.NotBefore > r.created && s.NotBefore.Until() > -time.Second {
+		if !ok || s.NotBefore > r.created && s.mayBeUnlocked() {
 			continue
 		}
 		path := filepath.Join(r.dir, entry.Name())

@@ -95,3 +95,8 @@ func idOf(name string) string {
 	}
 	return ""
 }
+
+// mayBeUnlocked is true of an exec so new that the criguard which makes its directory may have yet to lock that.
+func (s state) mayBeUnlocked() bool {
+	return s.NotBefore.Until() > -time.Second
+}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -160,5 +161,28 @@ func TestWhatCannotBeRunGoesToCRIWithItsReason(t *testing.T) {
 		if !errors.Is(err, process.ErrNotStarted) || process.ReasonOf(err) != want || shim.called() != "Get" {
 			t.Errorf("%s: got %v after %q", want, err, shim.called())
 		}
+	}
+}
+
+func TestTheDrainerNeedsNoLeader(t *testing.T) {
+	dir := t.TempDir()
+	unseen := state{format: withCaller, containerID: "c1", timeout: time.Second}
+	unseen.Key = "e1"
+	unseen.NotBefore = proc.Now() - 1000
+	f, err := createFIFOs(filepath.Join(dir, unseen.name()), os.Getpid())
+	if err != nil {
+		t.Fatal(err)
+	}
+	// This is the shim's end, which stays open when criguard goes.
+	stdout, err := os.OpenFile(filepath.Join(f.path, "stdout"), os.O_RDWR, 0)
+	if err != nil {
+		t.Fatal(err)
+	}
+	f.close()
+	if !drainOrphans(dir) {
+		t.Error("the open output is not drained")
+	}
+	if _ = stdout.Close(); drainOrphans(dir) {
+		t.Error("output that has ended is still drained")
 	}
 }
