@@ -23,7 +23,8 @@ func newProbes() *cobra.Command {
 With the pod watch, VERDICT says what enforcement would have changed. ">1s"
 means that runs were killed after 1s. FAILED IN A ROW is the longest run of
 failures with a timeout in it that kubelet saw, and IF ENFORCED the longest that it
-would have seen. SUGGESTED is a timeoutSeconds, from the runs that finished.
+would have seen. SUGGESTED is a timeoutSeconds that would have outlasted the
+stalls so far.
 
 The table fits 120 columns. With -o wide it has every figure, and whole names.`,
 		Args: cobra.NoArgs,

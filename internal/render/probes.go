@@ -103,10 +103,15 @@ func writeProbes(w io.Writer, probes []*criguardv1.Probe, rows [][]string) error
 
 // verdict tells a probe that enforcement leaves healthy from one that fails without it too.
 func verdict(p *criguardv1.Probe) string {
-	if p.GetVerdict() == criguardv1.Verdict_VERDICT_NO_CHANGE && p.GetThresholdReached() {
+	switch {
+	case p.GetVerdict() != criguardv1.Verdict_VERDICT_NO_CHANGE || !p.GetThresholdReached():
+		return strings.ReplaceAll(word(p.GetVerdict(), "VERDICT"), "-", " ")
+	case p.GetMode() == criguardv1.Mode_MODE_AUDIT:
 		return "already failing"
+	default:
+		// Enforcement may be why.
+		return "failing"
 	}
-	return strings.ReplaceAll(word(p.GetVerdict(), "VERDICT"), "-", " ")
 }
 
 func ifEnforced(p *criguardv1.Probe) string {
@@ -117,17 +122,21 @@ func ifEnforced(p *criguardv1.Probe) string {
 }
 
 func suggested(p *criguardv1.Probe) string {
-	if p.GetSuggestedTimeout() == nil {
+	switch {
+	case p.GetSuggestedTimeout() != nil:
+		return fmt.Sprint(p.GetSuggestedTimeout().GetLength().GetSeconds())
+	case p.GetTimeouts() > 0:
+		return "none: hangs"
+	default:
 		return absent
 	}
-	return fmt.Sprint(p.GetSuggestedTimeout().GetLength().GetSeconds())
 }
 
 func startCPU(p *criguardv1.Probe) string {
 	if p.GetStartCores() == 0 {
 		return absent
 	}
-	return fmt.Sprintf("~%.2gm", 1000*p.GetStartCores())
+	return fmt.Sprintf("~%.1fm", 1000*p.GetStartCores())
 }
 
 func ifInSpec(p *criguardv1.Probe, text string) string {

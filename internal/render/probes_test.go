@@ -15,7 +15,7 @@ func seconds(n float64) *durationpb.Duration {
 	return durationpb.New(time.Duration(n * float64(time.Second)))
 }
 
-// someProbes are one that hangs, one that is slow, and one that fails already and has a long and hostile name.
+// someProbes are one that hangs, one that is slow, one that fails already and has a long and hostile name, and one that fails under enforcement.
 func someProbes() *criguardv1.ListProbesResponse {
 	probe := func(pod, workload, command string, verdict criguardv1.Verdict) *criguardv1.Probe {
 		return &criguardv1.Probe{
@@ -34,6 +34,7 @@ func someProbes() *criguardv1.ListProbesResponse {
 
 	slow := probe("web-0", "StatefulSet/web", "check", criguardv1.Verdict_VERDICT_NO_CHANGE)
 	slow.Longest = &criguardv1.Span{Length: seconds(1.5)}
+	slow.StartCores = 0.12
 	slow.SuggestedTimeout = &criguardv1.Span{Length: seconds(3)}
 
 	const longName = "a-release-with-a-long-name-payment-gateway"
@@ -41,7 +42,11 @@ func someProbes() *criguardv1.ListProbesResponse {
 	failing.ThresholdReached = true
 	failing.RunnerRefusalText = "it is limited to under 64 MiB"
 	failing.KubeletDiscardsTimeouts = true
-	return &criguardv1.ListProbesResponse{Probes: []*criguardv1.Probe{hangs, slow, failing}}
+
+	enforced := probe("db-0", "StatefulSet/db", "pg_isready", criguardv1.Verdict_VERDICT_NO_CHANGE)
+	enforced.Mode = criguardv1.Mode_MODE_ENFORCE
+	enforced.ThresholdReached = true
+	return &criguardv1.ListProbesResponse{Probes: []*criguardv1.Probe{hangs, slow, failing, enforced}}
 }
 
 func TestProbes(t *testing.T) {

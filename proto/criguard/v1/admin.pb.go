@@ -2207,8 +2207,8 @@ type Probe struct {
 	P50     *Span `protobuf:"bytes,10,opt,name=p50,proto3" json:"p50,omitempty"`
 	P99     *Span `protobuf:"bytes,11,opt,name=p99,proto3" json:"p99,omitempty"`
 	Longest *Span `protobuf:"bytes,12,opt,name=longest,proto3" json:"longest,omitempty"`
-	// Twice the p99 of the runs that finished, in whole seconds, and no less than the
-	// present timeout. Unset if runs have hung, and those that finished need no more.
+	// A timeout in whole seconds, and no less than the present one, under which the runs so
+	// far would have caused no restart and no unreadiness. Unset if they do not tell of one.
 	SuggestedTimeout *Span `protobuf:"bytes,13,opt,name=suggested_timeout,json=suggestedTimeout,proto3" json:"suggested_timeout,omitempty"`
 	// The longest run of failures that the caller saw, of those with a timeout in them.
 	FailuresInARow uint32 `protobuf:"varint,14,opt,name=failures_in_a_row,json=failuresInARow,proto3" json:"failures_in_a_row,omitempty"`

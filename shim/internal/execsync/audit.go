@@ -194,5 +194,6 @@ func (a *auditor) measure(run *probestats.Run, r reading) {
 	default:
 		// containerd kills the main process only, and waits for the rest to finish.
 		run.Ran = &probestats.Span{Length: ran, AtLeast: true}
+		run.ChildrenFinished = run.Result == probestats.TimedOut && !a.call.callerGaveUp(r.answered)
 	}
 }

@@ -8,12 +8,8 @@ import (
 	"time"
 )
 
-const (
-	// defaultPeriod is kubelet's, and stands in until the probe's is known.
-	defaultPeriod = 10 * time.Second
-	// headroom is the factor between the 99th percentile and the suggested timeout.
-	headroom = 2
-)
+// defaultPeriod is kubelet's, and stands in until the probe's is known.
+const defaultPeriod = 10 * time.Second
 
 // Result is how a run ended.
 type Result int
@@ -44,6 +40,8 @@ type Run struct {
 	Arrived, Answered time.Time
 	// Ran is nil if the command did not start.
 	Ran *Span
+	// ChildrenFinished is true if it was cut off, and the runtime then waited until its children had ended.
+	ChildrenFinished bool
 	// Result is what the caller was told, and Enforced what it would have been
 	// told under enforcement.
 	Result, Enforced Result
@@ -66,6 +64,7 @@ type Record struct {
 	seen, enforced                    streak
 	forecasts                         []forecast
 	errors                            errorStreak
+	stalls                            stalls
 	// overdue are the runs in flight that enforcement would have failed by now.
 	overdue []overdue
 }
@@ -125,6 +124,7 @@ func (r *Record) Add(run Run) {
 		r.errored++
 	case Abandoned:
 	}
+	r.stalls.add(run)
 	r.cadence.end(run)
 	r.seen.add(run, run.Result, r.cadence.period, 0)
 	if !counted {
@@ -186,8 +186,8 @@ type Summary struct {
 	Failures, Errors uint64
 	// These are nil until a command has started. The percentiles are at most 9% too high.
 	P50, P99, Longest *Span
-	// Suggested is a timeout in whole seconds, never below the present one. It goes
-	// by the runs that finished, and is nil if they do not explain those that were cut off.
+	// Suggested is a timeout in whole seconds, never below the present one. It is nil
+	// while the probe hangs, and after a stall that matters of over two minutes.
 	Suggested *Span
 	// InARow is the longest run of failures that the caller saw, and
 	// EnforcedInARow the longest that it would have seen under enforcement.
@@ -203,13 +203,7 @@ func (r *Record) Summary(now time.Time) Summary {
 	s := Summary{
 		Timeout: r.timeout, Period: r.cadence.period, Runs: r.runs, Timeouts: r.timeouts, Failures: r.failures, Errors: r.errored,
 		P50: percentile(50, r.finished, r.cutOff), P99: percentile(99, r.finished, r.cutOff), Longest: percentile(100, r.finished, r.cutOff),
-		InARow: r.seen.longest, EnforcedInARow: r.enforced.longest,
-	}
-	if p99 := percentile(99, r.finished, nil); p99 != nil {
-		needed := (headroom*p99.Length + time.Second - 1).Truncate(time.Second)
-		if needed > r.timeout || len(r.cutOff)+len(r.overdue) == 0 {
-			s.Suggested = &Span{Length: max(needed, r.timeout)}
-		}
+		InARow: r.seen.longest, EnforcedInARow: r.enforced.longest, Suggested: r.suggest(),
 	}
 	for _, f := range r.forecasts {
 		s.Forecasts = append(s.Forecasts, f.Forecast)

@@ -18,6 +18,9 @@ type Stored struct {
 	Enforced  storedStreak     `json:"enforced,omitzero"`
 	Forecasts []storedForecast `json:"forecasts,omitempty"`
 	Overdue   []storedRun      `json:"overdue,omitempty"`
+
+	StalledSince time.Time     `json:"stalledSince,omitzero"`
+	LongestStall time.Duration `json:"longestStall,omitzero"`
 }
 
 // storedRun was still in flight at Stored.
@@ -54,6 +57,7 @@ func (r *Record) Store(now time.Time) Stored {
 	s := Stored{
 		Timeout: r.timeout, Period: r.cadence.period, Runs: r.runs, Timeouts: r.timeouts, Failures: r.failures, Errors: r.errored, Passed: r.passed,
 		Finished: r.finished.store(), CutOff: r.cutOff.store(), Seen: r.seen.store(), Enforced: r.enforced.store(),
+		StalledSince: r.stalls.since, LongestStall: r.stalls.longest,
 	}
 	for _, f := range r.forecasts {
 		s.Forecasts = append(s.Forecasts, storedForecast{f.Kind, f.Period, f.Threshold, f.Verdict, f.Reached, f.seen.store(), f.enforced.store()})
@@ -72,6 +76,7 @@ func (s Stored) Load(callsGoOn bool) *Record {
 	r := &Record{
 		timeout: s.Timeout, cadence: cadence{period: max(s.Period, 0)}, runs: s.Runs, timeouts: s.Timeouts, failures: s.Failures, errored: s.Errors, passed: s.Passed,
 		finished: loadHistogram(s.Finished), cutOff: loadHistogram(s.CutOff), seen: s.Seen.load(), enforced: s.Enforced.load(),
+		stalls: stalls{since: s.StalledSince, longest: s.LongestStall},
 	}
 	for _, f := range s.Forecasts {
 		spec := Spec{f.Kind, max(f.Period, minPeriod), f.Threshold}

@@ -57,6 +57,25 @@ func TestAuditOfARunThatIsCutOff(t *testing.T) {
 	suite.WantText(t, guard.Process.Log(), "exec would have timed out")
 }
 
+func TestASuggestedTimeoutHoldsUnderEnforcement(t *testing.T) {
+	if !suite.OnContainerd() {
+		t.Skip("CRI-O kills the children too, so no run shows how long it needs")
+	}
+	c, script := suite.Pod(t, node.PodOptions{}), sleepFor(1.8)+"; true"
+	audited, enforced := suite.Operate(t, audit), suite.Operate(t, "")
+	suite.Probe{Script: script}.Run(suite.Context(t, waitTimeout), audited.Client, c)
+	suggested := audited.Probe(t, c.ID, 1).GetSuggestedTimeout().GetLength().GetSeconds()
+	if suggested == 0 {
+		t.Fatal("there is no suggestion")
+	}
+	if r := suite.Exec(suite.Context(t, waitTimeout), enforced.Client, c.ID, suggested, "sh", "-c", script); !r.Passed() {
+		t.Errorf("with the suggested %d s: %s", suggested, r)
+	}
+	if r := (suite.Probe{Script: script}).Run(suite.Context(t, waitTimeout), enforced.Client, c); r.Passed() {
+		t.Error("the control: want a timeout with the probe's own")
+	}
+}
+
 func TestAuditOfWhatOnlyContainerdLetsRunOn(t *testing.T) {
 	if !suite.OnContainerd() {
 		t.Skip("CRI-O kills the process group, and does not wait for the pipes")

@@ -1,0 +1,59 @@
+package probestats
+
+import (
+	"math/rand/v2"
+	"testing"
+	"time"
+)
+
+// asRecorded marks the runs that timed out as the runtime ends them: at their deadline, or once their children have.
+func asRecorded(runs []Run, childrenFinish bool) []Run {
+	for i, run := range runs {
+		if run.Result == TimedOut {
+			run.Ran.AtLeast = true
+			runs[i].ChildrenFinished = childrenFinish
+		}
+	}
+	return runs
+}
+
+func TestTheSuggestionPreventsTheHarm(t *testing.T) {
+	random := rand.New(rand.NewPCG(7, 8))
+	raised := 0
+	for range 3000 {
+		p := prober{period: time.Duration(1+random.IntN(15)) * time.Second, timeout: time.Second}
+		p.stallFrom = 2*p.period + time.Duration(random.Int64N(int64(p.period)))
+		p.stallTo = p.stallFrom + time.Duration(random.Int64N(int64(time.Minute)))
+		spec := Spec{Liveness, p.period, 1 + random.IntN(6)}
+		killed := random.IntN(2) == 0
+		suggested := tell(spec, asRecorded(p.runs(killed), !killed)).Summary(time.Time{}).Suggested
+		if suggested == nil || suggested.Length > 2*(p.stallTo-p.stallFrom+p.period)+time.Second {
+			t.Fatalf("%+v, %+v: suggested %+v", p, spec, suggested)
+		}
+		if suggested.Length > p.timeout {
+			raised++
+		}
+		p.timeout = suggested.Length
+		if got := summarize(p.timeout, p.runs(true)).InARow; got >= spec.Threshold {
+			t.Fatalf("%+v, %+v: %d failures in a row under the suggestion", p, spec, got)
+		}
+	}
+	if raised < 1000 || raised > 2900 {
+		t.Errorf("%d of the timeouts were raised; want those that did harm, and no others", raised)
+	}
+}
+
+func TestNoSuggestion(t *testing.T) {
+	spec := Spec{Liveness, time.Second, 2}
+	finishedLate := hung(1, 200)
+	finishedLate.ChildrenFinished = true
+	for name, runs := range map[string][]Run{
+		"it still hangs":           {quick(0, Passed), hung(1, 30)},
+		"it stalled for too long":  {quick(0, Passed), finishedLate, quick(201, Passed)},
+		"no run has ever finished": {hung(0, 1)},
+	} {
+		if got := tell(spec, runs).Summary(time.Time{}).Suggested; got != nil {
+			t.Errorf("%s: got %+v", name, got)
+		}
+	}
+}
