@@ -43,7 +43,7 @@ var refusalTexts = map[Refusal]string{
 	TightLimits:   "it is limited to under 64 MiB or 256 pids",
 	FewPIDs:       "it is close to its pid limit",
 	Stopping:      "it is being stopped",
-	Exited:        "its runner has exited, or did not start; the log says why",
+	Exited:        "its runner has exited, or did not start",
 }
 
 func (r Refusal) Error() string {

@@ -27,12 +27,15 @@ func (e *exec) endOverrun(ctx context.Context, status process.Status) bool {
 
 	limits := e.call.limits()
 	follower := e.handler.opts.Leftovers.NewFollower(e.call.probe(), e.overdue(status))
-	f.diagnosis = e.handler.diagnose(e.call, follower, limits.within(time.Now(), min(e.call.Timeout/8, maxDiagnosisWait)))
+	diagnosisWait := min(e.call.Timeout/8, maxDiagnosisWait)
+	answerBy := time.Now().Add(diagnosisWait)
+	f.diagnosis = e.handler.diagnose(e.call, follower, limits.within(time.Now(), diagnosisWait))
 	if e.process.Status().Phase != process.Running {
 		return false
 	}
 	follower.Follow(ctx, e.outlive(leakedProcesses))
-	clock.Await(follower.Decided(), limits.within(time.Now(), fateWait))
+	// The two waits share one allowance: where the processes are slow to read, both would use theirs up.
+	clock.Await(follower.Decided(), limits.within(time.Now(), min(fateWait, time.Until(answerBy))))
 	f.fate = follower.Fate()
 	e.timeOut(f)
 	e.process.Result() // the output is of no more use
@@ -64,13 +67,14 @@ func (e *exec) endUnseen(ctx context.Context, f finding) {
 }
 
 // askRuntimeToKill is for a main process that cannot be seen, proved or signalled. It
-// waits for a runtime that is away, as an exec that criguard started has no other timer.
+// waits for a runtime that is away or a shim that stalls, as an exec that criguard started has no other timer.
 func (e *exec) askRuntimeToKill(ctx context.Context) {
 	for {
 		asking, cancel := context.WithTimeout(ctx, killTimeout)
 		err := e.process.Kill(asking)
 		cancel()
-		if status.Code(err) != codes.Unavailable || !clock.Sleep(e.handler.stopping, killRetry) {
+		away := status.Code(err) == codes.Unavailable || status.Code(err) == codes.DeadlineExceeded
+		if !away || !clock.Sleep(e.handler.stopping, killRetry) {
 			return
 		}
 	}
@@ -98,7 +102,8 @@ func (e *exec) overdue(status process.Status) leftovers.Overdue {
 	c := e.call
 	return leftovers.Overdue{
 		Exec: *status.Exec, ForkTags: c.forkTags, Inherited: c.record == nil, Settings: c.settings,
-		Copies: len(c.Pod.Probes(c.Container.Name, c.Key)), OverBudget: c.overBudget, CallerDeadline: c.callerDeadline, Log: e.handler.logger(c),
+		Copies: len(c.Pod.Probes(c.Container.Name, c.Key)), Repeated: c.record != nil && c.record.Repeated,
+		OverBudget: c.overBudget, CallerDeadline: c.callerDeadline, Log: e.handler.logger(c),
 	}
 }
 

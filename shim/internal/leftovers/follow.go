@@ -39,6 +39,8 @@ type Overdue struct {
 	Settings  config.Settings
 	// Copies is how many of the pod's probes have its command.
 	Copies int
+	// Repeated is true if its command has run in the container before.
+	Repeated bool
 	// OverBudget is from its call's [Admission].
 	OverBudget bool
 	// CallerDeadline is zero if the caller has none.
@@ -137,7 +139,7 @@ func (f *Follower) setFate(fate criguardv1.Kill) {
 func (f *Follower) grant() {
 	o := f.overdue
 	run := terms{
-		copies: o.Copies, hook: f.run.probe.Key == 0, overBudget: o.OverBudget,
+		copies: o.Copies, repeats: o.Copies > 0 || o.Repeated, hook: f.run.probe.Key == 0, overBudget: o.OverBudget,
 		runtimeKillsGroup: o.Exec.HasOwnMonitor(), childGrace: o.Settings.ChildGrace,
 	}
 	if !o.CallerDeadline.IsZero() {

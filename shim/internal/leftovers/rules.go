@@ -22,7 +22,7 @@ import (
 const (
 	// maxFinishing is how many runs of one command may finish: a liveness probe's and a readiness probe's.
 	maxFinishing = 2
-	// maxFinishingInContainer bounds a caller whose command is new each time. kubelet's probes never reach it.
+	// maxFinishingInContainer bounds a caller whose command is new each time. It holds back no command that repeats.
 	maxFinishingInContainer = 16
 	// maxSpared is how many runs of a probe may have detached processes alive.
 	maxSpared = 8
@@ -58,6 +58,8 @@ type terms struct {
 	copies int
 	// hook is true of a run that nothing repeats.
 	hook bool
+	// repeats is true of a command that is a probe of the pod, or has run before.
+	repeats bool
 	// overBudget is true if its probe was when the run started.
 	overBudget bool
 	// runtimeKillsGroup is true on CRI-O, which lets no child finish.
@@ -78,7 +80,7 @@ func grace(t tally, run terms) time.Duration {
 		return max(run.childGrace, config.DefaultChildGrace)
 	case !run.hook && t.finishing >= min(max(run.copies, 1), maxFinishing):
 		return 0
-	case !run.hook && t.finishingInContainer >= maxFinishingInContainer:
+	case !run.hook && !run.repeats && t.finishingInContainer >= maxFinishingInContainer:
 		return 0
 	case run.callerLeft != nil:
 		return max(min(run.childGrace, *run.callerLeft), 0)

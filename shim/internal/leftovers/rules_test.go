@@ -41,6 +41,10 @@ func TestAContainerHasRoomForSixteenFinishingRuns(t *testing.T) {
 	if got := grace(tally{finishingInContainer: 16}, probe); got != 0 {
 		t.Errorf("the 17th run got %s", got)
 	}
+	probe.repeats = true
+	if got := grace(tally{finishingInContainer: 16}, probe); got != time.Minute {
+		t.Errorf("a command that repeats got %s", got)
+	}
 	if got := grace(tally{finishingInContainer: 16}, hook); got != time.Minute {
 		t.Errorf("a hook got %s", got)
 	}

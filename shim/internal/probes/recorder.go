@@ -122,6 +122,9 @@ type Exec struct {
 	// Kinds are those of the pod's probes that the call may be.
 	Kinds []probestats.Kind
 
+	// Repeated is true if the container has the same command on record.
+	Repeated bool
+
 	// probe is nil unless Asked is set.
 	probe *probe
 	// sequence numbers the call in the history. It is zero if the call has not timed out.
@@ -167,8 +170,9 @@ func New(opts Options) *Recorder {
 func (r *Recorder) Arrive(call Call, command []string) (e *Exec, inFlight int) {
 	e = &Exec{Call: call, Command: r.Command(call.Container, call.Key)}
 	e.Command.Mode = call.Mode
+	e.Repeated = e.Command.Name != ""
 	// Most calls are spared the parsing of their script.
-	if e.Command.Name == "" {
+	if !e.Repeated {
 		e.Command.Name = commandName(command)
 		e.Command.Program = describe.Program(command)
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/prometheus/procfs"
 
+	criguardv1 "github.com/criguard/criguard/proto/criguard/v1"
 	"github.com/criguard/criguard/runtime/process"
 	"github.com/criguard/criguard/test/e2e/internal/suite"
 	"github.com/criguard/criguard/test/node"
@@ -189,10 +190,18 @@ func TestABurstOfHungProbesLeavesNoZombie(t *testing.T) {
 
 func TestEverNewCommandsDoNotPileUp(t *testing.T) {
 	p := guarded(t, "")[0].pod(t, node.PodOptions{})
+	const kubelets = "[ -e /shared/stall ] && " + hung + "; true"
+	p.probe(kubeletWaits, kubelets)
 	var calls sync.WaitGroup
 	for i := range 24 {
 		calls.Go(func() { p.probe(15*time.Minute, fmt.Sprintf("%s; : %d", hung, i)) })
 	}
 	calls.Wait()
 	suite.AwaitRunning(t, p.Container, hung, 16)
+
+	// A probe that has run before still gets its grace.
+	p.write("stall", "")
+	if d := p.probe(kubeletWaits, kubelets).WantTimeout(t, timeouts.RanTooLong); d.GetKill() != criguardv1.Kill_KILL_CHILDREN_FINISHING {
+		t.Errorf("got %v", d)
+	}
 }

@@ -70,10 +70,10 @@ func (e *exam) locateRuntime(ctx context.Context) (string, error) {
 	return cri.NewLocator(candidates, e.ownSocket()).Locate(ctx)
 }
 
-// servedByARuntime is false of a criguard's socket, whether criguard listens on it or systemd does.
+// servedByARuntime is false of this node's criguard, and of one that listens elsewhere.
 func (e *exam) servedByARuntime(ctx context.Context, socket string) bool {
 	pid, err := cri.NewLocator([]string{socket}, e.ownSocket()).PID(ctx)
-	if err != nil || pid == 1 {
+	if err != nil {
 		return false
 	}
 	listener, err := proc.Read(pid)
