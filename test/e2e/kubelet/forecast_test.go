@@ -140,7 +140,12 @@ func (c *viewed) forecastIsTrue(t *testing.T) {
 	row := func(name string) string {
 		return strings.Join(strings.Fields(c.guard.Run(t, "probes", "-o", "wide", "-n", "default", "--pod", audited[name].name)), " ")
 	}
-	suite.WantText(t, row("live"), "Deployment/live liveness would restart audit", " - sleep hung in sleep")
+	suite.WantText(t, row("live"), "Deployment/live liveness would restart audit", " sleep hung in sleep")
+	var live criguardv1.ListProbesResponse
+	c.guard.JSON(t, &live, "probes", "--pod", audited["live"].name)
+	if p := live.GetProbes()[0]; p.GetSuggestedTimeout().GetLength().AsDuration() <= p.GetLongest().GetLength().AsDuration() {
+		t.Errorf("want a suggestion that outlasts the stall, got %v", p)
+	}
 	suite.WantText(t, row("ready-as-is"), "already failing", "has reached its threshold")
 	c.guard.WantMetrics(t, map[string]float64{
 		`criguard_probe_forecast{container="app",kind="liveness",mode="audit",namespace="default",verdict="would_restart",workload="Deployment/live"}`:       1,

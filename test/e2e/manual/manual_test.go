@@ -37,7 +37,7 @@ func pages(t *testing.T) map[string]string {
 	top, _ := filepath.Glob(root + "/*.md")
 	docs, _ := filepath.Glob(root + "/docs/*.md")
 	all := map[string]string{}
-	for _, path := range slices.Concat(top, docs) {
+	for _, path := range slices.Concat(top, docs, []string{root + "/test/vm/README.md"}) {
 		text, err := os.ReadFile(path)
 		suite.Must(t, err)
 		all[path] = string(text)
@@ -61,7 +61,7 @@ func TestLinks(t *testing.T) {
 			}
 			_, err := os.Stat(target)
 			if err != nil || match[2] != "" && !slices.ContainsFunc(heading.FindAllStringSubmatch(all[target], -1), func(h []string) bool {
-				return strings.NewReplacer(" ", "-", "`", "", ".", "", ",", "", ":", "").Replace(strings.ToLower(h[1])) == match[2]
+				return strings.NewReplacer(" ", "-", "`", "", ".", "", ",", "", ":", "", "?", "").Replace(strings.ToLower(h[1])) == match[2]
 			}) {
 				t.Errorf("%s: %s leads nowhere", filepath.Base(path), match[0])
 			}
