@@ -38,6 +38,9 @@ var (
 	frozenContainer = finding{reason: timeouts.CannotRun, runtimeError: "the container's cgroup has been frozen for over " + longestFreeze.String()}
 )
 
+// errFrozen is not a failed probe: kubelet tries again at once, and that call is left to the runtime.
+var errFrozen = status.Error(codes.Unavailable, "criguard: the container was frozen while it had the command")
+
 // sightings has the time in which each container was seen in some state. Its zero value is ready to use.
 type sightings struct {
 	mu   sync.Mutex
@@ -122,6 +125,15 @@ func (h *Handler) frozenTooLong(c *call) (tooLong, retry bool) {
 
 func (h *Handler) isCheckpointed(c *call) bool {
 	return h.opts.Control.Checkpointing() || kernel.Traced(c.Container)
+}
+
+// caughtByFreeze reports whether an overdue probe is not to count, as its container has
+// been frozen since it arrived. A freeze may be meant, and must not cause a restart.
+func (h *Handler) caughtByFreeze(c *call) bool {
+	if c.Asked == 0 || !kernel.Frozen(c.Container) {
+		return false
+	}
+	return !c.isReadiness() || h.isCheckpointed(c)
 }
 
 // serveFrozen answers a probe of a container that is frozen, and reports false if it is

@@ -6,6 +6,7 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/moby/sys/mountinfo"
@@ -101,6 +102,27 @@ func TestAFrozenContainer(t *testing.T) {
 			wouldFail := map[config.Mode]uint64{config.Audit: 2}[w.settings.Mode]
 			want(w.t, "timeouts", w.probes.Probes()[0].Timeouts, wouldFail)
 			want(w.t, "pods that blame the node", len(w.probes.Unprobed(time.Second)), 0)
+		})
+	}
+}
+
+func TestAFreezeUnderAProbeInFlight(t *testing.T) {
+	for name, s := range map[string]script{"before its start": stuck, "while it runs": hangs} {
+		probe := func(w *world, container corev1.Container) answer {
+			freeze := w.seeHost()
+			w.setPod(container, nil)
+			w.script = s
+			time.AfterFunc(500*ms, func() { freeze("FROZEN") })
+			defer synctest.Wait()
+			return w.probe()
+		}
+		inBubble(t, "does not fail a liveness probe "+name, func(w *world) {
+			probe(w, corev1.Container{LivenessProbe: every(10)}).wantCode(codes.Unavailable)
+			want(w.t, "timeouts", w.probes.Probes()[0].Timeouts, 0)
+		})
+		inBubble(t, "fails a readiness probe "+name, func(w *world) {
+			probe(w, corev1.Container{ReadinessProbe: every(10)})
+			want(w.t, "timeouts", w.probes.Probes()[0].Timeouts, 1)
 		})
 	}
 }

@@ -250,7 +250,12 @@ func (e *exec) conclude(result process.Result) verdict {
 }
 
 func (e *exec) timeOut(f finding) {
-	e.answer(func() verdict { return e.handler.fail(e.call, f) })
+	e.answer(func() verdict {
+		if e.handler.caughtByFreeze(e.call) {
+			return verdict{reply: proxy.Reply{Err: errFrozen}, outcome: e.call.abandoned()}
+		}
+		return e.handler.fail(e.call, f)
+	})
 }
 
 // answer sends the caller its reply, unless it has one, and then hands over the outcome.
