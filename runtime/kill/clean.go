@@ -2,7 +2,6 @@ package kill
 
 import (
 	"context"
-	"errors"
 	"maps"
 	"slices"
 	"sync"
@@ -14,11 +13,9 @@ import (
 )
 
 const (
-	// A clean kill gives way to SIGKILL after stallTimeout without finding or ending
-	// a process, and after maxDuration in any case.
+	// stallTimeout is how long a clean kill may stall, by the [watchdog]'s count, before it gives way to SIGKILL.
 	stallTimeout = 4 * time.Second
-	maxDuration  = 20 * time.Second
-	// tracerGrace is how long the tracer's thread is waited for after either timeout.
+	// tracerGrace is how long the tracer's thread is waited for once it has been told to give up.
 	// Its system calls can block behind a process that hangs in the kernel.
 	tracerGrace = 250 * time.Millisecond
 )
@@ -41,15 +38,18 @@ type Target struct {
 // children and to exit with status 1, without running any more of its code.
 // A process for which that fails is killed by [AtOnce], or is listed in the result as left.
 func Cleanly(ctx context.Context, target Target) (Result, error) {
-	tracing, cancel := context.WithTimeout(ctx, maxDuration)
+	tracing, cancel := context.WithTimeout(ctx, MaxDuration)
 	defer cancel()
 	t := &tracer{
-		target:  target,
-		reaped:  map[proc.ID]bool{},
-		left:    map[int]proc.Process{},
-		stalled: time.AfterFunc(stallTimeout, cancel),
+		target:   target,
+		reaped:   map[proc.ID]bool{},
+		left:     map[int]proc.Process{},
+		watchdog: &watchdog{},
 	}
-	defer t.stalled.Stop()
+	if target.Held != nil {
+		// Its thread is to be the tracer's, and may be blocked already.
+		t.watchdog = target.Held.tracee.watchdog
+	}
 	// finding keeps a tracer that is late from calling Find beside AtOnce.
 	var finding sync.Mutex
 	t.search = newSearch(func() ([]proc.Process, error) {
@@ -67,18 +67,15 @@ func Cleanly(ctx context.Context, target Target) (Result, error) {
 	} else {
 		done = thread.Disposable(run)
 	}
-	select {
-	case <-done:
-	case <-tracing.Done():
-	}
+	t.watchdog.await(tracing, done, stallTimeout)
+	cancel()
 	if !clock.Await(done, tracerGrace) {
 		// It may be Find that blocks, so kill what is known without calling it.
-		t.fallBack(errors.New("tracing blocked"))
+		t.fallBack(errBlocked)
 		for _, h := range t.found() {
 			_ = h.kill() // AtOnce tries again, and reports a failure
 		}
 	}
-	cancel()
 
 	finding.Lock()
 	defer finding.Unlock()

@@ -93,7 +93,7 @@ func TestSeizeDoesNotTouchAStranger(t *testing.T) {
 	endedBy(gone)
 	stranger, other := sleeper(t)
 	h.PID = other.PID
-	tracee := newTracee(h)
+	tracee := newTracee(h, &watchdog{})
 	<-thread.Disposable(func() {
 		if err := tracee.seize(); err != nil || len(tracee.stopped) > 0 || traced(other.PID) {
 			t.Errorf("the stranger was seized (%v)", err)
@@ -107,18 +107,19 @@ func TestSeizeDoesNotTouchAStranger(t *testing.T) {
 func TestSIGKILLDoesNotWaitForASearchThatBlocks(t *testing.T) {
 	t.Parallel()
 	_, processes := tree(t, "sleep 300; exit 3", 2)
-	searches, unblock, done := 0, make(chan struct{}), make(chan Result)
+	block, unblock := blockingCall(t)
+	searches, done := 0, make(chan Result)
 	go func() {
 		result, _ := Cleanly(t.Context(), Target{Find: func() ([]proc.Process, error) {
 			if searches++; searches > 1 {
-				<-unblock
+				block()
 			}
 			return alive(processes), nil
 		}, RuntimeKills: everything})
 		done <- result
 	}()
 	proctest.Eventually(t, "no process is left stopped", func() bool { return len(alive(processes)) == 0 })
-	close(unblock)
+	unblock()
 	if result := <-done; result.Fallback == nil || len(result.Ended) != 2 {
 		t.Errorf("got %+v", result)
 	}

@@ -11,7 +11,7 @@ import (
 )
 
 const (
-	// seizeTimeout bounds the wait for ptrace, which blocks while the process is in an execve that hangs.
+	// seizeTimeout is how long ptrace may block, as it does while the process is in an execve that hangs.
 	seizeTimeout = 2 * time.Second
 	// maxHeldFiles is the most descriptors that a held process is made to close.
 	maxHeldFiles = 1024
@@ -39,25 +39,28 @@ func Hold(p proc.Process) (*Held, error) {
 	if err != nil {
 		return nil, err
 	}
-	h := &Held{tracee: newTracee(handle), jobs: make(chan func() bool)}
-	seized := make(chan error, 1)
+	h := &Held{tracee: newTracee(handle, &watchdog{}), jobs: make(chan func() bool)}
+	seized := make(chan struct{})
+	var seizeErr error
 	h.ended = thread.Disposable(func() {
+		h.tracee.watchdog.attach()
 		defer handle.close()
 		// When the tracer's thread ends, a process that has not stopped yet would run on.
 		defer h.Kill()
-		err := h.tracee.seize()
-		if err == nil && len(h.tracee.stopped) == 0 && !handle.exited() {
-			err = errors.New("it cannot be signalled")
+		seizeErr = h.tracee.seize()
+		if seizeErr == nil && len(h.tracee.stopped) == 0 && !handle.exited() {
+			seizeErr = errors.New("it cannot be signalled")
 		}
-		seized <- err
-		if err == nil {
+		close(seized)
+		if seizeErr == nil {
 			h.serve()
 		}
 	})
-	select {
-	case err = <-seized:
-	case <-time.After(seizeTimeout):
-		err = errors.New("tracing blocked")
+	ctx, cancel := context.WithTimeout(context.Background(), MaxDuration)
+	defer cancel()
+	err = errBlocked
+	if h.tracee.watchdog.await(ctx, seized, seizeTimeout) {
+		err = seizeErr
 	}
 	if err != nil {
 		h.Kill()
@@ -114,11 +117,13 @@ func (h *Held) poll() error {
 // death would show them: its locks are free, and its pipes have ended. If that
 // fails, it kills the process.
 func (h *Held) CloseFiles(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, stallTimeout)
+	ctx, cancel := context.WithTimeout(ctx, MaxDuration)
 	defer cancel()
-	closed := make(chan error, 1)
+	closed := make(chan struct{})
+	var closeErr error
 	job := func() bool {
-		closed <- h.closeFiles(ctx)
+		defer close(closed)
+		closeErr = h.closeFiles(ctx)
 		return false
 	}
 	select {
@@ -126,11 +131,9 @@ func (h *Held) CloseFiles(ctx context.Context) error {
 	case <-h.ended:
 		return nil
 	}
-	var err error
-	select {
-	case err = <-closed:
-	case <-ctx.Done():
-		err = errors.New("it did not close its files")
+	err := errors.New("it did not close its files")
+	if h.tracee.watchdog.await(ctx, closed, stallTimeout) {
+		err = closeErr
 	}
 	if err != nil {
 		h.Kill()
@@ -148,6 +151,7 @@ func (h *Held) closeFiles(ctx context.Context) error {
 		if time.Since(began) > stopTimeout && h.tracee.blocked() {
 			return errors.New("it does not stop")
 		}
+		h.tracee.excuseIfRunnable(pause)
 	}
 	tid := h.tracee.stoppedThread()
 	fds, err := proc.Descriptors(tid, maxHeldFiles+1)
@@ -165,6 +169,7 @@ func (h *Held) closeFiles(ctx context.Context) error {
 		if err := injector.closeFile(ctx, fd); err != nil {
 			return err
 		}
+		h.tracee.watchdog.progress()
 	}
 	return nil
 }

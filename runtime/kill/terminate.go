@@ -31,7 +31,7 @@ func (t *tracer) terminateLeaves(ctx context.Context) bool {
 		return false
 	}
 	t.signalled = true
-	t.stalled.Reset(stallTimeout)
+	t.watchdog.progress()
 	for _, v := range catchers {
 		// These calls fail only for a process that has gone.
 		_ = v.tracee.handle.signal(unix.SIGTERM)

@@ -23,7 +23,8 @@ var errStranger = errors.New("its pid was reused")
 
 // tracee is a process under ptrace. Only the thread that seized it may use it.
 type tracee struct {
-	handle *handle
+	handle   *handle
+	watchdog *watchdog
 	// stopped has an entry for each traced thread that has yet to exit. It is true while the thread is stopped.
 	stopped map[int]bool
 	// optionsSet is true if no thread has stopped since the last call of setOptions.
@@ -32,8 +33,8 @@ type tracee struct {
 	wasDead bool
 }
 
-func newTracee(h *handle) *tracee {
-	return &tracee{handle: h, stopped: map[int]bool{}}
+func newTracee(h *handle, w *watchdog) *tracee {
+	return &tracee{handle: h, watchdog: w, stopped: map[int]bool{}}
 }
 
 // seize asks the threads that are not traced yet to stop. Each does so before
@@ -137,8 +138,17 @@ func (t *tracee) await(ctx context.Context, tid int) (unix.Signal, error) {
 		if pause.atMax() && threadExited(tid) {
 			return 0, proc.ErrGone
 		}
+		t.excuseIfRunnable(pause)
 	}
 	return 0, ctx.Err()
+}
+
+// excuseIfRunnable tells the watchdog that a wait for the process is no stall, if the
+// process needs only a CPU. It does not look while the wait is still short.
+func (t *tracee) excuseIfRunnable(pause backoff) {
+	if pause.atMax() && !t.dead() && t.hasThreadIn("R") {
+		t.watchdog.progress()
+	}
 }
 
 // running reports whether a thread has yet to stop.
@@ -164,10 +174,14 @@ func (t *tracee) stoppedThread() int {
 
 // blocked reports whether a thread is in an uninterruptible wait.
 func (t *tracee) blocked() bool {
+	return t.hasThreadIn("D")
+}
+
+func (t *tracee) hasThreadIn(state string) bool {
 	tids := append(slices.Collect(maps.Keys(t.stopped)), t.handle.PID)
 	return slices.ContainsFunc(tids, func(tid int) bool {
 		p, err := proc.Read(tid)
-		return err == nil && p.State == "D"
+		return err == nil && p.State == state
 	})
 }
 

@@ -23,9 +23,8 @@ type tracer struct {
 	search *search
 	target Target
 	// victims are in the order in which they were found, so parents come first.
-	victims []*victim
-	// stalled cancels the clean kill when it fires. All progress resets it.
-	stalled *time.Timer
+	victims  []*victim
+	watchdog *watchdog
 	// seizedStranger is set after errStranger. The tracer must then end, which frees the stranger.
 	seizedStranger bool
 	// signalled is set once SIGTERM has been sent. What is forked after that gets none.
@@ -85,6 +84,7 @@ type victim struct {
 // run ends the victims. Each pass of its loop takes the first step that has something to
 // do, so no process is ended until all have stopped and the search finds no more.
 func (t *tracer) run(ctx context.Context) {
+	t.watchdog.attach()
 	defer t.killRest()
 	var pause backoff
 	mustSearch := true
@@ -99,7 +99,7 @@ func (t *tracer) run(ctx context.Context) {
 		case mustSearch:
 			mustSearch = t.seizeNew()
 			if mustSearch {
-				t.stalled.Reset(stallTimeout)
+				t.watchdog.progress()
 			}
 		case allSettled(t.victims):
 			return
@@ -109,6 +109,9 @@ func (t *tracer) run(ctx context.Context) {
 		case t.endLeaves(ctx):
 			pause = backoff{}
 		default:
+			for _, v := range t.victims {
+				v.tracee.excuseIfRunnable(pause)
+			}
 			pause.sleep()
 		}
 	}
@@ -139,7 +142,7 @@ func (t *tracer) seizeNew() bool {
 		byPID[v.process.PID] = v
 	}
 	for _, h := range handles {
-		v := &victim{process: h.Process, tracee: newTracee(h), parent: byPID[h.Parent], seized: time.Now()}
+		v := &victim{process: h.Process, tracee: newTracee(h, t.watchdog), parent: byPID[h.Parent], seized: time.Now()}
 		v.mayTerminate = t.target.Terminate && !t.signalled && !t.target.RuntimeKills(h.Process)
 		if held := t.target.Held; held != nil && held.tracee.handle.ID == h.ID {
 			// This thread is its tracer already.
@@ -265,7 +268,7 @@ func (t *tracer) endLeaves(ctx context.Context) (progress bool) {
 			continue
 		}
 		progress = true
-		t.stalled.Reset(stallTimeout)
+		t.watchdog.progress()
 	}
 	return progress
 }

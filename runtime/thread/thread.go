@@ -2,8 +2,11 @@
 package thread
 
 import (
+	"fmt"
 	"os"
 	"runtime"
+	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -35,4 +38,13 @@ func expendable() bool {
 	err := unix.Waitid(unix.P_ALL, 0, new(unix.Siginfo), unix.WEXITED|unix.WNOHANG|unix.WNOWAIT|unix.WALL|unix.WNOTHREAD, nil)
 	// Any failure but ECHILD would be the same on every thread.
 	return err != nil && unix.Gettid() != os.Getpid()
+}
+
+// Asleep reports whether a thread of this process sleeps in a system call that its goroutine has made.
+// One that waits for a CPU, for a page or for Go's scheduler does not. One that cannot be read does.
+func Asleep(tid int) bool {
+	// The file holds "running", or the call's number and its arguments. The number is -1 in a page fault.
+	data, _ := os.ReadFile(fmt.Sprintf("/proc/self/task/%d/syscall", tid))
+	call, _, _ := strings.Cut(strings.TrimSpace(string(data)), " ")
+	return call != "running" && call != "-1" && call != strconv.Itoa(unix.SYS_FUTEX)
 }

@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	// killTimeout bounds a kill from when it has its turn.
-	killTimeout = 30 * time.Second
+	// killTimeout bounds a kill from when it has its turn. It leaves SIGKILL time after a clean kill has given up.
+	killTimeout = kill.MaxDuration + 10*time.Second
 
 	fellBack = "the clean kill fell back to SIGKILL"
 )

@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/sys/unix"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/test/e2e/internal/suite"
@@ -177,4 +178,38 @@ func TestThrottledContainer(t *testing.T) {
 	awaitEnd(t, c)
 	wantNoNextStatement(t, c)
 	wantCounted(t, guard, nil)
+}
+
+// A process that is to exit cleanly must run for a moment. One that only waits for a CPU gets no SIGKILL.
+func TestStarvedContainer(t *testing.T) {
+	guard := suite.Operate(t, atTheDeadline)
+	ctx := suite.Context(t, 2*time.Minute)
+	c := suite.Pod(t, node.PodOptions{Script: "for i in 1 2 3 4; do (while :; do :; done) & done; exec /bin/sleep 1000"})
+	setQuota := func(microseconds int64) {
+		resources := &runtimeapi.LinuxContainerResources{CpuPeriod: 1_000_000, CpuQuota: microseconds}
+		_, err := suite.Node.Direct.UpdateContainerResources(ctx, &runtimeapi.UpdateContainerResourcesRequest{ContainerId: c.ID, Linux: resources})
+		suite.Must(t, err)
+	}
+	answered := make(chan suite.Result, 1)
+	go func() {
+		timeout := 2 * int64(suite.Timeout().Seconds())
+		answered <- suite.Exec(ctx, guard.Client, c.ID, timeout, "sh", "-c", "/bin/sleep 300 | cat; "+next)
+	}()
+	suite.AwaitRunning(t, c, "cat", 1)
+	// The app's loops get all of the quota before this process gets any.
+	sleep := suite.AwaitRunning(t, c, "/bin/sleep 300", 1)[0]
+	suite.Must(t, unix.SchedSetAttr(sleep.PID, &unix.SchedAttr{Policy: unix.SCHED_IDLE}, 0))
+	setQuota(1000)
+	(<-answered).WantTimeout(t, timeouts.RanTooLong)
+	// This is longer than a kill may stall.
+	time.Sleep(5 * time.Second)
+	setQuota(1_000_000)
+
+	suite.AwaitRunning(t, c, "/bin/sleep 300", 0)
+	suite.AwaitRunning(t, c, "cat", 0)
+	suite.WantZombies(t, c, 0)
+	wantNoNextStatement(t, c)
+	if strings.Contains(guard.Log(), "fell back") {
+		t.Error(guard.Log())
+	}
 }
