@@ -22,8 +22,10 @@ var configTemplates embed.FS
 const (
 	// OtherShim is a runtime handler whose type criguard does not know. Its shim is runc's under another name.
 	OtherShim = "other"
-	// GVisor is the runtime handler for runsc, which must be on PATH.
+	// GVisor is the runtime handler for runsc under the shim for runc. runsc must be on PATH.
 	GVisor = "runsc"
+	// GVisorShim is the one for runsc under containerd-shim-runsc-v1, which must be on PATH too.
+	GVisorShim = "runsc-v1"
 	// slowHandler is the one whose execs can be delayed.
 	slowHandler = "slow"
 )
@@ -51,7 +53,7 @@ func (n *Node) configureRuntime() error {
 	for _, file := range []string{
 		"containerd.toml", "hosts/" + Registry + "/hosts.toml", "hosts/_default/hosts.toml",
 		"crio.toml", "policy.json", "registries.conf",
-		"cni/node.conflist", "slow-oci", "runsc-oci",
+		"cni/node.conflist", "slow-oci", "runsc-oci", "runsc.toml",
 	} {
 		var text bytes.Buffer
 		path := filepath.Join(Dir, file)

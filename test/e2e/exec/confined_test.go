@@ -3,17 +3,12 @@
 package exec_test
 
 import (
-	"fmt"
-	"math"
 	"os"
 	"os/exec"
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	runtimeapi "k8s.io/cri-api/pkg/apis/runtime/v1"
 
 	"github.com/criguard/criguard/test/e2e/internal/suite"
@@ -100,52 +95,4 @@ func TestConfinedProbes(t *testing.T) {
 			})
 		}
 	}
-}
-
-func TestGVisor(t *testing.T) {
-	if !suite.Long() || !suite.OnContainerd() {
-		t.Skip("make test-long runs it, on containerd")
-	}
-	if _, err := suite.Node.Program("runsc"); err != nil {
-		suite.Missing(t, "gvisor", "runsc is not on PATH")
-	}
-	guard := suite.Operate(t, "{exec: {runner: resident}, stats: {budget: 0}}")
-	ctx := suite.Context(t, time.Minute)
-	c, err := suite.Node.RunPod(ctx, node.PodOptions{Handler: node.GVisor})
-	suite.Must(t, err)
-	// The shim for runc cannot stop a container of gVisor's, so the pod stays until the node ends.
-	defer func() { suite.Must(t, syscall.Kill(c.Init, syscall.SIGKILL)) }()
-	if r := suite.Exec(ctx, guard.Client, c.ID, 10, "sh", "-c", "dmesg"); !r.Passed() || !strings.Contains(string(r.Reply.GetStdout()), "gVisor") {
-		t.Fatal(r)
-	}
-	// Under the shim for runc the runtime cannot kill in the sandbox, and answers when the command ends.
-	overrun := fmt.Sprint("sleep ", 3*suite.Timeout().Seconds(), "; true")
-	send := func(via *node.Client) suite.Result { return suite.Probe{Script: overrun}.Run(ctx, via, c) }
-	direct, guarded := send(suite.Node.Direct), send(guard.Client)
-	t.Logf("direct: %s\nguarded: %s", direct, guarded)
-	if status.Code(direct.Err) != codes.DeadlineExceeded || direct.Answered.Sub(direct.Sent) < 3*suite.Timeout() {
-		t.Error("want a late timeout directly")
-	}
-	wantUnseenTimeout(t, guarded)
-	if r := suite.Exec(ctx, guard.Client, c.ID, int64(suite.Timeout().Seconds()), "sh", "-c", "sleep 5 & echo up"); !r.Passed() || string(r.Reply.GetStdout()) != "up\n" {
-		t.Errorf("a command whose child holds its output: %s", r)
-	}
-
-	usage := func(via *node.Client) (workingSet, cpu float64) {
-		stats, err := via.ListContainerStats(ctx, &runtimeapi.ListContainerStatsRequest{Filter: &runtimeapi.ContainerStatsFilter{Id: c.ID}})
-		suite.Must(t, err)
-		for _, s := range stats.GetStats() {
-			workingSet += float64(s.GetMemory().GetWorkingSetBytes().GetValue())
-			cpu += float64(s.GetCpu().GetUsageCoreNanoSeconds().GetValue())
-		}
-		return workingSet, cpu
-	}
-	near := func(got, want float64) bool { return want > 0 && math.Abs(got-want) < want/10 }
-	suite.Eventually(t, waitTimeout, func() error {
-		wantMemory, wantCPU := usage(suite.Node.Direct)
-		if memory, cpu := usage(guard.Client); !near(memory, wantMemory) || !near(cpu, wantCPU) {
-			return fmt.Errorf("criguard has %.0f bytes and %.0f ns, and the runtime %.0f and %.0f", memory, cpu, wantMemory, wantCPU)
-		}
-		return nil
-	})
 }

@@ -36,6 +36,30 @@ func wantUnseenTimeout(t *testing.T, r suite.Result) {
 	}
 }
 
+// wantNoAnswerDirectly is the control: the runtime alone does not answer before the caller gives up.
+func wantNoAnswerDirectly(t *testing.T, c *node.Container, script string) {
+	t.Helper()
+	direct := suite.Probe{Script: script}.Run(suite.Context(t, 2*time.Second), suite.Node.Direct, c)
+	if direct.Answered.Sub(direct.Sent) < node.Scale(1900*time.Millisecond) {
+		t.Errorf("the runtime alone has answered: %s", direct)
+	}
+}
+
+// keepProbing sends hung probes back to back, with kubelet's deadline, until stop is called.
+func keepProbing(t *testing.T, via *node.Client, c *node.Container) (stop func()) {
+	var probing sync.WaitGroup
+	ctx, cancel := context.WithTimeout(t.Context(), suite.Timeout()+2*time.Minute)
+	probing.Go(func() {
+		for ctx.Err() == nil {
+			suite.Probe{Script: heldByChild}.Repeat(ctx, via, c)
+		}
+	})
+	return func() {
+		cancel()
+		probing.Wait()
+	}
+}
+
 func TestOtherShimKeepsTheDeadline(t *testing.T) {
 	c, guard := underOtherShim(t), suite.Operate(t, "exec: {childGrace: 0s}")
 	wantUnseenTimeout(t, suite.Probe{Script: heldByChild}.Run(suite.Context(t, waitTimeout), guard.Client, c))
@@ -49,11 +73,7 @@ func TestOtherShimKeepsTheDeadline(t *testing.T) {
 	if unguarded := guard.Status(t).GetUnguardedExecs(); len(unguarded) > 0 {
 		t.Errorf("got %v", unguarded)
 	}
-
-	direct := suite.Probe{Script: heldByChild}.Run(suite.Context(t, 2*time.Second), suite.Node.Direct, c)
-	if direct.Answered.Sub(direct.Sent) < node.Scale(1900*time.Millisecond) {
-		t.Errorf("the runtime alone has answered: %s", direct)
-	}
+	wantNoAnswerDirectly(t, c, heldByChild)
 }
 
 func TestOtherShimGivesTheSameAnswers(t *testing.T) {
@@ -68,15 +88,8 @@ func TestOtherShimGivesTheSameAnswers(t *testing.T) {
 
 func TestOtherShimLeaksAreBounded(t *testing.T) {
 	c, guard := underOtherShim(t), suite.Guard(t)
-	var probing sync.WaitGroup
-	defer probing.Wait()
-	ctx, cancel := context.WithTimeout(t.Context(), suite.Timeout()+2*time.Minute)
-	defer cancel()
-	probing.Go(func() {
-		for ctx.Err() == nil {
-			suite.Exec(ctx, guard.Client, c.ID, int64(suite.Timeout().Seconds()), "sh", "-c", heldByChild)
-		}
-	})
+	stop := keepProbing(t, guard.Client, c)
+	defer stop()
 	time.Sleep(time.Duration(suite.Count(6, 20)) * suite.Timeout())
 	if left := c.Others(); len(left) != 3 {
 		t.Errorf("want the children of 3 runs, got %v", left)
