@@ -57,6 +57,26 @@ func TestInsideAContainerOfItsOwn(t *testing.T) {
 	r.wantUnchecked(t, "leaks", "zombies")
 }
 
+func TestARuntimeAtAnotherPath(t *testing.T) {
+	for _, test := range []struct {
+		name, socket string
+		told         bool
+	}{
+		{"k0s", "/run/k0s/containerd.sock", false},
+		{"named by kubelet", "/run/elsewhere/runtime.sock", true},
+	} {
+		t.Run(test.name, func(t *testing.T) {
+			suite.MoveRuntime(t, test.socket)
+			flags := []string{"--state-dir", t.TempDir()}
+			if test.told {
+				doctor(t, flags...).want(t, "runtime", "failure", "")
+				flags = append(flags, kubeletFile(t, "unix://"+test.socket, ""))
+			}
+			doctor(t, flags...).want(t, "runtime", "ok", test.socket)
+		})
+	}
+}
+
 func TestNoRuntime(t *testing.T) {
 	r := doctor(t, "--runtime-endpoint", filepath.Join(t.TempDir(), "none.sock"))
 	r.want(t, "runtime", "failure", "none.sock")

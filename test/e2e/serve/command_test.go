@@ -92,17 +92,9 @@ func TestNoFlags(t *testing.T) {
 	}
 }
 
-// moveRuntime renames the runtime's socket, which goes on working.
-func moveRuntime(t *testing.T, to string) {
-	t.Helper()
-	suite.Must(t, os.MkdirAll(filepath.Dir(to), 0o755))
-	suite.Must(t, os.Rename(suite.Node.RuntimeSocket(), to))
-	t.Cleanup(func() { suite.Must(t, os.Rename(to, suite.Node.RuntimeSocket())) })
-}
-
 func TestFindsK3sBesideASocketWithoutCRI(t *testing.T) {
 	suite.NeedDaemon(t)
-	moveRuntime(t, k3sSocket)
+	suite.MoveRuntime(t, k3sSocket)
 	// Docker's containerd is like this.
 	listener, err := new(net.ListenConfig).Listen(t.Context(), "unix", suite.Node.RuntimeSocket())
 	suite.Must(t, err)

@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -199,4 +200,12 @@ func Together(t *testing.T, tests map[string]func(*testing.T)) {
 		running.Go(func() { t.Run(name, test) })
 	}
 	running.Wait()
+}
+
+// MoveRuntime renames the runtime's socket, which goes on working.
+func MoveRuntime(t *testing.T, to string) {
+	t.Helper()
+	Must(t, os.MkdirAll(filepath.Dir(to), 0o755))
+	Must(t, os.Rename(Node.RuntimeSocket(), to))
+	t.Cleanup(func() { Must(t, os.Rename(to, Node.RuntimeSocket())) })
 }
