@@ -38,7 +38,7 @@ type Target struct {
 // children and to exit with status 1, without running any more of its code.
 // A process for which that fails is killed by [AtOnce], or is listed in the result as left.
 func Cleanly(ctx context.Context, target Target) (Result, error) {
-	tracing, cancel := context.WithTimeout(ctx, MaxDuration)
+	tracing, cancel := context.WithTimeout(ctx, maxDuration)
 	defer cancel()
 	t := &tracer{
 		target:   target,

@@ -56,7 +56,7 @@ func Hold(p proc.Process) (*Held, error) {
 			h.serve()
 		}
 	})
-	ctx, cancel := context.WithTimeout(context.Background(), MaxDuration)
+	ctx, cancel := context.WithTimeout(context.Background(), maxDuration)
 	defer cancel()
 	err = errBlocked
 	if h.tracee.watchdog.await(ctx, seized, seizeTimeout) {
@@ -117,7 +117,7 @@ func (h *Held) poll() error {
 // death would show them: its locks are free, and its pipes have ended. If that
 // fails, it kills the process.
 func (h *Held) CloseFiles(ctx context.Context) error {
-	ctx, cancel := context.WithTimeout(ctx, MaxDuration)
+	ctx, cancel := context.WithTimeout(ctx, maxDuration)
 	defer cancel()
 	closed := make(chan struct{})
 	var closeErr error
@@ -151,7 +151,7 @@ func (h *Held) closeFiles(ctx context.Context) error {
 		if time.Since(began) > stopTimeout && h.tracee.blocked() {
 			return errors.New("it does not stop")
 		}
-		h.tracee.excuseIfRunnable(pause)
+		h.tracee.watchdog.excuseIf(h.tracee.runnable)
 	}
 	tid := h.tracee.stoppedThread()
 	fds, err := proc.Descriptors(tid, maxHeldFiles+1)
@@ -169,7 +169,6 @@ func (h *Held) closeFiles(ctx context.Context) error {
 		if err := injector.closeFile(ctx, fd); err != nil {
 			return err
 		}
-		h.tracee.watchdog.progress()
 	}
 	return nil
 }

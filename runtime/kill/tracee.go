@@ -138,17 +138,9 @@ func (t *tracee) await(ctx context.Context, tid int) (unix.Signal, error) {
 		if pause.atMax() && threadExited(tid) {
 			return 0, proc.ErrGone
 		}
-		t.excuseIfRunnable(pause)
+		t.watchdog.excuseIf(t.runnable)
 	}
 	return 0, ctx.Err()
-}
-
-// excuseIfRunnable tells the watchdog that a wait for the process is no stall, if the
-// process needs only a CPU. It does not look while the wait is still short.
-func (t *tracee) excuseIfRunnable(pause backoff) {
-	if pause.atMax() && !t.dead() && t.hasThreadIn("R") {
-		t.watchdog.progress()
-	}
 }
 
 // running reports whether a thread has yet to stop.
@@ -175,6 +167,11 @@ func (t *tracee) stoppedThread() int {
 // blocked reports whether a thread is in an uninterruptible wait.
 func (t *tracee) blocked() bool {
 	return t.hasThreadIn("D")
+}
+
+// runnable reports whether the process has yet to stop or to exit, and waits only for a CPU.
+func (t *tracee) runnable() bool {
+	return t.running() && t.hasThreadIn("R")
 }
 
 func (t *tracee) hasThreadIn(state string) bool {

@@ -109,9 +109,7 @@ func (t *tracer) run(ctx context.Context) {
 		case t.endLeaves(ctx):
 			pause = backoff{}
 		default:
-			for _, v := range t.victims {
-				v.tracee.excuseIfRunnable(pause)
-			}
+			t.watchdog.excuseIf(t.anyRunnable)
 			pause.sleep()
 		}
 	}
@@ -238,6 +236,10 @@ func (t *tracer) stopping() bool {
 	return slices.ContainsFunc(t.victims, func(v *victim) bool {
 		return v.endedAt.IsZero() && v.tracee.running() && time.Since(v.seized) < stopTimeout
 	})
+}
+
+func (t *tracer) anyRunnable() bool {
+	return slices.ContainsFunc(t.victims, func(v *victim) bool { return v.tracee.runnable() })
 }
 
 // leaves returns the victims that have yet to end, and have no child left.

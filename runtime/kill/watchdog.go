@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// MaxDuration bounds each use of ptrace, however slow the node is.
-	MaxDuration = time.Minute
+	// maxDuration bounds each use of ptrace, however slow the node is.
+	maxDuration = 20 * time.Second
 	// watchInterval is how often a watchdog looks at the tracer's thread.
 	watchInterval = 50 * time.Millisecond
 )
@@ -29,6 +29,8 @@ type watchdog struct {
 	tid atomic.Int64
 	// stalled is the time that has been counted since the last progress.
 	stalled atomic.Int64
+	// asked is set at the start of each interval. excused is the tracer's answer that a tracee is runnable.
+	asked, excused atomic.Bool
 }
 
 // attach names the calling thread as the tracer's.
@@ -39,6 +41,14 @@ func (w *watchdog) attach() {
 // progress starts the count again.
 func (w *watchdog) progress() {
 	w.stalled.Store(0)
+}
+
+// excuseIf leaves the current interval out of the count if runnable returns true.
+// The tracer calls it while it polls. It calls runnable once in an interval at most.
+func (w *watchdog) excuseIf(runnable func() bool) {
+	if w.asked.Swap(false) && runnable() {
+		w.excused.Store(true)
+	}
 }
 
 // await reports whether done is closed before ctx ends, and before the tracer has stalled for limit.
@@ -52,10 +62,13 @@ func (w *watchdog) await(ctx context.Context, done <-chan struct{}, limit time.D
 			return clock.IsClosed(done)
 		case <-time.After(watchInterval):
 		}
-		// An interval counts as its length, however late this goroutine was woken.
-		if tid := int(w.tid.Load()); tid != 0 && thread.Asleep(tid) {
+		tid := int(w.tid.Load())
+		excused := w.excused.Swap(false)
+		if tid != 0 && !excused && thread.Asleep(tid) {
+			// An interval counts as its length, however late this goroutine was woken.
 			w.stalled.Add(int64(watchInterval))
 		}
+		w.asked.Store(true)
 	}
 	return clock.IsClosed(done)
 }

@@ -36,11 +36,16 @@ func TestOnlySleepInTheKernelIsAStall(t *testing.T) {
 		stalls bool
 	}{
 		"a call that blocks": {func(context.Context, *watchdog) { block() }, true},
-		"polls that get nowhere": {func(ctx context.Context, _ *watchdog) {
-			for pause := (backoff{}); ctx.Err() == nil; {
-				pause.sleep()
+		"polls that get nowhere": {func(ctx context.Context, w *watchdog) {
+			for pause := (backoff{}); ctx.Err() == nil; pause.sleep() {
+				w.excuseIf(func() bool { return false })
 			}
 		}, true},
+		"polls of a tracee that waits for a CPU": {func(ctx context.Context, w *watchdog) {
+			for pause := (backoff{}); ctx.Err() == nil; pause.sleep() {
+				w.excuseIf(func() bool { return true })
+			}
+		}, false},
 		"work for the CPU": {func(ctx context.Context, _ *watchdog) {
 			for !clock.IsClosed(ctx.Done()) {
 				unix.Gettid()
@@ -62,7 +67,7 @@ func TestOnlySleepInTheKernelIsAStall(t *testing.T) {
 			w.attach()
 			test.work(ctx, &w)
 		})
-		waiting, giveUp := context.WithTimeout(t.Context(), MaxDuration)
+		waiting, giveUp := context.WithTimeout(t.Context(), maxDuration)
 		if finished := w.await(waiting, done, limit); finished == test.stalls || waiting.Err() != nil {
 			t.Errorf("%s: finished is %t (%v)", name, finished, waiting.Err())
 		}

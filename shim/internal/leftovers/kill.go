@@ -14,8 +14,10 @@ import (
 )
 
 const (
-	// killTimeout bounds a kill from when it has its turn. It leaves SIGKILL time after a clean kill has given up.
-	killTimeout = kill.MaxDuration + 10*time.Second
+	// killTimeout bounds a kill from when it has its turn.
+	killTimeout = 30 * time.Second
+	// leaveTimeout is how long a held main process may hold up a shutdown that has been aborted.
+	leaveTimeout = 3 * time.Second
 
 	fellBack = "the clean kill fell back to SIGKILL"
 )
@@ -167,9 +169,11 @@ func (f *Follower) endLeader(ctx context.Context) {
 	if f.held == nil {
 		return
 	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), killTimeout)
+	killing, cancel := context.WithTimeout(context.WithoutCancel(ctx), killTimeout)
 	defer cancel()
-	result, err := kill.Cleanly(ctx, kill.Target{
+	stop := context.AfterFunc(ctx, func() { time.AfterFunc(leaveTimeout, cancel) })
+	defer stop()
+	result, err := kill.Cleanly(killing, kill.Target{
 		Find:         func() ([]proc.Process, error) { return []proc.Process{f.leader}, nil },
 		RuntimeKills: f.isLeader,
 		Held:         f.held,

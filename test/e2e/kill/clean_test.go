@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -203,13 +204,14 @@ func TestStarvedContainer(t *testing.T) {
 	(<-answered).WantTimeout(t, timeouts.RanTooLong)
 	// This is longer than a kill may stall.
 	time.Sleep(5 * time.Second)
+	if left := c.Others(); !slices.ContainsFunc(left, func(p node.Proc) bool { return strings.HasSuffix(p.Command, next) }) {
+		t.Errorf("want the main process still held, got %v", left)
+	}
 	setQuota(1_000_000)
 
 	suite.AwaitRunning(t, c, "/bin/sleep 300", 0)
 	suite.AwaitRunning(t, c, "cat", 0)
 	suite.WantZombies(t, c, 0)
 	wantNoNextStatement(t, c)
-	if strings.Contains(guard.Log(), "fell back") {
-		t.Error(guard.Log())
-	}
+	wantCounted(t, guard, nil)
 }

@@ -21,6 +21,9 @@ func TestMemoryStaysFlat(t *testing.T) {
 	if !suite.Long() {
 		t.Skip("make test-long runs it")
 	}
+	if node.Emulated() {
+		t.Skip("its timeouts would take hours in an emulated guest")
+	}
 	guard := suite.Operate(t, "")
 	var containers []*node.Container
 	for range 8 {
