@@ -15,6 +15,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/prometheus/procfs"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
@@ -155,6 +156,7 @@ func (s *stress) send(c *node.Container, random *rand.Rand) {
 			s.t.Errorf("a hung exec: %s", r)
 		} else if e.Detail.GetKill() == criguardv1.Kill_KILL_LEFT_TO_RUNTIME {
 			s.unproved.Add(1)
+			s.t.Logf("left to the runtime: %s", r)
 		}
 	case kind < 7:
 		s.healthy.Add(1)
@@ -180,18 +182,20 @@ func (s *stress) send(c *node.Container, random *rand.Rand) {
 // ended a single exec. It stops both, as SIGQUIT is how to list goroutines.
 func wantNoGrowth(t *testing.T, idle, busy *node.Guard) {
 	t.Helper()
-	descriptors := func(g *node.Guard) int {
-		entries, err := os.ReadDir(fmt.Sprintf("/proc/%d/fd", g.Process.PID()))
+	descriptors := func(g *node.Guard) []string {
+		p, err := procfs.NewProc(g.Process.PID())
 		suite.Must(t, err)
-		return len(entries)
+		targets, err := p.FileDescriptorTargets()
+		suite.Must(t, err)
+		return targets
 	}
 	suite.Eventually(t, 5*time.Second, func() error {
-		if descriptors(busy) > descriptors(idle) {
-			return fmt.Errorf("descriptors grew from %d to %d", descriptors(idle), descriptors(busy))
+		if before, after := descriptors(idle), descriptors(busy); len(after) > len(before) {
+			return fmt.Errorf("descriptors grew from %q to %q", before, after)
 		}
 		return nil
 	})
-	t.Logf("descriptors: %d idle, %d after the run", descriptors(idle), descriptors(busy))
+	t.Logf("descriptors: %d idle, %d after the run", len(descriptors(idle)), len(descriptors(busy)))
 
 	// The runtime gets a second to close the last exec that was killed.
 	time.Sleep(node.Scale(time.Second))
