@@ -48,10 +48,10 @@ type stress struct {
 }
 
 // shortTimeout is the time by which a kill must beat the command's end. This
-// load saturates an emulated guest, where one start then takes seconds.
+// load saturates an emulated guest, where one start or kill then takes seconds.
 func shortTimeout() time.Duration {
 	if suite.Timeout() > time.Second {
-		return 2 * suite.Timeout()
+		return 4 * suite.Timeout()
 	}
 	return time.Second
 }
@@ -63,10 +63,10 @@ func TestStress(t *testing.T) {
 	for range stressContainers {
 		s.containers = append(s.containers, suite.Pod(t, node.PodOptions{}))
 	}
-	idle := suite.Operate(t, atTheDeadline).Guard
-	for _, g := range []*node.Guard{s.guard, idle} {
+	timeOut := func(g *node.Guard) {
 		suite.Probe{Script: "/bin/sleep 300; true"}.Run(suite.Context(t, waitTimeout), g.Client, s.containers[0]).WantTimeout(t, timeouts.RanTooLong)
 	}
+	timeOut(s.guard)
 
 	s.run(suite.Count(96, 2000))
 	t.Logf("%d hung, %d healthy, %d quick, %d cancelled, %d streamed beside them; %d kills left to the runtime",
@@ -88,6 +88,10 @@ func TestStress(t *testing.T) {
 		t.Errorf("%d commands ran to their end, want %d", finished, whole)
 	}
 	if suite.Node.Runtime() != node.Plugin {
+		// This one starts only now, as gRPC closes a connection that has been idle for half an hour.
+		idle := suite.Operate(t, atTheDeadline).Guard
+		timeOut(idle)
+		suite.WantLeft(t, s.containers[0], 0)
 		wantNoGrowth(t, idle, s.guard)
 	}
 }
