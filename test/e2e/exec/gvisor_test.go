@@ -99,7 +99,6 @@ func TestGVisor(t *testing.T) {
 func TestGVisorUnderItsOwnShim(t *testing.T) {
 	needGVisor(t, "containerd-shim-runsc-v1")
 	guard := suite.Operate(t, "{exec: {runner: resident}, stats: {budget: 0}}")
-	sandboxed := func(t *testing.T) *node.Container { return suite.Pod(t, node.PodOptions{Handler: node.GVisorShim}) }
 	timeout := int64(suite.Timeout().Seconds())
 
 	t.Run("a healthy probe", func(t *testing.T) {
@@ -116,7 +115,7 @@ func TestGVisorUnderItsOwnShim(t *testing.T) {
 		wantSameUsage(ctx, t, guard, c)
 	})
 	t.Run("a hung probe", func(t *testing.T) {
-		c := sandboxed(t)
+		c := suite.Pod(t, node.PodOptions{Handler: node.GVisorShim})
 		wantUnseenTimeout(t, suite.Probe{Script: "exec /bin/sleep 301"}.Run(suite.Context(t, waitTimeout), guard.Client, c))
 		awaitInSandbox(t, c, "/bin/sleep 301", 0)
 
@@ -126,7 +125,7 @@ func TestGVisorUnderItsOwnShim(t *testing.T) {
 		awaitInSandbox(t, c, "/bin/sleep 300", 2)
 	})
 	t.Run("a child holds the output", func(t *testing.T) {
-		c := sandboxed(t)
+		c := suite.Pod(t, node.PodOptions{Handler: node.GVisorShim})
 		const script = "/bin/sleep 300 & echo up; exit 3"
 		r := suite.Probe{Script: script}.Run(suite.Context(t, waitTimeout), guard.Client, c)
 		if r.Reply.GetExitCode() != 3 || string(r.Reply.GetStdout()) != "up\n" {
@@ -135,7 +134,7 @@ func TestGVisorUnderItsOwnShim(t *testing.T) {
 		wantNoAnswerDirectly(t, c, script)
 	})
 	t.Run("leaks are bounded", func(t *testing.T) {
-		c := sandboxed(t)
+		c := suite.Pod(t, node.PodOptions{Handler: node.GVisorShim})
 		stop := keepProbing(t, guard.Client, c)
 		defer stop()
 		time.Sleep(20 * suite.Timeout())
@@ -143,7 +142,7 @@ func TestGVisorUnderItsOwnShim(t *testing.T) {
 	})
 	t.Run("a crash", func(t *testing.T) {
 		suite.NeedDaemon(t)
-		c := sandboxed(t)
+		c := suite.Pod(t, node.PodOptions{Handler: node.GVisorShim})
 		if unguarded := guard.Status(t).GetUnguardedExecs(); len(unguarded) > 0 {
 			t.Errorf("got %v", unguarded)
 		}

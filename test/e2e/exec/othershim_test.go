@@ -47,6 +47,7 @@ func wantNoAnswerDirectly(t *testing.T, c *node.Container, script string) {
 
 // keepProbing sends hung probes back to back, with kubelet's deadline, until stop is called.
 func keepProbing(t *testing.T, via *node.Client, c *node.Container) (stop func()) {
+	t.Helper()
 	var probing sync.WaitGroup
 	ctx, cancel := context.WithTimeout(t.Context(), suite.Timeout()+2*time.Minute)
 	probing.Go(func() {
